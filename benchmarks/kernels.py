@@ -1,0 +1,52 @@
+"""The tuned kernels beside their limits and their peers, on a GPU. A peer that is not installed is reported as such."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+
+from benchmarks import kernel_peers as peers
+from benchmarks.compat import allow_older_triton
+from benchmarks.kernel_cases import LAUNCHES, AttentionCase, limit_microseconds, microseconds, repeated
+from benchmarks.report import figure, print_table
+from jaxserve.kernels.ops import Ops
+from jaxserve.kernels.tuning import Tuning
+
+_GQA_PEERS = {"FlashInfer": peers.flashinfer_gqa, "cuDNN, not paged": peers.cudnn_unpaged}
+CASES: dict[str, tuple[str, Any, dict[str, Any]]] = {
+    "gqa-decode": ("paged_attention", AttentionCase([2048] * 64), _GQA_PEERS),
+    "gqa-prefill": ("paged_attention", AttentionCase([4096] * 4, new=4096), _GQA_PEERS),
+}
+
+
+def time_peer(build: Callable[[Any], Callable[[], object]], case: Any) -> float | str:
+    try:
+        launch = build(case)
+        return microseconds(lambda: [launch() for _ in range(LAUNCHES)], lambda _: torch.cuda.synchronize())
+    except (ImportError, RuntimeError) as error:
+        return f"not run ({str(error).splitlines()[0][:60]})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    arguments = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")  # PyTorch shares the GPU.
+    allow_older_triton()
+    device_kind = jax.devices()[0].device_kind
+    rows = []
+    for name in arguments.only:
+        op, case, rivals = CASES[name]
+        program = repeated(case.call(Ops((op,), Tuning.for_device(device_kind))), *case.arguments())
+        ours = microseconds(program, jax.block_until_ready)
+        theirs = "; ".join(f"{rival} {figure(time_peer(build, case))}" for rival, build in rivals.items())
+        rows.append([name, ours, case.flops / ours / 1e6, limit_microseconds(case), theirs])
+    print(device_kind)
+    print_table(["Kernel", "µs", "TFLOP/s", "H100 limit, µs", "Peers, µs"], rows)
+
+
+if __name__ == "__main__":
+    main()

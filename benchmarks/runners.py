@@ -1,0 +1,56 @@
+"""jaxserve and transformers behind the one `Generate` signature."""
+
+from typing import Any
+
+from benchmarks.compat import allow_older_triton
+from benchmarks.shapes import config_folder
+from benchmarks.workloads import Generate
+
+
+def dummy_engine(config: dict[str, Any], **options: Any) -> Any:
+    import jaxserve
+
+    allow_older_triton()
+    with config_folder(config) as folder:
+        return jaxserve.Engine(folder, load_format="dummy", skip_tokenizer_init=True, **options)
+
+
+def engine_generate(engine: Any) -> Generate:
+    def generate(prompts: list[list[int]], new_tokens: list[int], **sampling: float) -> None:
+        params = [{"temperature": 0, **sampling, "max_new_tokens": count, "ignore_eos": True} for count in new_tokens]
+        results = engine.generate(input_ids=prompts, sampling_params=params)
+        if [len(result["output_ids"]) for result in results] != new_tokens:
+            raise RuntimeError(f"Requests ended early: {[r['meta_info']['finish_reason'] for r in results][:3]}")
+
+    return generate
+
+
+def dummy_transformers(config: dict[str, Any]) -> Any:
+    import torch
+    import transformers
+
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    with config_folder(config) as folder, torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(folder), dtype=dtype
+        ).eval()
+
+
+def transformers_generate(model: Any) -> Generate:
+    """One left-padded batch, run until its longest output is done."""
+    import torch
+
+    def generate(prompts: list[list[int]], new_tokens: list[int], **sampling: float) -> None:
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+        mask = torch.tensor(
+            [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device
+        )
+        settings = {"do_sample": True, "top_k": 0, **sampling} if sampling else {"do_sample": False}
+        out = model.generate(
+            ids, attention_mask=mask, max_new_tokens=max(new_tokens), eos_token_id=None, pad_token_id=0, **settings
+        )
+        if out.cpu().shape[1] != width + max(new_tokens):
+            raise RuntimeError("transformers ended early")
+
+    return generate

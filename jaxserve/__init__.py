@@ -1,0 +1,43 @@
+"""jaxserve: SGLang's model runtime rebuilt on JAX. The names in `__all__` are the public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxserve.errors import CheckpointError, EngineError, InvalidArgumentError, JaxserveError, QueueFullError
+
+if TYPE_CHECKING:
+    from jaxserve.checkpoint.load import load_model
+    from jaxserve.engine.engine import Engine
+    from jaxserve.engine.sampling_params import SamplingParams
+    from jaxserve.models.forward import forward
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "Engine",
+    "EngineError",
+    "InvalidArgumentError",
+    "JaxserveError",
+    "QueueFullError",
+    "SamplingParams",
+    "forward",
+    "load_model",
+]
+
+# Imported on first use, so that `--help` and a bad flag do not wait for JAX.
+_LAZY = {
+    "Engine": "jaxserve.engine.engine",
+    "SamplingParams": "jaxserve.engine.sampling_params",
+    "forward": "jaxserve.models.forward",
+    "load_model": "jaxserve.checkpoint.load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,150 @@
+"""Reading safetensors files, single or sharded, into NumPy arrays.
+
+The `safetensors` package is not used for this: its NumPy side has no FP8, and it either maps the whole file into
+memory or reads a whole tensor for each slice.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxserve.checkpoint.source import Source
+from jaxserve.errors import CheckpointError
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_MAX_HEADER = 100_000_000  # The format's own limit.
+_READ_BYTES = 32 << 20
+_DTYPES: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "BOOL": np.bool_,
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read_into(self, target: np.ndarray, threads: Executor, skip: int = 0) -> None:
+        """Fills `target`, a view of any strides and dtype, with the values from number `skip` on, in small reads."""
+        list(threads.map(lambda piece: self._read(*piece), _pieces(target, skip, _READ_BYTES // self.dtype.itemsize)))
+
+    def _read(self, target: np.ndarray, skip: int) -> None:
+        direct = target.dtype == self.dtype and target.flags.c_contiguous
+        buffer = target if direct else np.empty(target.shape, self.dtype)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + skip * self.dtype.itemsize)
+                count = file.readinto(buffer.reshape(-1).view(np.uint8).data)
+        except OSError as error:
+            raise _damaged(self.path, str(error)) from None
+        if count != buffer.nbytes:
+            raise _damaged(self.path, "it became shorter while it was read")
+        if not direct:
+            target[...] = buffer
+
+
+def _pieces(target: np.ndarray, skip: int, limit: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Cuts a view into consecutive views of at most `limit` values, each with the number of values before it."""
+    if target.size <= limit:
+        yield target, skip
+    elif len(target) == 1:
+        yield from _pieces(target[0], skip, limit)
+    else:
+        front, back = np.split(target, [len(target) // 2])
+        yield from _pieces(front, skip, limit)
+        yield from _pieces(back, skip + front.size, limit)
+
+
+def open_tensors(source: Source) -> dict[str, StoredTensor]:
+    """Fetches the weight files and checks their headers. Where there is an index, it alone says what is read."""
+    if not source.has(_INDEX):
+        if not source.has(_SINGLE):
+            raise CheckpointError(
+                f"{source.name} has neither {_SINGLE} nor {_INDEX}. Save the weights as safetensors "
+                "(transformers' save_pretrained does), or pass load_format='dummy' for random ones."
+            )
+        return read_header(source.fetch([_SINGLE])[0])
+
+    files = source.read_json(_INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(map(_is_inside, files.values())):
+        raise _damaged(source.folder / _INDEX, "its weight_map must map tensor names to files of the checkpoint")
+    shards = sorted(set(files.values()))
+    headers = dict(zip(shards, map(read_header, source.fetch(shards)), strict=True))
+    for name, shard in files.items():
+        if name not in headers[shard]:
+            raise _damaged(source.folder / shard, f"the index lists {name} in it, but it has no such tensor")
+    return {name: headers[shard][name] for name, shard in files.items()}
+
+
+def _is_inside(file: object) -> bool:
+    return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(8)
+            if start == b"version ":
+                raise CheckpointError(
+                    f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder."
+                )
+            length = int.from_bytes(start, "little")
+            if length > min(_MAX_HEADER, size - 8):
+                raise _damaged(path, f"its {size:,} bytes do not start with a whole safetensors header")
+            text = file.read(length)
+    except OSError as error:
+        raise _damaged(path, str(error)) from None
+    try:
+        header = json.loads(text)
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        raise _damaged(path, "its header is not a JSON object")
+    header.pop("__metadata__", None)
+
+    tensors = {name: _parse_entry(path, name, entry, 8 + length) for name, entry in header.items()}
+    end = 8 + length
+    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
+        if tensor.offset != end:
+            raise _damaged(path, f"{name} does not start where the tensor before it ends")
+        end += tensor.nbytes
+    if end != size:
+        raise _damaged(path, f"it has {size:,} bytes, but its header describes {end:,}")
+    return tensors
+
+
+def _parse_entry(path: Path, name: str, entry: object, data_start: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
+            if dtype not in _DTYPES:
+                raise CheckpointError(f"{name} in {path} has the unsupported dtype {dtype}. Use a float checkpoint.")
+            if all(type(size) is int and size >= 0 for size in shape):
+                tensor = StoredTensor(path, data_start + begin, np.dtype(_DTYPES[dtype]), tuple(shape))
+                if tensor.nbytes == end - begin:
+                    return tensor
+    raise _damaged(path, f"its header entry for {name} is malformed")
+
+
+def _damaged(path: Path, reason: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {reason}. Delete it and download or copy it again.")

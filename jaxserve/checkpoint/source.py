@@ -1,0 +1,140 @@
+"""Where a checkpoint's files come from: a folder, or one commit of a hub repository."""
+
+import errno
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jaxserve.errors import CheckpointError, InvalidArgumentError
+from jaxserve.sharding.devices import gigabytes
+
+_HUB_TIMEOUT = 20
+
+
+class Source:
+    """A folder. `HubSource` is a folder that fills on demand."""
+
+    commit: str | None = None
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.folder = folder
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def fetch(self, files: Iterable[str]) -> list[Path]:
+        """Local paths of files that must exist."""
+        files = list(files)
+        if missing := [file for file in files if not self.has(file)]:
+            raise CheckpointError(f"{self.name} has no {', '.join(missing)}. Restore or download the whole checkpoint.")
+        self._download([file for file in files if not (self.folder / file).is_file()])
+        return [self.folder / file for file in files]
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        [path] = self.fetch([file])
+        try:
+            value = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark and UTF-16 are understood.
+        except (OSError, ValueError, RecursionError) as error:
+            raise CheckpointError(
+                f"{path} cannot be read as JSON: {error}. Correct it, or download it again."
+            ) from None
+        if not isinstance(value, dict):
+            raise CheckpointError(f"{path} does not hold a JSON object. Correct it, or download it again.")
+        return value
+
+    def _download(self, files: list[str]) -> None:
+        """A folder has nowhere to download from."""
+
+
+class HubSource(Source):
+    """Every file comes from the commit that `revision` named when the first was fetched."""
+
+    def __init__(self, repo: str, revision: str | None, first_file: str) -> None:
+        import huggingface_hub as hub
+
+        with _hub_errors(repo):
+            folder = Path(hub.hf_hub_download(repo, first_file, revision=revision)).parent
+        super().__init__(repo, folder)
+        self.commit = folder.name
+        try:
+            info = hub.model_info(repo, revision=self.commit, timeout=_HUB_TIMEOUT)
+            self._listed = {file.rfilename for file in info.siblings or ()}
+        except Exception:  # Offline, in any of the ways that the HTTP client can say so: serve what is cached.
+            self._listed = set()
+
+    def has(self, file: str) -> bool:
+        return file in self._listed or super().has(file)
+
+    def _download(self, files: list[str]) -> None:
+        import huggingface_hub as hub
+
+        def size_of(file: str) -> int:
+            return hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self.commit)).size or 0
+
+        if not files:
+            return
+        with _hub_errors(self.name):
+            with ThreadPoolExecutor(8) as pool:
+                needed = sum(pool.map(size_of, files))
+            if needed > (free := shutil.disk_usage(self.folder).free):
+                raise CheckpointError(
+                    f"{self.name} needs {gigabytes(needed)} of disk, but {self.folder} has {gigabytes(free)} free. "
+                    "Free some space, or set HF_HOME to a folder on a larger disk."
+                )
+            for file in files:
+                hub.hf_hub_download(self.name, file, revision=self.commit)
+
+
+def open_source(path: str | os.PathLike[str], revision: str | None = None, first_file: str = "config.json") -> Source:
+    """A folder if `path` is one, else the hub repository of that name, which must hold `first_file`."""
+    name = os.fspath(path)
+    folder = Path(os.path.expanduser(name))
+    if name and os.path.isdir(folder):
+        if revision is not None:
+            raise InvalidArgumentError(
+                f"revision={revision!r} applies to a hub id, and {name} is a folder. Leave it out."
+            )
+        return Source(name, folder)
+    if os.path.exists(folder) and name:
+        raise CheckpointError(f"{name} is a file. Pass the folder that holds config.json and the safetensors files.")
+    if not name or name.startswith((".", "~", "/")) or name.count("/") > 1:
+        raise CheckpointError(
+            f"There is no folder {name!r}. Pass a checkpoint's folder, or a hub id such as org/model."
+        )
+    return HubSource(name, revision, first_file)
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    login = "run `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except errors.GatedRepoError:
+        raise CheckpointError(
+            f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then {login}."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"{repo} has no such revision. Pass one of its branches, tags or commits.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise CheckpointError(
+            f"{repo} is neither a folder nor a model on huggingface.co. Check the name; for a private model, {login}."
+        ) from None
+    except errors.LocalEntryNotFoundError:
+        raise CheckpointError(
+            f"{repo} is not a folder, is not in the local cache, and could not be fetched from huggingface.co. "
+            f"Check the name and the network; for a private or gated model, {login}."
+        ) from None
+    except Exception as error:
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+        remedy = "Set HF_HOME to a writable folder with room." if full else "Check the name and the network."
+        raise CheckpointError(f"Downloading {repo} failed: {' '.join(str(error).split())} {remedy}") from error

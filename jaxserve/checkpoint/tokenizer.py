@@ -1,0 +1,115 @@
+"""Text to ids and back, and chat templates. `tokenizer.json` decides; no tokenizer class or checkpoint code is run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxserve.checkpoint.source import Source
+from jaxserve.errors import CheckpointError, InvalidArgumentError
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+
+
+class Tokenizer:
+    """Safe to share between threads: nothing here changes the backend once it is loaded."""
+
+    def __init__(self, source: Source, chat_template: str | None = None) -> None:
+        import tokenizers
+        from transformers import PreTrainedTokenizerFast
+
+        if not source.has("tokenizer.json"):
+            raise CheckpointError(
+                f"{source.name} has no tokenizer.json. Pass tokenizer_path, or skip_tokenizer_init=True to work with ids."
+            )
+        [path] = source.fetch(["tokenizer.json"])
+        try:
+            backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise CheckpointError(f"{path} is damaged: {error}. Delete it and download or copy it again.") from None
+        backend.no_padding()
+        backend.no_truncation()
+        self._backend = backend
+        self._special_ids = {id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
+        plain, framed = self._ids("a", special=False), self._ids("a", special=True)
+        self._prefix = framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
+
+        settings: dict[str, Any] = {}
+        for file in ("special_tokens_map.json", "tokenizer_config.json"):
+            settings |= source.read_json(file) if source.has(file) else {}
+        named = {key: _token_text(settings.get(key)) for key in _NAMED_TOKENS}
+        self.eos_id = backend.token_to_id(named["eos_token"]) if named["eos_token"] else None
+        # transformers works on its own copy of the backend, so users may set padding on it as they like.
+        self.pretrained = PreTrainedTokenizerFast(
+            tokenizer_object=backend,
+            chat_template=_own_template(source, settings) if chat_template is None else _given_template(chat_template),
+            name_or_path=source.name,
+            **{key: text for key, text in named.items() if text},
+        )
+
+    def _ids(self, text: str, special: bool) -> list[int]:
+        # The batch form releases the GIL, so a long prompt does not stall the engine's thread.
+        return self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+
+    def encode(self, text: str, *, templated: bool = False) -> list[int]:
+        """Adds the tokenizer's start token, unless the text has it already or comes from the chat template."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidArgumentError(
+                f"prompt is not valid Unicode: a lone surrogate at index {error.start}."
+            ) from None
+        ids = self._ids(text, special=not templated)
+        count = len(self._prefix)
+        return ids[count:] if not templated and ids[count : 2 * count] == self._prefix else ids
+
+    def decode(self, ids: Sequence[int], *, skip_special: bool = False, space_specials: bool = False) -> str:
+        if ids and space_specials and not skip_special:
+            return " ".join(self._backend.decode(run, False) for run in self._runs(ids))
+        return self._backend.decode(list(ids), skip_special)
+
+    def _runs(self, ids: Sequence[int]) -> list[list[int]]:
+        """`ids`, cut between each two adjacent special tokens."""
+        runs = [[ids[0]]]
+        for token in ids[1:]:
+            if token in self._special_ids and runs[-1][-1] in self._special_ids:
+                runs.append([])
+            runs[-1].append(token)
+        return runs
+
+    def render_chat(self, messages: list[dict[str, Any]], tools: Any, variables: Mapping[str, Any]) -> str:
+        if not self.pretrained.chat_template:
+            raise InvalidArgumentError(
+                "This model has no chat template. Pass chat_template, or generate from plain text."
+            )
+        options = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
+        try:
+            return str(self.pretrained.apply_chat_template(messages, tools=tools, tokenize=False, **options))
+        except Exception as error:  # A template can fail in any way that Python can.
+            raise InvalidArgumentError(f"The chat template rejected the messages: {error}") from None
+
+
+def _token_text(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _own_template(source: Source, settings: Mapping[str, Any]) -> Any:
+    if source.has("chat_template.jinja"):
+        return _read_template(source.fetch(["chat_template.jinja"])[0])
+    return settings.get("chat_template")
+
+
+def _given_template(template: str) -> str:
+    if os.path.isfile(template):
+        return _read_template(Path(template))
+    if "{{" not in template and "{%" not in template:
+        raise InvalidArgumentError(f"chat_template is {template!r}, but must be a Jinja template or the path of one.")
+    return template
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise CheckpointError(f"The chat template {path} cannot be read: {error}. Save it as UTF-8.") from None

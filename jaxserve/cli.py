@@ -1,0 +1,87 @@
+"""What the commands share: flags made from the declared options, and how errors reach the user."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from jaxserve.engine.options import FIXED_OPTIONS, EngineOptions
+from jaxserve.errors import EngineError, JaxserveError
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a bad flag in one line, without the long usage text."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(prog=f"python -m jaxserve.{command}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> Any:
+        self.exit(2, f"error: {message}. See --help.\n")
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, declared: Any, **special: dict[str, Any]) -> None:
+    """A flag for each field of a dataclass. One that is not given stays out of the parsed namespace."""
+    group = parser.add_argument_group(title)
+    for spec in dataclasses.fields(declared):
+        kinds = getattr(spec.type, "__args__", (spec.type,))
+        settings: dict[str, Any] = {"help": spec.metadata["help"], "default": argparse.SUPPRESS}
+        if bool in kinds:
+            settings["action"] = argparse.BooleanOptionalAction if spec.default else "store_true"
+        else:
+            kind = next((kind for kind in (int, float) if kind in kinds), str)
+            settings |= {"type": kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
+        settings |= special.get(spec.name, {})
+        group.add_argument(_flag(spec.name), *settings.pop("aliases", ()), **settings)
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add_flags(
+        parser, "engine", EngineOptions, model_path={"aliases": ["--model"], "required": True, "metavar": "MODEL"}
+    )
+    for name in FIXED_OPTIONS:  # Known, so that the engine can accept or refuse each with its reason.
+        parser.add_argument(
+            _flag(name), nargs="?", const=True, type=_literal, default=argparse.SUPPRESS, help=argparse.SUPPRESS
+        )
+
+
+def given(arguments: argparse.Namespace, declared: Any) -> dict[str, Any]:
+    """The values of the flags of `declared` that were passed."""
+    names = {spec.name for spec in dataclasses.fields(declared)} | set(
+        FIXED_OPTIONS if declared is EngineOptions else ()
+    )
+    return {name: value for name, value in vars(arguments).items() if name in names}
+
+
+def run(main: Callable[[], int]) -> int:
+    """Runs a command. Bad input gives one message and exit code 2; a failure of the engine gives 1."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(message)s"))
+    logging.getLogger("jaxserve").addHandler(handler)
+    logging.getLogger("jaxserve").propagate = False
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would note that PyTorch is missing.
+    try:
+        return main()
+    except JaxserveError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, EngineError) else 2
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader left, as `head` does. Keep Python from flushing into the pipe at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

@@ -1,0 +1,1 @@
+"""The runtime: requests, scheduling, pages, the step, sampling and text."""

@@ -1,0 +1,66 @@
+"""Checks of values that callers pass. Each returns the value in its plain Python form, or raises naming the field."""
+
+import difflib
+import numbers
+import reprlib
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from jaxserve.errors import InvalidArgumentError
+
+
+def refuse(name: str, value: object, expected: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} is {reprlib.repr(value)}, but must be {expected}.")
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InvalidArgumentError:
+    known = sorted(known)
+    close = difflib.get_close_matches(str(name), known, 1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"The known ones are {', '.join(known)}."
+    return InvalidArgumentError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not low <= int(value) <= high:
+        raise refuse(name, value, f"an integer from {low} to {high}")
+    return int(value)
+
+
+def number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
+    """A number from `low` to `high`; with `above`, `low` itself is refused."""
+    if isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool):
+        plain = value.item() if isinstance(value, np.generic) else value
+        if low < plain <= high or (plain == low and not above):
+            return float(plain)
+    raise refuse(
+        name, value, f"a number above {low:g}, up to {high:g}" if above else f"a number from {low:g} to {high:g}"
+    )
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise refuse(name, value, "True or False")
+    return bool(value)
+
+
+def choice(name: str, value: object, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise refuse(name, value, f"one of {', '.join(allowed)}")
+    return value
+
+
+def as_list(value: object) -> object:
+    """Arrays of any library, tuples and ranges become lists; anything else is returned as it is."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple | range) else value
+
+
+def token_ids(name: str, value: object, vocab_size: int = 2**31) -> list[int]:
+    ids = as_list(value)
+    if not isinstance(ids, list):
+        raise refuse(name, value, "a list of token ids")
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:  # The usual case, at C speed.
+        return list(ids)
+    return [integer(f"{name}[{index}]", token, 0, vocab_size - 1) for index, token in enumerate(ids)]

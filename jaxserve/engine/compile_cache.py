@@ -1,0 +1,118 @@
+"""Compiled programs on disk, so that a second start neither traces nor compiles.
+
+JAX's own cache is keyed by the lowered program, so with it every start would still trace the model and compile the
+Triton kernels. Here the key is what the program is made from: the code, the versions, the device and the shapes.
+The cache is disposable: a missing, damaged or unwritable one only costs time.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import logging
+import os
+import pickle
+import platform
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from jax.experimental import serialize_executable
+
+import jaxserve
+
+logger = logging.getLogger(__name__)
+
+MAX_BYTES = 4 * 10**9
+_SUFFIX = ".program"
+_PACKAGES = ("jax", "jaxlib", "flax", "triton", "jax-triton", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu")
+_JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
+
+
+def cache_folder() -> Path | None:
+    """`JAXSERVE_CACHE_DIR`, where an empty value turns the cache off; else `jaxserve` in the user's cache folder."""
+    if (chosen := os.environ.get("JAXSERVE_CACHE_DIR")) is not None:
+        return Path(os.path.expanduser(chosen)) if chosen else None
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxserve"
+
+
+class CompileCache:
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
+        self._folder = cache_folder()
+        self._devices = list(devices)
+        self._warned = False
+        device = devices[0]
+        settings = [getattr(jax.config, name, None) for name in _JAX_SETTINGS]
+        hardware = (device.device_kind, device.client.platform_version, [d.id for d in devices])
+        self._environment = repr((_installation(), hardware, settings, os.environ.get("XLA_FLAGS")))
+
+    def load(self, description: str) -> jax.stages.Compiled | None:
+        if (path := self._path(description)) is None or not os.path.isfile(path):
+            return None
+        try:
+            stored = path.read_bytes()
+            if hashlib.sha256(stored[32:]).digest() != stored[:32]:
+                raise ValueError("its checksum is wrong")
+            program = serialize_executable.deserialize_and_load(
+                *pickle.loads(stored[32:]), backend=self._devices[0].client, execution_devices=self._devices
+            )
+        except Exception as error:
+            logger.info("Compiling again, since %s cannot be loaded: %s", path, error)
+            return None
+        with contextlib.suppress(OSError):
+            path.touch()
+        return program
+
+    def store(self, description: str, program: jax.stages.Compiled) -> None:
+        if (path := self._path(description)) is None:
+            return
+        try:
+            payload = pickle.dumps(serialize_executable.serialize(program))
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # Loading a program runs it: keep others out.
+            with tempfile.NamedTemporaryFile(dir=path.parent, suffix=_SUFFIX, delete_on_close=False) as file:
+                file.write(hashlib.sha256(payload).digest() + payload)
+                file.close()
+                os.replace(file.name, path)
+        except Exception as error:
+            if not self._warned:
+                logger.warning(
+                    "Compiled programs are not being saved (%s). Set JAXSERVE_CACHE_DIR to a writable folder.", error
+                )
+            self._warned = True
+            return
+        with contextlib.suppress(OSError):  # Another process may be pruning too.
+            _prune(path.parent)
+
+    def _path(self, description: str) -> Path | None:
+        key = hashlib.sha256((self._environment + description).encode()).hexdigest()
+        return self._folder and self._folder / (key + _SUFFIX)
+
+
+def _prune(folder: Path) -> None:
+    """Deletes the least recently used programs beyond `MAX_BYTES`."""
+    files = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name.endswith(_SUFFIX)]
+    total = 0
+    for stat, path in sorted(files, key=lambda file: -file[0].st_mtime):
+        if (total := total + stat.st_size) > MAX_BYTES:
+            os.unlink(path)
+
+
+@functools.cache
+def _installation() -> str:
+    digest = hashlib.sha256(platform.python_version().encode())
+    for path in sorted(
+        Path(root) / name
+        for root, _, names in os.walk(Path(jaxserve.__file__).parent, followlinks=True)
+        for name in names
+    ):
+        if path.suffix == ".py":
+            digest.update(path.read_bytes())
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            digest.update(f"{package} {importlib.metadata.version(package)}".encode())
+    # CPU programs use this processor's instructions, and a home folder can be shared between machines.
+    digest.update(platform.machine().encode())
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", "rb") as info:
+        digest.update(next((line for line in info if line.startswith((b"flags", b"Features"))), b""))
+    return digest.hexdigest()

@@ -1,0 +1,242 @@
+"""From the arguments of `generate` and `chat` to checked requests. Runs on the caller's thread."""
+
+import random
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from jaxserve.checkpoint.tokenizer import Tokenizer
+from jaxserve.engine import checks
+from jaxserve.engine.limits import Limits
+from jaxserve.engine.request import LogprobOptions, Request
+from jaxserve.engine.sampling import MAX_TOP_LOGPROBS, pack_settings
+from jaxserve.engine.sampling_params import SamplingParams
+from jaxserve.engine.text import TextStream
+from jaxserve.errors import InvalidArgumentError
+from jaxserve.models.layers.decoder import DecoderConfig
+
+_PER_PROMPT = ("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "rid")
+_UNSUPPORTED = ("image_data", "return_hidden_states", "return_routed_experts", "input_embeds", "lora_path", "steering")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """A call's prompts, and how to turn one into ids."""
+
+    items: list[Any]
+    single: bool
+    to_ids: Callable[[Any], list[int]]
+    max_new_tokens: int | None = SamplingParams.max_new_tokens
+
+
+class Intake:
+    def __init__(
+        self,
+        config: DecoderConfig,
+        limits: Limits,
+        tokenizer: Tokenizer | None,
+        eos_ids: frozenset[int],
+        seed: int | None,
+    ) -> None:
+        self._config, self._limits, self._tokenizer, self._eos_ids = config, limits, tokenizer, eos_ids
+        self._seeds = random.Random(seed)
+
+    def plain(self, prompt: Any, input_ids: Any) -> Prompts:
+        if (prompt is None) == (input_ids is None):
+            raise InvalidArgumentError("Pass exactly one of prompt and input_ids.")
+        if prompt is not None:
+            texts = [prompt] if isinstance(prompt, str) else checks.as_list(prompt)
+            if not isinstance(texts, list):
+                raise checks.refuse("prompt", prompt, "a string or a list of strings")
+            return Prompts(texts, isinstance(prompt, str), self._encode)
+        ids = checks.as_list(input_ids)
+        nested = isinstance(ids, list) and bool(ids) and isinstance(checks.as_list(ids[0]), list)
+        return Prompts(ids if nested else [ids], not nested, self._check_ids)  # type: ignore[arg-type]
+
+    def chat(self, messages: Any, tools: Any, variables: Any) -> Prompts:
+        tokenizer = self._need_tokenizer("chat")
+        if not isinstance(messages, list | tuple) or not messages:
+            raise checks.refuse("messages", messages, "a list of messages, or a list of such lists")
+        if not isinstance(variables, Mapping | None):
+            raise checks.refuse("chat_template_kwargs", variables, "a dict")
+        single = not isinstance(messages[0], list | tuple)
+
+        def to_ids(conversation: Any) -> list[int]:
+            text = tokenizer.render_chat(_text_messages(conversation), tools, variables or {})
+            return self._encode(text, templated=True)
+
+        return Prompts([messages] if single else list(messages), single, to_ids, max_new_tokens=None)
+
+    def requests(self, prompts: Prompts, streams: bool, options: Mapping[str, Any]) -> list[Request]:
+        """Ordered by prompt, then sample. Raises before any of them exists for the engine."""
+        for name, value in options.items():
+            if name not in _PER_PROMPT and name not in _UNSUPPORTED:
+                raise checks.unknown("argument", name, (*_PER_PROMPT, "stream"))
+            if name in _UNSUPPORTED and not _is_unset(value):
+                raise InvalidArgumentError(f"{name} is not supported by this version. Leave it out.")
+        count = len(prompts.items)
+        columns = {name: _per_prompt(name, options.get(name), count) for name in _PER_PROMPT}
+        if isinstance(rid := options.get("rid"), str) and count > 1:
+            raise checks.refuse("rid", rid, f"a list of {count} different strings, one for each prompt")
+
+        checked: dict[int, SamplingParams] = {}  # By identity: one dict usually serves every prompt.
+        requests: list[Request] = []
+        rids: set[str] = set()
+        for index, item in enumerate(prompts.items):
+            with _naming_item(None if prompts.single else index):
+                given = {name: column[index] for name, column in columns.items()}
+                if (key := id(given["sampling_params"])) not in checked:
+                    checked[key] = self._check_params(given["sampling_params"], prompts.max_new_tokens)
+                rid = uuid.uuid4().hex if given["rid"] is None else given["rid"]
+                if not isinstance(rid, str) or not rid or rid in rids:
+                    raise checks.refuse("rid", rid, "a string that is not empty and that no other prompt has")
+                rids.add(rid)
+                ids = prompts.to_ids(item)
+                self._check_length(ids, checked[key])
+                requests += self._samples(ids, checked[key], rid, self._logprob_options(given, len(ids)), streams)
+        if requests and not any(request.logprobs for request in requests):
+            for name in ("logprob_start_len", "top_logprobs_num", "token_ids_logprob"):
+                if any(value not in (None, -1 if name == "logprob_start_len" else 0) for value in columns[name]):
+                    raise InvalidArgumentError(f"{name} has no effect without return_logprob=True. Pass that too.")
+        return requests
+
+    def _samples(
+        self, ids: list[int], params: SamplingParams, rid: str, logprobs: LogprobOptions | None, streams: bool
+    ) -> Iterator[Request]:
+        seed = params.seed if params.sampling_seed is None else params.sampling_seed
+        seed = self._seeds.getrandbits(64) if seed is None else seed
+        context = self._limits.context_length
+        for sample in range(params.n):
+            yield Request(
+                tokens=list(ids),
+                salt=b"%d" % self._config.rope.regime(len(ids)),
+                max_length=context if params.max_new_tokens is None else min(len(ids) + params.max_new_tokens, context),
+                rid=rid,
+                result_id=rid if params.n == 1 else f"{rid}_{sample}",
+                params=params,
+                settings=pack_settings(params, seed, sample, len(ids)),
+                prompt_length=len(ids),
+                stop_ids=self._stop_ids(params),
+                text=None if self._tokenizer is None else TextStream(self._tokenizer, ids, params),
+                streams=streams,
+                logprobs=logprobs,
+            )
+
+    def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
+        return frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._eos_ids)
+
+    def _check_params(self, value: object, max_new_tokens: int | None) -> SamplingParams:
+        params = SamplingParams.parse(value, max_new_tokens=max_new_tokens)
+        vocab_size = self._config.vocab_size
+        checks.token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+        for token in params.logit_bias or ():
+            checks.integer("A key of logit_bias", token, 0, vocab_size - 1)
+        if params.min_new_tokens and len(self._stop_ids(params)) == vocab_size:
+            raise InvalidArgumentError(
+                "stop_token_ids holds every token, so min_new_tokens cannot be met. Leave some out."
+            )
+        if params.stop:
+            self._need_tokenizer("stop")
+        return params
+
+    def _check_length(self, ids: list[int], params: SamplingParams) -> None:
+        if not ids:
+            raise InvalidArgumentError("prompt is empty. Pass at least one token.")
+        limit = self._limits.context_length
+        if len(ids) + (params.max_new_tokens != 0) > limit:
+            by_cache = limit == self._limits.total_tokens
+            raise InvalidArgumentError(
+                f"The prompt has {len(ids)} tokens, but {'the cache' if by_cache else 'the context'} holds {limit} for "
+                f"prompt and output together. Shorten it{self._length_remedy(by_cache)}."
+            )
+
+    def _length_remedy(self, by_cache: bool) -> str:
+        if self._limits.context_length == self._config.rope.max_length:
+            return ""
+        return ", or raise max_total_tokens" if by_cache else ", or raise context_length"
+
+    def _logprob_options(self, given: Mapping[str, Any], length: int) -> LogprobOptions | None:
+        start, top, ids = given["logprob_start_len"], given["top_logprobs_num"], given["token_ids_logprob"]
+        start = -1 if start is None else checks.integer("logprob_start_len", start, -1, length)
+        top = (
+            0
+            if top is None
+            else checks.integer("top_logprobs_num", top, 0, min(MAX_TOP_LOGPROBS, self._config.vocab_size))
+        )
+        if ids is not None and not (ids := checks.token_ids("token_ids_logprob", ids, self._config.vocab_size)):
+            raise checks.refuse("token_ids_logprob", ids, "None or a list of at least one token id")
+        if given["return_logprob"] is not None and checks.flag("return_logprob", given["return_logprob"]):
+            return LogprobOptions(length if start == -1 else start, top, ids or [])
+        return None
+
+    def _encode(self, text: object, templated: bool = False) -> list[int]:
+        if not isinstance(text, str):
+            raise checks.refuse("prompt", text, "a string (pass token ids as input_ids)")
+        ids = self._need_tokenizer("prompt").encode(text, templated=templated)
+        return checks.token_ids("The tokenized prompt", ids, self._config.vocab_size)
+
+    def _check_ids(self, value: object) -> list[int]:
+        if not (ids := checks.token_ids("input_ids", value, self._config.vocab_size)):
+            raise checks.refuse("input_ids", value, "a list of at least one token id")
+        return ids
+
+    def _need_tokenizer(self, feature: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InvalidArgumentError(f"{feature} needs a tokenizer, but skip_tokenizer_init is set. Use token ids.")
+        return self._tokenizer
+
+
+def _is_unset(value: object) -> bool:
+    return value is None or value is False or (isinstance(value, list) and all(map(_is_unset, value)))
+
+
+def _per_prompt(name: str, value: object, count: int) -> Sequence[Any]:
+    """One value for all prompts, or a list with one for each."""
+    values = checks.as_list(value)
+    if not isinstance(values, list):
+        return [values] * count
+    if name == "token_ids_logprob" and not any(
+        item is None or isinstance(checks.as_list(item), list) for item in values
+    ):
+        return [values] * count
+    if len(values) != count:
+        raise InvalidArgumentError(
+            f"{name} has {len(values)} entries for {count} prompts. Pass one value, or one for each."
+        )
+    return values
+
+
+@contextmanager
+def _naming_item(index: int | None) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgumentError as error:
+        if index is None:
+            raise
+        raise InvalidArgumentError(f"Item {index}: {error}") from None
+
+
+def _text_messages(conversation: object) -> list[dict[str, Any]]:
+    """OpenAI-style messages, with each list of text parts joined into the one string that templates expect."""
+    if not isinstance(conversation, list | tuple) or not conversation:
+        raise checks.refuse("messages", conversation, "a list of at least one message")
+    messages = []
+    for index, message in enumerate(conversation):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise checks.refuse(f"messages[{index}]", message, "a dict with a role and a content")
+        content = message.get("content")
+        if isinstance(content, list):
+            for part in content:
+                if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+                    raise checks.refuse(
+                        f"A part of messages[{index}]", part, "text, since this model reads nothing else"
+                    )
+            content = "\n".join(part["text"] for part in content)
+        elif content is None and message.get("tool_calls"):
+            content = ""
+        elif not isinstance(content, str):
+            raise checks.refuse(f"messages[{index}].content", content, "a string or a list of parts")
+        messages.append({**message, "content": content})
+    return messages

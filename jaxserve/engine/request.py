@@ -1,0 +1,122 @@
+"""One sample of one prompt: what was asked, what has come so far, and the result dict."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxserve.engine.sampling_params import SamplingParams
+from jaxserve.engine.scheduler import Sequence
+from jaxserve.engine.text import TextStream
+
+type Entry = tuple[float | None, int, None]
+"""A logprob and its token id. The third place is SGLang's, for the token's text."""
+
+
+class LogprobOptions(NamedTuple):
+    start: int
+    """The first prompt token to score. The prompt's length means none."""
+    top: int
+    ids: list[int]
+
+
+class Scores(NamedTuple):
+    """The logprobs at one position."""
+
+    token: Entry
+    top: list[Entry] | None
+    ids: list[Entry] | None
+
+
+class Progress(NamedTuple):
+    """A snapshot that the worker publishes, and that a caller's thread turns into a result."""
+
+    length: int
+    text: str | None
+    """None if it is yet to be decoded."""
+    finish_reason: dict[str, Any] | None
+    time: float
+
+
+@dataclass(eq=False, kw_only=True)
+class Request(Sequence):
+    rid: str
+    """What `abort` takes. The samples of one prompt share it."""
+    result_id: str
+    params: SamplingParams
+    settings: np.ndarray
+    """From `sampling.pack_settings`."""
+    prompt_length: int
+    stop_ids: frozenset[int]
+    text: TextStream | None
+    streams: bool
+    logprobs: LogprobOptions | None
+    prompt_scores: list[Scores] = field(default_factory=list)
+    output_scores: list[Scores] = field(default_factory=list)
+    arrived: float = field(default_factory=time.perf_counter)
+    publish: Callable[[Progress], None] = field(init=False, repr=False)
+    """Set by the call that the request belongs to."""
+
+    def __post_init__(self) -> None:
+        self._follows_text = self.text is not None and (self.streams or bool(self.params.stop))
+        if self.logprobs and self.logprobs.start < self.prompt_length:
+            # Token i is scored from position i - 1, so that position cannot come from the cache.
+            self.reuse_limit = max(self.logprobs.start - 1, 0)
+            if self.logprobs.start == 0:
+                self.prompt_scores.append(Scores((None, self.tokens[0], None), None, None))
+
+    def positions_to_score(self, end: int) -> range:
+        """Takes the prompt positions before `end` whose next token is yet to be scored."""
+        if self.reuse_limit is None:
+            return range(0)
+        positions = range(self.reuse_limit, min(end, self.prompt_length - 1))
+        self.reuse_limit = max(self.reuse_limit, end) if end < self.prompt_length - 1 else None
+        return positions
+
+    def append(self, token: int) -> dict[str, Any] | None:
+        """Adds a sampled token. Returns the finish reason if it is the last."""
+        self.tokens.append(token)
+        is_stop = token in self.stop_ids
+        if self._follows_text and self.text is not None and (self.params.no_stop_trim or not is_stop):
+            self.text.push([token])
+            early = len(self.tokens) - self.prompt_length <= self.params.min_new_tokens
+            if self.params.stop and (stop := self.text.find_stop(ignore=early)):
+                return {"type": "stop", "matched": stop}
+        return {"type": "stop", "matched": token} if is_stop else self.length_reason()
+
+    def length_reason(self) -> dict[str, Any] | None:
+        if len(self.tokens) < self.max_length:
+            return None
+        return {"type": "length", "length": len(self.tokens) - self.prompt_length}
+
+    def report(self, finish_reason: dict[str, Any] | None = None) -> None:
+        text = None
+        if self._follows_text and self.text is not None:
+            text = self.text.final() if finish_reason else self.text.visible()
+        self.publish(Progress(len(self.tokens), text, finish_reason, time.perf_counter()))
+
+    def result(self, progress: Progress) -> dict[str, Any]:
+        """Runs on the caller's thread. The lists that it reads only ever grow."""
+        ids, text = self.tokens[self.prompt_length : progress.length], progress.text
+        if text is None and self.text is not None:
+            self.text.push(ids[:-1] if ids and ids[-1] in self.stop_ids and not self.params.no_stop_trim else ids)
+            text = self.text.final()
+        meta = {
+            "id": self.result_id,
+            "finish_reason": progress.finish_reason,
+            "prompt_tokens": self.prompt_length,
+            "completion_tokens": len(ids),
+            "cached_tokens": self.cached_tokens or 0,
+            "weight_version": "default",
+            "e2e_latency": progress.time - self.arrived,
+        }
+        if self.logprobs:
+            for side, scores in (("input", self.prompt_scores[:]), ("output", self.output_scores[: len(ids)])):
+                meta[f"{side}_token_logprobs"] = [score.token for score in scores]
+                if self.logprobs.top:
+                    meta[f"{side}_top_logprobs"] = [score.top for score in scores]
+                if self.logprobs.ids:
+                    meta[f"{side}_token_ids_logprobs"] = [score.ids for score in scores]
+        return {"text": text or "", "output_ids": ids, "meta_info": meta}

@@ -1,0 +1,189 @@
+"""The head of a step: penalties, filters, the draw and logprobs, as functions of one group's rows.
+
+Each is its own small program, and the host queues only those that some row needs. Sampling values are data, so no
+value causes a compilation; and nothing branches on data, which on a GPU would make the host wait for the device.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxserve.engine.sampling_params import SamplingParams
+
+NOT_FINITE = -1
+"""Drawn for a row whose logits hold NaN or infinity."""
+MAX_TOP_LOGPROBS = 128
+PICK_WIDTH = 64
+"""Ids that `pick_logprobs` takes at once. A longer list takes several calls."""
+
+_IN_PROMPT, _IS_STOP, _GENERATED = 1, 2, 4  # Two flags and a count in one entry of `Tables.history`.
+_SEARCH_BITS = 2
+
+type Logits = Float[Array, "rows vocab"]
+
+
+class Controls(NamedTuple):
+    """A row's settings. The trunk supplies the first three, and `pack_settings` the rest."""
+
+    slot: Array
+    position: Array
+    """Of the token being drawn."""
+    decodes: Array
+    seed_high: Array
+    seed_low: Array
+    sample: Array
+    top_k: Array
+    min_length: Array
+    adjusts: Array
+    sampled_logprobs: Array
+    temperature: Array
+    """0 is greedy."""
+    top_p: Array
+    min_p: Array
+    frequency_penalty: Array
+    presence_penalty: Array
+    repetition_penalty: Array
+
+    @classmethod
+    def unpack(cls, packed: Int[Array, "max_rows width"], rows: int) -> "Controls":
+        """Each field as a column `[rows, 1]`."""
+        columns = jnp.split(packed[:rows], len(cls._fields), axis=1)
+        floats = cls._fields.index("temperature")
+        return cls(*columns[:floats], *(column.view(jnp.float32) for column in columns[floats:]))
+
+
+CONTROLS_WIDTH = len(Controls._fields)
+SETTINGS_WIDTH = CONTROLS_WIDTH - 3
+
+
+def pack_settings(params: SamplingParams, seed: int, sample: int, prompt_length: int) -> np.ndarray:
+    integers = (
+        *divmod(seed % 2**64, 2**32),
+        sample,
+        params.top_k if params.top_k > 0 else 2**31 - 1,
+        prompt_length + params.min_new_tokens,
+        params.adjusts,
+        params.logprobs_mode == "sampled",
+    )
+    floats = (
+        0 if params.greedy else params.temperature,
+        max(params.top_p, 1e-30),
+        params.min_p,
+        params.frequency_penalty,
+        params.presence_penalty,
+        params.repetition_penalty,
+    )
+    return np.concatenate((np.array(integers, np.uint32).view(np.int32), np.array(floats, np.float32).view(np.int32)))
+
+
+class Tables[A: (np.ndarray, Array)](NamedTuple):
+    """For each slot and token id: what the request has seen, and its bias."""
+
+    history: A
+    bias: A
+
+
+def table_row(
+    params: SamplingParams, tokens: list[int], prompt_length: int, stop_ids: Collection[int], vocab_size: int
+) -> Tables[np.ndarray]:
+    history = (
+        np.bincount(np.array(tokens[prompt_length:], np.int64), minlength=vocab_size).astype(np.int32) * _GENERATED
+    )
+    history[tokens[:prompt_length]] |= _IN_PROMPT
+    history[list(stop_ids)] |= _IS_STOP
+    bias = np.zeros(vocab_size, np.float32)
+    for token, amount in (params.logit_bias or {}).items():
+        bias[token] = amount
+    return Tables(history, bias)
+
+
+def set_table_row(tables: Tables[Array], slot: Array, row: Tables[Array]) -> Tables[Array]:
+    return Tables(tables.history.at[slot].set(row.history), tables.bias.at[slot].set(row.bias))
+
+
+def adjust(tables: Tables[Array], logits: Logits, packed: Array, last_tokens: Array) -> tuple[Tables[Array], Logits]:
+    """Counts each decode row's newest token, then applies the penalties, the bias and `min_new_tokens`."""
+    c = Controls.unpack(packed, len(logits))
+    slots = c.slot[:, 0]
+    history = tables.history.at[slots, last_tokens[slots]].add(c.decodes[:, 0] * _GENERATED)
+    entry = history[slots]
+    count = entry // _GENERATED
+    repeated = (count > 0) | (entry & _IN_PROMPT > 0)
+    x = jnp.where(repeated, jnp.where(logits > 0, logits / c.repetition_penalty, logits * c.repetition_penalty), logits)
+    x += tables.bias[slots] - c.frequency_penalty * count - jnp.where(count > 0, c.presence_penalty, 0)
+    x += jnp.where((entry & _IS_STOP > 0) & (c.position < c.min_length), -jnp.inf, 0)  # Added, so that NaN stays NaN.
+    return Tables(history, tables.bias), jnp.where(c.adjusts > 0, x, logits)
+
+
+def _tempered(logits: Logits, c: Controls) -> Logits:
+    """Log-probabilities up to a constant, with the best at 0."""
+    return (logits - logits.max(-1, keepdims=True)) / jnp.where(c.temperature > 0, c.temperature, 1)
+
+
+def truncate(logits: Logits, packed: Array) -> Logits:
+    """Keeps the tokens that top-k, top-p and min-p would each keep. Tokens that tie at the edge all stay.
+
+    A sort would cost 15 times the draw. Instead this searches, a few bits at a time, for the largest gap to the best
+    token such that the tokens within a smaller gap are fewer than k and hold less than p.
+    """
+    c = Controls.unpack(packed, len(logits))
+    gap = jnp.abs(_tempered(logits, c))
+    bits = gap.view(jnp.uint32)  # Floats that are not negative are ordered as their bits are.
+    mass = jnp.where(c.top_p < 1, c.top_p * jnp.exp(-gap).sum(-1, keepdims=True), jnp.inf)
+
+    def refine(done: Array, edge: Array) -> Array:
+        unit = jnp.uint32(1) << (32 - _SEARCH_BITS * (done + 1)).astype(jnp.uint32)
+        weights = jnp.exp(-bits.view(jnp.float32))
+        best = edge
+        for digit in range(1, 2**_SEARCH_BITS):
+            inside = bits < edge + digit * unit
+            short = (inside.sum(-1, keepdims=True) < c.top_k) & (
+                jnp.where(inside, weights, 0).sum(-1, keepdims=True) < mass
+            )
+            best = jnp.where(short, edge + digit * unit, best)
+        return best
+
+    edge = jax.lax.fori_loop(0, 32 // _SEARCH_BITS, refine, jnp.zeros((len(logits), 1), jnp.uint32))
+    cut = (bits > edge) | (gap > -jnp.log(c.min_p))
+    return logits + jnp.where(cut, -jnp.inf, 0)
+
+
+def draw(last_tokens: Array, logits: Logits, packed: Array, *, random: bool) -> tuple[Array, Int[Array, " rows"]]:
+    """Each row's next token, also stored in its slot. Without `random`, every row must be greedy."""
+    c = Controls.unpack(packed, len(logits))
+    scores = logits
+    if random:
+        noise = jax.vmap(_noise, (0, 0, 0, None))(
+            jnp.hstack((c.seed_high, c.seed_low)).view(jnp.uint32), c.sample[:, 0], c.position[:, 0], logits.shape[1]
+        )
+        scores = jnp.where(c.temperature > 0, _tempered(logits, c) + noise, logits)
+    tokens = jnp.argmax(scores, axis=-1).astype(jnp.int32)
+    sound = jnp.isfinite(jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1))
+    return last_tokens.at[c.slot[:, 0]].set(tokens), jnp.where(sound, tokens, NOT_FINITE)
+
+
+def _noise(seed: Array, sample: Array, position: Array, size: int) -> Array:
+    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    return jax.random.gumbel(jax.random.fold_in(jax.random.fold_in(key, sample), position), (size,), jnp.float32)
+
+
+def normalize(raw: Logits, final: Logits, packed: Array, tokens: Array) -> tuple[Logits, Float[Array, " rows"]]:
+    """All logprobs in each row's mode, and those of `tokens`. A greedy row's sampled distribution is its one token."""
+    c = Controls.unpack(packed, len(raw))
+    certain = jnp.where(jnp.arange(raw.shape[1]) == tokens[:, None], 0, -jnp.inf)
+    sampled = jnp.where(c.temperature > 0, _tempered(final, c), certain)
+    logprobs = jax.nn.log_softmax(jnp.where(c.sampled_logprobs > 0, sampled, raw))
+    return logprobs, jnp.take_along_axis(logprobs, tokens[:, None], 1)[:, 0]
+
+
+def top_logprobs(logprobs: Logits) -> tuple[Array, Array]:
+    values, ids = jax.lax.top_k(logprobs, min(MAX_TOP_LOGPROBS, logprobs.shape[1]))
+    return values, ids
+
+
+def pick_logprobs(logprobs: Logits, ids: Int[Array, "rows width"]) -> Array:
+    return jnp.take_along_axis(logprobs, ids, 1)

@@ -1,0 +1,135 @@
+"""How one request samples and when it stops."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxserve.engine import checks
+from jaxserve.errors import InvalidArgumentError
+
+GREEDY_BELOW = 1e-6
+MAX_SAMPLES = 65_536
+_UNSUPPORTED = ("json_schema", "regex", "ebnf")
+
+
+def _param(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """A value is checked when the object is made. `None` means the default, except for `max_new_tokens`."""
+
+    max_new_tokens: int | None = _param(128, "Most tokens to generate. 0 only scores the prompt.")
+    min_new_tokens: int = _param(0, "Tokens to generate before any stop applies.")
+    temperature: float = _param(1.0, "Divides the logits. Below 1e-6 is greedy.")
+    top_p: float = _param(1.0, "Keeps the likeliest tokens that together reach this probability.")
+    top_k: int = _param(-1, "Keeps this many of the likeliest tokens; -1 keeps all.")
+    min_p: float = _param(0.0, "Keeps tokens at least this likely, relative to the likeliest.")
+    frequency_penalty: float = _param(0.0, "Subtracted from a logit for each time the token was generated.")
+    presence_penalty: float = _param(0.0, "Subtracted from a logit once the token was generated.")
+    repetition_penalty: float = _param(1.0, "Scales down the logits of tokens in the prompt or the output.")
+    logit_bias: Mapping[Any, float] | None = _param(None, "Token id to the amount added to its logit.")
+    stop: str | Sequence[str] | None = _param(None, "Text that ends the output.")
+    stop_token_ids: Sequence[int] | None = _param(None, "A token that ends the output.")
+    ignore_eos: bool = _param(False, "Go on past the model's own end tokens.")
+    no_stop_trim: bool = _param(False, "Keep the stop string or token in the text.")
+    skip_special_tokens: bool = _param(True, "Leave special tokens out of the text.")
+    spaces_between_special_tokens: bool = _param(False, "Put a space between adjacent special tokens that are shown.")
+    n: int = _param(1, "Samples for each prompt.")
+    sampling_seed: int | None = _param(None, "Makes the samples repeatable.")
+    seed: int | None = _param(None, "The same as sampling_seed.")
+    logprobs_mode: str = _param("raw", "raw: the model's own logprobs. sampled: those after temperature and filters.")
+
+    def __post_init__(self) -> None:
+        def put(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        for spec in dataclasses.fields(self):
+            if getattr(self, spec.name) is None and spec.name != "max_new_tokens":
+                put(spec.name, spec.default)
+            if isinstance(spec.default, bool):
+                put(spec.name, checks.flag(spec.name, getattr(self, spec.name)))
+        for name, low, high in (
+            ("temperature", 0, 1e30),
+            ("min_p", 0, 1),
+            ("frequency_penalty", -2, 2),
+            ("presence_penalty", -2, 2),
+            ("repetition_penalty", 1e-3, 1e3),
+        ):
+            put(name, checks.number(name, getattr(self, name), low, high))
+        put("top_p", checks.number("top_p", self.top_p, 0, 1, above=True))
+        put("top_k", checks.integer("top_k", self.top_k, -1))
+        if self.top_k == 0:
+            raise checks.refuse("top_k", 0, "at least 1, or -1 to keep all tokens")
+        put("n", checks.integer("n", self.n, 1, MAX_SAMPLES))
+        put("min_new_tokens", checks.integer("min_new_tokens", self.min_new_tokens, 0, 2**30))
+        if self.max_new_tokens is not None:
+            put("max_new_tokens", checks.integer("max_new_tokens", self.max_new_tokens, 0, 2**63))
+            if self.min_new_tokens > self.max_new_tokens:
+                raise checks.refuse(
+                    "min_new_tokens", self.min_new_tokens, f"at most max_new_tokens ({self.max_new_tokens})"
+                )
+        checks.choice("logprobs_mode", self.logprobs_mode, ("raw", "sampled"))
+        for name in ("sampling_seed", "seed"):
+            if getattr(self, name) is not None:
+                put(name, checks.integer(name, getattr(self, name), -(2**63), 2**64 - 1))
+        if len({self.seed, self.sampling_seed} - {None}) > 1:
+            raise InvalidArgumentError("seed and sampling_seed are one parameter, but differ. Pass only one.")
+        put("stop", _stop_strings(self.stop))
+        put("stop_token_ids", _stop_ids(self.stop_token_ids))
+        put("logit_bias", _bias(self.logit_bias))
+
+    @classmethod
+    def parse(cls, value: object, **defaults: Any) -> "SamplingParams":
+        """From a `SamplingParams`, a dict or None. `defaults` fill the keys that a dict leaves out."""
+        if isinstance(value, cls):
+            return value
+        if not isinstance(value, Mapping | None):
+            raise checks.refuse("sampling_params", value, "a dict or a SamplingParams")
+        known = [spec.name for spec in dataclasses.fields(cls)]
+        for key, item in (value or {}).items():
+            if key in _UNSUPPORTED and item is not None:
+                raise InvalidArgumentError(f"{key} is not supported: this version has no constrained output.")
+            if key not in known and key not in _UNSUPPORTED:
+                raise checks.unknown("sampling parameter", key, known)
+        return cls(**defaults | {key: item for key, item in (value or {}).items() if key in known})
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW or self.top_k == 1
+
+    @property
+    def filters(self) -> bool:
+        """Whether some tokens are cut from the distribution."""
+        return not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether logits change token by token, which takes a table on the device."""
+        penalties = self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1
+        return bool(penalties or self.logit_bias or self.min_new_tokens)
+
+
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    stops = [] if stop is None else [stop] if isinstance(stop, str) else checks.as_list(stop)
+    if not isinstance(stops, list) or not all(isinstance(text, str) and text for text in stops):
+        raise checks.refuse("stop", stop, "a string or a list of strings, none of them empty")
+    return tuple(stops)
+
+
+def _stop_ids(ids: object) -> tuple[int, ...]:
+    return () if ids is None else tuple(checks.token_ids("stop_token_ids", list(ids) if isinstance(ids, set) else ids))
+
+
+def _bias(bias: object) -> dict[int, float]:
+    if not isinstance(bias, Mapping | None):
+        raise checks.refuse("logit_bias", bias, "a dict from token id to a number")
+    checked = {}
+    for key, amount in (bias or {}).items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        checked[checks.integer("A key of logit_bias", token, 0)] = checks.number(
+            f"logit_bias[{key!r}]", amount, -1e30, 1e30
+        )
+    return checked

@@ -1,0 +1,152 @@
+"""Decides what each step runs. Plain Python over integers.
+
+Requests start in order of arrival. Every running request decodes in every step, and prompt chunks fill the rest. The
+scheduler works ahead of the device: it plans a step while the one before is still *in flight*, not yet read.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxserve.engine.pages import Holder, PageCache
+
+
+@dataclass(eq=False)
+class Sequence(Holder):
+    max_length: int = 0
+    """It ends when it has this many tokens."""
+    reuse_limit: int | None = None
+    """Positions from here on must go through the model, even if they are cached."""
+    cached_tokens: int | None = None
+    """The prefix that its first admission found."""
+    slot: int = -1
+    prefill_end: int = 0
+    """Its length when last admitted. Later tokens are fed from the device, where they were sampled."""
+    dispatched: int = 0
+    in_flight: int = 0
+    ended: bool = False
+    aborted: bool = False
+    """Nobody checks the results of its steps any more, so their pages are not cached."""
+
+
+class Row[S: Sequence](NamedTuple):
+    sequence: S
+    start: int
+    size: int
+    fresh: bool
+    """The first row since the sequence was given its slot."""
+
+    @property
+    def decodes(self) -> bool:
+        return self.start >= self.sequence.prefill_end
+
+    @property
+    def yields_token(self) -> bool:
+        return self.sequence.prefill_end <= self.start + self.size < self.sequence.max_length
+
+
+class Step[S: Sequence](NamedTuple):
+    rows: list[Row[S]]
+    page_updates: list[tuple[int, int, int, int]]
+    """(kind, slot, index, page) entries for the device's page table."""
+
+
+class Scheduler[S: Sequence]:
+    """The caller ensures that a sequence of `max_length` would fit if it ran alone. Then every sequence ends."""
+
+    def __init__(self, cache: PageCache, max_running: int, chunk: int) -> None:
+        self.cache = cache
+        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.running: list[S] = []
+        self.preemptions = 0
+        self._chunk = chunk
+        self._step_tokens = max(chunk, max_running)
+        self._free_slots = list(range(max_running, 0, -1))  # Slot 0 is spare, for padding rows.
+        self._steps_in_flight = 0
+
+    def add(self, sequence: S) -> None:
+        self.waiting[sequence] = None
+
+    def schedule(self) -> Step[S] | None:
+        """The next step. None if nothing can run, or nothing before the step in flight is read."""
+        preemptions = self.preemptions
+        while (rows := self._continue_running()) is None:
+            if self._steps_in_flight:
+                return None  # It may free pages, and a victim's own pages cannot be reused until it is read.
+            self._release(victim := self.running.pop())
+            self.add(victim)
+            self.waiting.move_to_end(victim, last=False)
+            self.preemptions += 1
+        if preemptions == self.preemptions:
+            self._admit(rows)
+        if not rows:
+            return None
+
+        updates = []
+        for sequence, _, size, _ in rows:
+            sequence.dispatched += size
+            sequence.in_flight += 1
+            if sequence.unsent:
+                updates += [(kind, sequence.slot, index, page) for kind, index, page in sequence.unsent]
+                sequence.unsent = []
+        self._steps_in_flight += 1
+        return Step(rows, updates)
+
+    def complete(self, step: Step[S]) -> None:
+        """Call once the step's tokens are appended, and the sequences that they finish are ended."""
+        self._steps_in_flight -= 1
+        for sequence, start, size, _ in step.rows:
+            sequence.in_flight -= 1
+            # The step that ran ahead of a stop is dropped unchecked, so what it stored is not cached.
+            if not sequence.aborted and start + size <= max(len(sequence.tokens) - 1, sequence.prefill_end):
+                self.cache.confirm(sequence, start + size)
+            if sequence.ended and not sequence.in_flight:
+                self._release(sequence)
+
+    def end(self, sequence: S, *, aborted: bool = False) -> None:
+        """Stops scheduling `sequence`. Its pages are released once no step in flight touches them."""
+        sequence.ended, sequence.aborted = True, aborted
+        if sequence in self.waiting:
+            del self.waiting[sequence]
+        else:
+            self.running.remove(sequence)
+            if not sequence.in_flight:
+                self._release(sequence)
+
+    def _continue_running(self) -> list[Row[S]] | None:
+        """A row for each running sequence with work left, or None if pages run out."""
+        rows = [
+            Row(s, s.dispatched, 1, False) for s in self.running if s.prefill_end <= s.dispatched < s.max_length - 1
+        ]
+        for sequence in self.running:
+            if (size := min(sequence.prefill_end - sequence.dispatched, self._chunk)) > 0:
+                rows.append(Row(sequence, sequence.dispatched, min(size, self._step_tokens - len(rows)), False))
+        return rows if all(self.cache.grow(row.sequence, row.start + row.size) for row in rows) else None
+
+    def _admit(self, rows: list[Row[S]]) -> None:
+        if not self.waiting:
+            return
+        prefill = sum(row.size for row in rows if not row.decodes)
+        budget = min(self._chunk - prefill, self._step_tokens - sum(row.size for row in rows))
+        while self.waiting and budget > 0 and self._free_slots:
+            sequence = next(iter(self.waiting))
+            length = len(sequence.tokens)
+            reusable = length - 1 if sequence.reuse_limit is None else min(length - 1, sequence.reuse_limit)
+            # A page in reserve for each running request keeps a newcomer from being preempted at once.
+            hit = self.cache.attach(sequence, reusable, self._chunk, reserve=len(self.running))
+            if hit is None:
+                return
+            size = min(length - hit, budget)
+            self.cache.grow(sequence, hit + size)
+            sequence.slot, sequence.prefill_end, sequence.dispatched = self._free_slots.pop(), length, hit
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = hit
+            del self.waiting[sequence]
+            self.running.append(sequence)
+            rows.append(Row(sequence, hit, size, True))
+            budget -= size
+
+    def _release(self, sequence: S) -> None:
+        self.cache.detach(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.slot = -1

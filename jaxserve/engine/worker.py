@@ -1,0 +1,173 @@
+"""The engine's one thread: it takes commands, dispatches step n + 1, and then reads step n."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from jaxserve.engine.calls import Mailbox
+from jaxserve.engine.request import Request
+from jaxserve.engine.runner import QueuedStep, Runner
+from jaxserve.engine.sampling import NOT_FINITE
+from jaxserve.engine.scheduler import Scheduler
+from jaxserve.errors import EngineError, InvalidArgumentError, QueueFullError
+
+logger = logging.getLogger(__name__)
+
+_NOT_FINITE = "The model's logits are not finite. Check the weights; with float16, try dtype='bfloat16' or 'float32'."
+
+
+class Worker:
+    """The public methods are for callers' threads. Only the worker's own thread touches the scheduler and runner."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler[Request], max_queued: int | None) -> None:
+        self.runner, self.scheduler = runner, scheduler
+        self.steps = 0
+        self._max_queued = max_queued
+        # A SimpleQueue may be used from a finalizer, which can run in the middle of any code, on any thread.
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._live: dict[str, set[Request]] = {}
+        self._mailboxes: dict[Request, Mailbox] = {}
+        self._futures: set[Future[Any]] = set()
+        self._error: EngineError | None = None
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="jaxserve-worker", daemon=True)
+        self._thread.start()
+
+    @property
+    def queued(self) -> int:
+        return max(len(self._mailboxes) - len(self.scheduler.running), 0)
+
+    def submit(self, requests: list[Request], mailbox: Mailbox) -> None:
+        """Accepts all of the requests or none."""
+        if any(request.rid in self._live for request in requests):
+            self.run(lambda: None)  # A dropped or aborted call may be about to give the id back.
+        with self._lock:
+            self._check_running()
+            if taken := next((request.rid for request in requests if request.rid in self._live), None):
+                raise InvalidArgumentError(f"rid {taken!r} belongs to a request that is still running. Use another.")
+            if self._max_queued is not None and self.queued >= self._max_queued:
+                raise QueueFullError(
+                    f"{self.queued} requests are waiting, and max_queued_requests is {self._max_queued}. Try again later."
+                )
+            for request in requests:
+                self._live.setdefault(request.rid, set()).add(request)
+                self._mailboxes[request] = mailbox
+            self._commands.put(lambda: [self.scheduler.add(request) for request in requests])
+
+    def abort(self, rid: str) -> None:
+        with self._lock:
+            self.drop(list(self._live.get(rid, ())))
+
+    def drop(self, requests: list[Request]) -> None:
+        """Aborts those of `requests` that have not ended. Takes no lock."""
+        if any(not request.ended for request in requests):
+            self._commands.put(lambda: [self._abort(request, "Aborted by the caller.") for request in requests])
+
+    def run[T](self, function: Callable[[], T]) -> T:
+        """Runs `function` on the worker's thread, between two steps."""
+        future: Future[T] = Future()
+
+        def command() -> None:
+            result = function()
+            with self._lock:
+                self._futures.remove(future)
+            future.set_result(result)
+
+        with self._lock:
+            self._check_running()
+            self._futures.add(future)
+            self._commands.put(command)
+        return future.result()
+
+    def stop(self) -> None:
+        """Ends every request with `abort`, frees the pools, and waits for the thread."""
+        self._commands.put(lambda: setattr(self, "_stopping", True))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _check_running(self) -> None:
+        if self._error is not None:
+            raise EngineError(*self._error.args) from self._error.__cause__
+
+    def _run(self) -> None:
+        try:
+            self._loop()
+            error = EngineError("The engine was shut down. Create a new one.")
+        except BaseException as cause:
+            logger.debug("The engine failed.", exc_info=True)
+            advice = " Lower mem_fraction_static or chunked_prefill_size." if "RESOURCE_EXHAUSTED" in str(cause) else ""
+            error = EngineError(f"The engine failed, and takes no more calls: {type(cause).__name__}: {cause}{advice}")
+            error.__cause__ = cause
+        with self._lock:
+            self._error = error
+        for future in self._futures:
+            future.set_exception(error)
+        for mailbox in set(self._mailboxes.values()):
+            mailbox.fail(error)
+        self._mailboxes.clear()
+        self.runner.close()
+
+    def _loop(self) -> None:
+        in_flight: QueuedStep | None = None
+        idle = True
+        while not self._stopping:
+            if idle or not self._commands.empty():
+                self._commands.get()()
+                idle = False
+                continue
+            step = self.scheduler.schedule()
+            ahead = None if step is None else self.runner.dispatch(step)
+            if in_flight is not None:
+                self._read(in_flight)
+            idle = step is None and in_flight is None
+            in_flight = ahead
+        if in_flight is not None:
+            self._read(in_flight)
+        for request in [*self.scheduler.running, *self.scheduler.waiting]:
+            self._abort(request, "The engine was shut down.")
+
+    def _read(self, queued: QueuedStep) -> None:
+        tokens = queued.read_tokens()
+        for block in queued.prompt_scores:
+            for request, scores in block.read():
+                if not request.ended:
+                    request.prompt_scores.append(scores)
+        for block in queued.output_scores:
+            for request, scores in block.read():
+                request.output_scores.append(scores)
+
+        finished = []
+        for row, token in zip(queued.step.rows, tokens, strict=True):
+            request = row.sequence
+            if request.ended:
+                continue
+            if token == NOT_FINITE:
+                self.scheduler.cache.retract(request)
+                self._abort(request, _NOT_FINITE)
+            elif row.start + row.size >= request.prefill_end:
+                if reason := request.append(token) if row.yields_token else request.length_reason():
+                    self.scheduler.end(request)
+                    finished.append((request, reason))
+                elif request.streams:
+                    request.report()
+        self.scheduler.complete(queued.step)
+        self.steps += 1
+        for request, reason in finished:
+            self._deliver(request, reason)
+
+    def _abort(self, request: Request, message: str) -> None:
+        if request in self._mailboxes:
+            self.scheduler.end(request, aborted=True)
+            self._deliver(request, {"type": "abort", "message": message})
+
+    def _deliver(self, request: Request, reason: dict[str, Any]) -> None:
+        with self._lock:
+            self._live[request.rid].remove(request)
+            if not self._live[request.rid]:
+                del self._live[request.rid]
+            del self._mailboxes[request]
+        request.report(reason)

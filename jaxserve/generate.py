@@ -1,0 +1,178 @@
+"""Generates text from a checkpoint, and streams it to standard output."""
+
+import argparse
+import codecs
+import json
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jaxserve
+from jaxserve import cli
+from jaxserve.engine.options import EngineOptions
+from jaxserve.engine.sampling_params import SamplingParams
+from jaxserve.errors import CheckpointError, InvalidArgumentError
+
+if TYPE_CHECKING:
+    from jaxserve.engine.engine import Engine
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = cli.Parser("generate", __doc__)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", metavar="TEXT", help="The prompt. Without this or a file, standard input is read.")
+    source.add_argument("--prompt-file", metavar="PATH", help="A UTF-8 or UTF-16 file that holds the prompt.")
+    source.add_argument("--interactive", action="store_true", help="A conversation: each line that you type is a turn.")
+    parser.add_argument("--system", metavar="TEXT", help="A system message.")
+    parser.add_argument("--raw", action="store_true", help="Continue the prompt as it is, without the chat template.")
+    parser.add_argument("--json", action="store_true", help="Print each result as one line of JSON, not as a stream.")
+    cli.add_flags(
+        parser,
+        "sampling (defaults come from the checkpoint's generation_config.json, else greedy)",
+        SamplingParams,
+        max_new_tokens={"help": "Most tokens to generate. By default, up to an end token or the context limit."},
+        logit_bias={"type": json.loads, "metavar": "JSON"},
+        stop={"action": "extend", "nargs": "+"},
+        stop_token_ids={"action": "extend", "nargs": "+", "type": int, "metavar": "ID"},
+    )
+    cli.add_engine_flags(parser)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    flags = {"max_new_tokens": None, **cli.given(arguments, SamplingParams)}
+    if SamplingParams.parse(flags).n > 1 and arguments.interactive:
+        raise InvalidArgumentError("--interactive keeps one conversation, so it cannot take --n above 1.")
+    if "skip_tokenizer_init" in arguments:
+        raise InvalidArgumentError("This command reads and writes text, so it cannot take --skip-tokenizer-init.")
+    if "logprobs_mode" in flags and not arguments.json:
+        raise InvalidArgumentError("--logprobs-mode adds logprobs to the result dict, so it needs --json.")
+    if arguments.system is not None and arguments.raw:
+        raise InvalidArgumentError("--system goes through the chat template, so it cannot be used with --raw.")
+    if "chat_template" in arguments and arguments.raw:
+        raise InvalidArgumentError("--raw uses no chat template, so it cannot be used with --chat-template.")
+    prompt = None if arguments.interactive else _read_prompt(arguments)
+
+    with jaxserve.Engine(**cli.given(arguments, EngineOptions)) as engine:
+        params = _sampling_defaults(engine.get_server_info()["generation_config"], flags) | flags
+        chats = not arguments.raw and bool(engine.tokenizer.chat_template)
+        if arguments.system is not None and not chats:
+            raise InvalidArgumentError("--system needs a chat template, and this model has none. Pass --chat-template.")
+        history = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+
+        def answer(text: str) -> bool:
+            turn = [*history, {"role": "user", "content": text}]
+            results = _answer(engine, turn if chats else text, params, arguments.json)
+            history[:] = [*turn, {"role": "assistant", "content": results[0]["text"]}]
+            return all(result["meta_info"]["finish_reason"]["type"] != "abort" for result in results)
+
+        if prompt is not None:
+            return 0 if answer(prompt) else 1
+        while (line := _read_turn()) is not None:
+            try:
+                answer(line)
+            except InvalidArgumentError as error:
+                print(f"error: {error}", file=sys.stderr)
+            except KeyboardInterrupt:  # Drops this turn and keeps the conversation.
+                print()
+    return 0
+
+
+def _sampling_defaults(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint's choices. It samples only if it says `do_sample`, or if a flag only has a meaning in sampling."""
+    samples = config.get("do_sample") or flags.keys() & {
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "n",
+        "seed",
+        "sampling_seed",
+    }
+    names = ("repetition_penalty", *(("temperature", "top_p", "top_k", "min_p") if samples else ()))
+    defaults = {name: config[name] for name in names if config.get(name) is not None and name not in flags}
+    if defaults.get("top_k") == 0:  # transformers' spelling of "all".
+        del defaults["top_k"]
+    try:
+        SamplingParams.parse(defaults)
+    except InvalidArgumentError as error:
+        raise CheckpointError(f"generation_config.json: {error} Correct it, or pass that flag.") from None
+    return defaults if samples else {**defaults, "temperature": 0}
+
+
+def _answer(engine: "Engine", prompt: Any, params: dict[str, Any], as_json: bool) -> list[dict[str, Any]]:
+    call: Any = engine.generate if isinstance(prompt, str) else engine.chat
+    started = time.perf_counter()
+    if as_json or params.get("n", 1) > 1:
+        results = call(prompt, params, return_logprob="logprobs_mode" in params)
+        results = results if isinstance(results, list) else [results]
+        for index, result in enumerate(results, 1):
+            print(json.dumps(result) if as_json else f"--- sample {index} ---\n{result['text']}", flush=True)
+    else:
+        shown = 0
+        for chunk in call(prompt, params, stream=True):
+            print(chunk["text"][shown:], end="", flush=True)
+            shown = len(chunk["text"])
+        print(flush=True)
+        results = [chunk]
+
+    metas = [result["meta_info"] for result in results]
+    tokens, seconds = sum(meta["completion_tokens"] for meta in metas), time.perf_counter() - started
+    endings = sorted({meta["finish_reason"].get("message", meta["finish_reason"]["type"]) for meta in metas})
+    print(
+        f"[{metas[0]['prompt_tokens']} tokens in, {tokens} out, {seconds:.1f} s; {', '.join(endings)}]", file=sys.stderr
+    )
+    return results
+
+
+def _read_prompt(arguments: argparse.Namespace) -> str:
+    if (text := arguments.prompt) is None:
+        name = arguments.prompt_file or "Standard input"
+        if arguments.prompt_file is None and (sys.stdin is None or sys.stdin.isatty()):
+            raise InvalidArgumentError(
+                "There is no prompt. Pass --prompt, --prompt-file or --interactive, or pipe one in."
+            )
+        try:
+            data = sys.stdin.buffer.read() if arguments.prompt_file is None else Path(name).read_bytes()
+            text = data.decode(next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig"))
+        except OSError as error:
+            raise InvalidArgumentError(
+                f"--prompt-file {name} cannot be read: {error.strerror}. Check the path."
+            ) from None
+        except UnicodeError as error:
+            raise InvalidArgumentError(f"{name} is not UTF-8 ({error}). Save it as UTF-8.") from None
+        if "\0" in text:
+            raise InvalidArgumentError(
+                f"{name} holds NUL bytes, as binary and unmarked UTF-16 files do. Save it as UTF-8."
+            )
+        # Editors and `echo` end the last line; the model would take that as part of the prompt.
+        text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+    if not text:
+        raise InvalidArgumentError(
+            "The prompt is empty. Pass --prompt, --prompt-file or --interactive, or pipe one in."
+        )
+    return text
+
+
+def _read_turn() -> str | None:
+    """The next line that is not blank, or None at the end of input."""
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            print(file=sys.stderr)
+            return None
+        if line.strip():
+            return line.rstrip("\r\n")
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run(main))

@@ -1,0 +1,34 @@
+"""Dense products, left to XLA and cuBLAS."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+
+def precision_of(dtype: DTypeLike) -> jax.lax.Precision | None:
+    """float32 means float32: without this a GPU would round the operands to TF32."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def einsum32(subscripts: str, a: Array, b: Array) -> Array:
+    """A product of two arrays, accumulated and returned in float32."""
+    return jnp.einsum(subscripts, a, b, precision=precision_of(a.dtype), preferred_element_type=jnp.float32)
+
+
+def dense(
+    x: Float[Array, "batch tokens *inputs"], weight: Float[Array, "..."], out_dtype: DTypeLike | None = None
+) -> Float[Array, "batch tokens *outputs"]:
+    """Contracts all of `x`'s feature axes with the trailing axes of `weight`, which is `[*outputs, *inputs]`."""
+    # As two matrices: given more axes, XLA on a CPU copies the weight into another order in every step.
+    size = math.prod(x.shape[2:])
+    y = jnp.einsum(
+        "ti,oi->to",
+        x.reshape(-1, size),
+        weight.reshape(-1, size),
+        precision=precision_of(x.dtype),
+        preferred_element_type=out_dtype,
+    )
+    return y.reshape(*x.shape[:2], *weight.shape[: 2 - x.ndim])

@@ -1,0 +1,86 @@
+"""Chooses, for each op that a model needs, its tuned kernel or its XLA reference."""
+
+import functools
+import importlib
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxserve.errors import InvalidArgumentError
+from jaxserve.kernels import attention
+from jaxserve.kernels.tuning import Tuning
+
+logger = logging.getLogger(__name__)
+
+_REFERENCES: dict[str, Callable[..., Any]] = {"paged_attention": attention.paged_attention}
+# A tuned module has a function named after the op, with an added `tuning` argument, and `declines(**shape)`.
+_TUNED_PACKAGE = "jaxserve.kernels.triton"
+
+
+class Need(NamedTuple):
+    """An op that a layer calls, with the sizes by which a kernel may decline it."""
+
+    op: str
+    shape: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, op: str, **shape: int) -> "Need":
+        return cls(op, tuple(shape.items()))
+
+
+@dataclass(frozen=True)
+class Ops:
+    """The chosen version of every op. The default is all references."""
+
+    tuned: tuple[str, ...] = ()
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def __getitem__(self, op: str) -> Callable[..., Any]:
+        if op not in self.tuned:
+            return _REFERENCES[op]
+        return functools.partial(getattr(importlib.import_module(f"{_TUNED_PACKAGE}.{op}"), op), tuning=self.tuning)
+
+    def report(self, needs: Iterable[Need]) -> dict[str, str]:
+        return {need.op: "triton" if need.op in self.tuned else "xla" for need in sorted(needs)}
+
+    def compiler_options(self, tokens: int) -> dict[str, Any]:
+        """XLA's options for a program that multiplies this many rows."""
+        return self.tuning.tile("xla", tokens=tokens) if self.tuning.tables else {}
+
+
+def choose_ops(needs: Iterable[Need], device: jax.Device, backend: str = "auto") -> Ops:
+    """`auto` takes each tuned kernel that accepts the device and shape; `tuned` insists on all; `xla` takes none."""
+    needs = sorted(needs)
+    tuning = Tuning.for_device(device.device_kind) if device.platform == "gpu" else Tuning()
+    if backend == "xla":
+        return Ops(tuning=tuning)
+    declined = {need.op: reason for need in needs if (reason := device_declines(device) or _kernel_declines(need))}
+    for op, reason in declined.items():
+        if backend == "tuned":
+            raise InvalidArgumentError(
+                f"kernel_backend='tuned' cannot run {op}: {reason}. Use kernel_backend='auto' to allow the XLA version."
+            )
+        if device.platform == "gpu":
+            logger.warning("%s runs on its much slower XLA version: %s.", op, reason)
+    return Ops(tuple(sorted({need.op for need in needs} - declined.keys())), tuning)
+
+
+def device_declines(device: jax.Device) -> str | None:
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return f"the tuned kernels need an NVIDIA GPU, and the device is {device.device_kind}"
+    if float(device.compute_capability) < 8:
+        return (
+            f"the tuned kernels need compute capability 8.0, and {device.device_kind} has {device.compute_capability}"
+        )
+    return None
+
+
+def _kernel_declines(need: Need) -> str | None:
+    try:
+        module = importlib.import_module(f"{_TUNED_PACKAGE}.{need.op}")
+    except ImportError as error:
+        return f"{error}; install jaxserve with its `cuda` extra"
+    return module.declines(**dict(need.shape))

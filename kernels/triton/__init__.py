@@ -1,0 +1,1 @@
+"""Kernels written in Triton. Importing any of them needs the `cuda` extra."""

@@ -1,0 +1,37 @@
+"""The one place where a Triton kernel is called from JAX."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax_triton
+
+OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 turns fused multiply-adds off by default.
+
+
+def launch(
+    kernel: Any,
+    inputs: Sequence[jax.Array],
+    *,
+    updated: Sequence[jax.Array] = (),
+    outputs: Sequence[jax.ShapeDtypeStruct] = (),
+    grid: tuple[int, ...],
+    warps: int = 4,
+    stages: int = 1,
+    **constants: Any,
+) -> list[jax.Array]:
+    """Runs `kernel(*inputs, *updated, *outputs, **constants)`; returns `updated`, written in place, then `outputs`."""
+    refs = [jax.new_ref(array) for array in updated]
+    results = jax_triton.triton_call(
+        *inputs,
+        *refs,
+        kernel=kernel,
+        name=kernel.__name__,
+        out_type=tuple(outputs),
+        grid=grid,
+        num_warps=warps,
+        num_stages=stages,
+        backend_options=OPTIONS,
+        **constants,
+    )
+    return [*map(jax.freeze, refs), *results]

@@ -1,0 +1,152 @@
+"""Paged grouped-query attention for decode, prefill and batches that mix them.
+
+A program takes one work item (`splits.py`) and one KV head. The rows of its query tile are (token, head of the group)
+pairs, so a key is read once for the whole group. Steps that are mostly decode use a short tile and split long contexts;
+steps that are mostly prefill use a tall one.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array, Float
+
+from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.triton import launch
+from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, merge_splits, plan_work, store_result
+from jaxserve.kernels.tuning import Tuning
+
+
+def declines(*, head_dim: int) -> str | None:
+    return f"head size {head_dim} is above 256" if head_dim > 256 else None
+
+
+@triton.jit
+def entry_rows(table, first_key, live, PAGE: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Pool rows of a block of keys, in 64 bits: a pool can hold more than 2**31 values."""
+    if PAGE % BLOCK_N == 0:
+        page = tl.load(table + first_key // PAGE).to(tl.int64)
+        rows = page * PAGE + first_key % PAGE + tl.arange(0, BLOCK_N)
+    else:
+        keys = first_key + tl.arange(0, BLOCK_N)
+        rows = tl.load(table + keys // PAGE, live, 0).to(tl.int64) * PAGE + keys % PAGE
+    return rows
+
+
+@triton.jit
+def paged_attention_kernel(
+    q,
+    pool,
+    page_table,
+    items,
+    out,
+    partial,
+    log_sums,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    SPLIT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+):
+    head = tl.program_id(0)
+    index = tl.num_programs(1) - 1 - tl.program_id(1)  # A request's last tiles have the most keys: start them first.
+    item = items + index * 8
+    start, size, position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    table = page_table + tl.load(item + 3) * TABLE_WIDTH
+    begin, end = tl.multiple_of(tl.load(item + 4), BLOCK_N), tl.load(item + 5)
+    splits = tl.load(item + 6) if SPLIT else 1
+    if size == 0:
+        return
+
+    token = tl.arange(0, BLOCK_M) // GROUP
+    heads = head * GROUP + tl.arange(0, BLOCK_M) % GROUP
+    rows = (start + token) * (KV_HEADS * GROUP) + heads
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    queries = tl.load(q + rows.to(tl.int64)[:, None] * DIM + dims, (token < size)[:, None] & (dims < DIM), 0.0)
+    columns = pool + head * 2 * DIM + dims
+
+    top = tl.full([BLOCK_M], NO_SCORE, tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
+    acc = tl.zeros([BLOCK_M, BLOCK_DIM], tl.float32)
+
+    if not SPLIT and WINDOW == 0 and DIM == BLOCK_DIM:
+        # Every query of the tile sees these blocks whole, so they need no mask.
+        unmasked = tl.maximum(position + 1, 0) // BLOCK_N * BLOCK_N
+        for key in range(0, unmasked, BLOCK_N):
+            entries = columns + entry_rows(table, key, True, PAGE, BLOCK_N)[:, None] * (KV_HEADS * 2 * DIM)
+            scores = tl.dot(queries, tl.trans(tl.load(entries)), input_precision=PRECISION)
+            top, total, acc = accumulate(scores, tl.load(entries + DIM), top, total, acc, SCALE, PRECISION)
+        begin = unmasked
+
+    for key in range(begin, end, BLOCK_N):
+        keys = key + tl.arange(0, BLOCK_N)
+        live = keys < end
+        visible = keys[None, :] <= (position + token)[:, None]
+        if WINDOW > 0:
+            live &= keys > position - WINDOW
+            visible &= keys[None, :] > (position + token)[:, None] - WINDOW
+        # Values are masked as well as scores: stale memory may hold NaN, and 0 * NaN is NaN.
+        mask = live[:, None] & (dims < DIM)
+        entries = columns + entry_rows(table, key, live, PAGE, BLOCK_N)[:, None] * (KV_HEADS * 2 * DIM)
+        scores = tl.dot(queries, tl.trans(tl.load(entries, mask, 0.0)), input_precision=PRECISION)
+        scores = tl.where(visible, scores, float("-inf"))
+        top, total, acc = accumulate(scores, tl.load(entries + DIM, mask, 0.0), top, total, acc, SCALE, PRECISION)
+
+    part_rows = (index * (BLOCK_M // GROUP) + token) * (KV_HEADS * GROUP) + heads
+    store_result(out, partial, log_sums, rows, part_rows, token < size, splits, top, total, acc, DIM)
+
+
+def paged_attention(
+    q: Float[Array, "tokens kv_heads group dim"],
+    pool: Float[Array, "pages page_size kv_heads 2 dim"],
+    batch: PagedBatch,
+    *,
+    scale: float,
+    window: int | None = None,
+    tuning: Tuning,
+) -> Float[Array, "tokens kv_heads group dim"]:
+    """The same function as `jaxserve.kernels.attention.paged_attention`."""
+    tokens, kv_heads, group, dim = q.shape
+    block_dim = max(triton.next_power_of_2(dim), 16)
+    phase = "decode" if tokens <= len(batch.counts) else "prefill"
+    tile = tuning.tile(f"paged_attention.{phase}", head_bytes=block_dim * q.dtype.itemsize)
+    block_m = max(tile["block_m"], triton.next_power_of_2(group))
+    tile_tokens = block_m // group
+    shares = triton.cdiv(tile["programs"], kv_heads) if phase == "decode" else 0
+    plan = plan_work(batch, tokens, tile_tokens, tile["block_n"], shares, window)
+
+    parts = (len(plan.items) if shares else 1, tile_tokens, kv_heads * group)
+    out, partial, log_sums = launch.launch(
+        paged_attention_kernel,
+        (q, pool, batch.page_table, plan.items),
+        outputs=(
+            jax.ShapeDtypeStruct(q.shape, q.dtype),
+            jax.ShapeDtypeStruct((*parts, dim), jnp.float32),
+            jax.ShapeDtypeStruct(parts, jnp.float32),
+        ),
+        grid=(kv_heads, len(plan.items)),
+        warps=tile["warps"],
+        stages=tile["stages"],
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        DIM=dim,
+        PAGE=pool.shape[1],
+        TABLE_WIDTH=batch.page_table.shape[1],
+        WINDOW=window or 0,
+        SCALE=scale * math.log2(math.e),
+        PRECISION="ieee" if q.dtype == jnp.float32 else "tf32",
+        SPLIT=shares > 0,
+        BLOCK_M=block_m,
+        BLOCK_N=tile["block_n"],
+        BLOCK_DIM=block_dim,
+    )
+    return merge_splits(plan, partial, log_sums, out) if shares else out

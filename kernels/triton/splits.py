@@ -1,0 +1,141 @@
+"""Splitting attention over the context, so that a few long requests still fill the GPU.
+
+A *work item* is one tile of queries against one stretch of keys. A tile with several items leaves a normalised partial
+result and a log-sum for each, which `merge_splits` combines. The plan depends only on the batch, so XLA computes it
+once for all layers.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array, Float, Int
+
+from jaxserve.kernels.paged import PagedBatch, cut_tiles, first_visible, spread
+from jaxserve.kernels.triton import launch
+
+NO_SCORE = tl.constexpr(-1e30)
+"""Where a running maximum starts. Finite, so that a query which has seen no key gives zeros and not NaN."""
+
+
+class Plan(NamedTuple):
+    items: Int[Array, "items 8"]
+    """First token, tokens, first position, page-table row, first key, end key, the tile's splits, and a filler."""
+    tiles: Int[Array, "tiles 4"]
+    """First token, tokens, first item, splits."""
+
+
+def plan_work(batch: PagedBatch, tokens: int, tile_tokens: int, block: int, shares: int, window: int | None) -> Plan:
+    """Cuts all keys to be read into about `shares` equal stretches of whole blocks. 0 splits nothing."""
+    # One more row takes the padding tokens. It has no keys, so the kernel writes zeros for it.
+    counts = jnp.append(batch.counts, tokens - batch.counts.sum())
+    tiles = cut_tiles(counts, jnp.append(batch.lengths, 0), tokens, tile_tokens)
+    begin = first_visible(tiles.position, window) // block
+    end = jnp.where(tiles.size > 0, jnp.maximum(tiles.position + tiles.size, 0), 0)
+    blocks = jnp.maximum(-(-end // block) - begin, 0)
+
+    splits = jnp.maximum(blocks // jnp.maximum(-(-blocks.sum() // shares), 1), 1) if shares else jnp.ones_like(blocks)
+    splits = jnp.where(tiles.size > 0, splits, 0)
+    tile, index = spread(splits, len(splits) + shares)
+
+    def edge(index: Array) -> Array:
+        return (begin[tile] + blocks[tile] * index // jnp.maximum(splits[tile], 1)) * block
+
+    items = (
+        tiles.start[tile],
+        jnp.where(index < splits[tile], tiles.size[tile], 0),
+        tiles.position[tile],
+        jnp.append(batch.table_rows, 0)[tiles.row[tile]],
+        edge(index),
+        jnp.minimum(edge(index + 1), end[tile]),
+        splits[tile],
+        index,
+    )
+    return Plan(jnp.stack(items, 1), jnp.stack((tiles.start, tiles.size, jnp.cumsum(splits) - splits, splits), 1))
+
+
+@triton.jit
+def accumulate(scores, v, top, total, acc, SCALE: tl.constexpr, PRECISION: tl.constexpr):
+    """One block of a running softmax, in base 2. `SCALE` includes log2(e)."""
+    new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_top[:, None])
+    decay = tl.exp2(top - new_top)
+    acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision=PRECISION)
+    return new_top, total * decay + tl.sum(weights, 1), acc
+
+
+@triton.jit
+def store_result(out, partial, log_sums, out_rows, part_rows, live, splits, top, total, acc, DIM: tl.constexpr):
+    """Writes a work item's rows: to the output if it is its tile's only item, else as a partial result."""
+    dims = tl.arange(0, acc.shape[1])[None, :]
+    mask = live[:, None] & (dims < DIM)
+    total = tl.where(total == 0, 1.0, total)
+    acc = acc * (1.0 / total)[:, None]
+    if splits == 1:
+        tl.store(out + out_rows.to(tl.int64)[:, None] * DIM + dims, acc.to(out.dtype.element_ty), mask)
+    else:
+        tl.store(partial + part_rows[:, None] * DIM + dims, acc, mask)
+        tl.store(log_sums + part_rows, top + tl.log2(total), live)
+
+
+@triton.jit
+def merge_splits_kernel(
+    tiles,
+    partial,
+    log_sums,
+    out,
+    HEADS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+):
+    tile = tiles + tl.program_id(0) * 4
+    start, size, first_item, splits = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    if splits > 1:
+        heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+        dims = tl.arange(0, BLOCK_DIM)
+        for token in range(size):
+            top = tl.full([BLOCK_HEADS], NO_SCORE, tl.float32)
+            total = tl.zeros([BLOCK_HEADS], tl.float32)
+            acc = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
+            for done in range(0, splits, BLOCK_SPLITS):
+                split = done + tl.arange(0, BLOCK_SPLITS)[:, None]
+                rows = ((first_item + split) * TILE_TOKENS + token) * HEADS + heads[None, :]
+                live = (split < splits) & (heads < HEADS)[None, :]
+                sums = tl.load(log_sums + rows, live, NO_SCORE)
+                parts = tl.load(partial + rows[:, :, None] * DIM + dims, live[:, :, None] & (dims < DIM), 0.0)
+                new_top = tl.maximum(top, tl.max(sums, 0))
+                weights, decay = tl.exp2(sums - new_top[None, :]), tl.exp2(top - new_top)
+                acc = acc * decay[:, None] + tl.sum(parts * weights[:, :, None], 0)
+                total = total * decay + tl.sum(weights, 0)
+                top = new_top
+            target = out + ((start + token) * HEADS + heads)[:, None] * DIM + dims
+            tl.store(target, (acc / total[:, None]).to(out.dtype.element_ty), (heads < HEADS)[:, None] & (dims < DIM))
+
+
+def merge_splits(
+    plan: Plan,
+    partial: Float[Array, "items tile_tokens heads dim"],
+    log_sums: Float[Array, "items tile_tokens heads"],
+    out: Float[Array, "tokens ... dim"],
+) -> Float[Array, "tokens ... dim"]:
+    """Fills in the rows of `out` whose tiles were split."""
+    _, tile_tokens, heads, dim = partial.shape
+    block_dim = triton.next_power_of_2(dim)
+    # A small batch has many splits and needs many programs; a large one has few splits and many idle programs.
+    block_heads = 1 if len(plan.tiles) <= 16 else max(512 // block_dim, 1)
+    return launch.launch(
+        merge_splits_kernel,
+        (plan.tiles, partial, log_sums),
+        updated=(out,),
+        grid=(len(plan.tiles), triton.cdiv(heads, block_heads)),
+        HEADS=heads,
+        TILE_TOKENS=tile_tokens,
+        DIM=dim,
+        BLOCK_HEADS=block_heads,
+        BLOCK_SPLITS=32 if block_heads == 1 else 4,
+        BLOCK_DIM=block_dim,
+    )[0]

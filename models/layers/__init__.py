@@ -1,0 +1,1 @@
+"""The blocks that families are composed from. Activations are `[batch, tokens, ...]`."""

@@ -1,0 +1,64 @@
+"""Grouped-query attention."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxserve.kernels.attention import dense_attention
+from jaxserve.kernels.ops import Need
+from jaxserve.models.config import Settings
+from jaxserve.models.layers.context import CacheSpec, Context
+from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.rope import Rope
+from jaxserve.sharding.attention import store_and_attend
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    hidden_size: int
+    kv_heads: int
+    group: int
+    """Query heads for each KV head."""
+    head_dim: int
+    rope: Rope
+    bias: bool = False
+    window: int | None = None
+
+    @classmethod
+    def from_config(cls, config: Settings) -> "AttentionConfig":
+        hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+        kv_heads = config.integer("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise config.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+        head_dim = config.integer("head_dim", hidden_size // heads)
+        rope = Rope.from_config(config, head_dim)
+        return cls(hidden_size, kv_heads, heads // kv_heads, head_dim, rope, config.flag("attention_bias", False))
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: AttentionConfig, dtype: DTypeLike) -> None:
+        self.config = config
+        self.cache_spec = CacheSpec((config.kv_heads, 2, config.head_dim), ("heads", None, None), config.window)
+        self.needs = (Need.of("paged_attention", head_dim=config.head_dim),)
+        hidden = {"embed": config.hidden_size}
+        # Each KV head sits beside its own queries, so splitting the heads over devices moves no data.
+        fused = {"heads": config.kv_heads, "_role": config.group + 2, "_dim": config.head_dim}
+        self.qkv = Linear(hidden, fused, dtype, bias=config.bias, parts=("_role", (config.group, 1, 1)))
+        self.out = Linear({**fused, "_role": config.group}, hidden, dtype, bias=config.bias)
+
+    def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, Array | None]:
+        """Returns the result and, when there is a cache, the updated pool."""
+        config, scale = self.config, self.config.head_dim**-0.5
+        qkv = self.qkv(x, ctx)
+        q, k, v = config.rope(qkv[:, :, :, :-2], ctx), config.rope(qkv[:, :, :, -2], ctx), qkv[:, :, :, -1]
+        if (cache := ctx.cache) is None or ctx.layout is None:
+            mixed = dense_attention(q, k, v, ctx.positions, ctx.present, scale=scale, window=config.window)
+            return self.out(mixed, ctx), None
+        kv = jnp.stack((k, v), axis=3)
+        mixed, pool = store_and_attend(
+            ctx.layout, ctx.ops, q, kv, cache.pool, cache.batch, scale=scale, window=config.window
+        )
+        return self.out(mixed, ctx), pool

@@ -1,0 +1,50 @@
+"""What a layer needs besides its weights and its input, passed as one explicit argument."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, Bool, Int
+
+from jaxserve.kernels.ops import Ops
+from jaxserve.kernels.paged import PagedBatch
+from jaxserve.sharding.mesh import Axes, Layout
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What a layer stores for each token. Layers with the same window share page ids."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+    window: int | None = None
+
+
+class LayerCache(NamedTuple):
+    """One layer's pool and the step's view of it. The batch has a leading axis of groups, whose pages lie end to end."""
+
+    pool: Array
+    batch: PagedBatch
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Context:
+    """With a cache, `batch` is the data-parallel groups and `tokens` a ragged run of requests.
+
+    Without one, each row of the batch is one padded sequence, and the ops are the differentiable references.
+    """
+
+    positions: Int[Array, "batch tokens"]
+    rope_lengths: Int[Array, "batch tokens"]
+    """The sequence length that sets each token's rope frequencies, for kinds that depend on it."""
+    present: Bool[Array, "batch tokens"]
+    """False at padding."""
+    cache: LayerCache | None = None
+    ops: Ops = field(default_factory=Ops, metadata={"static": True})
+    layout: Layout | None = field(default=None, metadata={"static": True})
+    """The mesh to run the ops on, share by share. None leaves any sharding to the compiler; a cache needs one."""
+
+    def with_cache(self, cache: LayerCache | None) -> "Context":
+        return dataclasses.replace(self, cache=cache)

@@ -1,0 +1,118 @@
+"""The decoder-only language model that every generative family is an instance of."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxserve.kernels.ops import Need
+from jaxserve.models.config import Settings
+from jaxserve.models.layers.context import CacheSpec, Context, LayerCache
+from jaxserve.models.layers.linear import Embedding
+from jaxserve.models.layers.norm import RMSNorm
+from jaxserve.models.layers.rope import Rope
+
+type TensorNames = Mapping[str, str | tuple[str, ...]]
+"""Module path to checkpoint prefix, with `*` for a layer number. A fused module has one prefix for each part."""
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    norm_eps: float
+    tied_head: bool
+    rope: Rope
+
+    @classmethod
+    def from_config(cls, config: Settings, rope: Rope) -> "DecoderConfig":
+        return cls(
+            vocab_size=config.integer("vocab_size"),
+            hidden_size=config.integer("hidden_size"),
+            num_layers=config.integer("num_hidden_layers"),
+            norm_eps=config.number("rms_norm_eps", 1e-6),
+            tied_head=config.flag("tie_word_embeddings", False),
+            rope=rope,
+        )
+
+
+class DecoderLayer(nnx.Module):
+    """Attention, then a feed-forward block, each on a normalised copy of the residual stream."""
+
+    def __init__(self, config: DecoderConfig, attention: Any, mlp: Any, dtype: DTypeLike) -> None:
+        self.attention_norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
+        self.attention = attention
+        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
+        self.mlp = mlp
+
+    def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, Array | None]:
+        mixed, pool = self.attention(self.attention_norm(x), ctx)
+        x = x + mixed
+        return x + self.mlp(self.mlp_norm(x), ctx), pool
+
+
+@jax.jit  # Layers of one kind are then traced and lowered once, not once each.
+def _run_layer(layer: DecoderLayer, x: Array, ctx: Context) -> tuple[Array, Array | None]:
+    return layer(x, ctx)
+
+
+class Decoder(nnx.Module):
+    """A family subclasses this with `from_config` and the names of its tensors."""
+
+    tensor_names: ClassVar[TensorNames] = {
+        "embed": "model.embed_tokens",
+        "layers.*.attention_norm": "model.layers.*.input_layernorm",
+        "layers.*.mlp_norm": "model.layers.*.post_attention_layernorm",
+        "norm": "model.norm",
+        "head": "lm_head",
+    }
+
+    def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer], dtype: DTypeLike) -> None:
+        self.config = config
+        table = (config.vocab_size, config.hidden_size, dtype)
+        head_std = config.hidden_size**-0.5
+        self.embed = Embedding(*table, std=head_std if config.tied_head else 1.0)
+        self.layers = nnx.List(layers)
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
+        self.head = None if config.tied_head else Embedding(*table, std=head_std)
+
+    @classmethod
+    def from_config(cls, config: Settings, dtype: DTypeLike) -> "Decoder":
+        """The model with shapes in place of weights."""
+        raise NotImplementedError
+
+    def ignores(self, tensor: str) -> bool:
+        """Whether a checkpoint may hold this tensor though no parameter takes it."""
+        return tensor.endswith("rotary_emb.inv_freq")
+
+    @property
+    def dtype(self) -> Any:
+        return self.embed.weight.dtype
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [layer.attention.cache_spec for layer in self.layers]
+
+    @property
+    def kernel_needs(self) -> set[Need]:
+        modules = (node for _, node in nnx.iter_graph(self) if isinstance(node, nnx.Module))
+        return {need for module in modules for need in getattr(module, "needs", ())}
+
+    def __call__(
+        self, x: Float[Array, "batch tokens hidden"], ctx: Context, caches: Sequence[LayerCache] | None = None
+    ) -> tuple[Float[Array, "batch tokens hidden"], list[Any]]:
+        """From embeddings to the final, normalised hidden states. Also returns each layer's updated pool."""
+        pools = []
+        for index, layer in enumerate(self.layers):
+            x, pool = _run_layer(layer, x, ctx.with_cache(caches[index] if caches else None))
+            pools.append(pool)
+        return self.norm(x), pools
+
+    def unembed(self, h: Float[Array, "*any hidden"], norm: bool = True) -> Float[Array, "*any vocab"]:
+        """float32 logits for hidden states. The last hidden state is already normalised: pass `norm=False` for it."""
+        return (self.embed if self.head is None else self.head).logits(self.norm(h) if norm else h)

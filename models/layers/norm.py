@@ -1,0 +1,20 @@
+"""Normalisation, computed in float32."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxserve.models.layers.params import declare
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, eps: float, dtype: DTypeLike) -> None:
+        self.eps = eps
+        self.weight = declare((size,), dtype, (None,), mean=1.0, std=0.1)
+
+    def __call__(self, x: Float[Array, "*any size"]) -> Float[Array, "*any size"]:
+        wide = x.astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return (wide * scale * self.weight[...].astype(jnp.float32)).astype(x.dtype)

@@ -1,0 +1,24 @@
+"""Declaring parameters. A module is built with shapes alone, and a loader puts the arrays in."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxserve.sharding.mesh import Axes
+
+
+def declare(shape: tuple[int, ...], dtype: DTypeLike, axes: Axes, *, std: float, mean: float = 0.0) -> nnx.Param:
+    """A parameter with no value yet. `mean` and `std` are those of its random value under `load_format="dummy"`."""
+    return nnx.Param(jax.ShapeDtypeStruct(shape, dtype), logical_axes=axes, dummy=(mean, std))
+
+
+def parameters(model: nnx.Module) -> Iterator[tuple[tuple[Any, ...], nnx.Variable]]:
+    """Every parameter with its path, such as `("layers", 0, "mlp", "down", "weight")`."""
+    return ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable))
+
+
+def weight_bytes(model: nnx.Module) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))

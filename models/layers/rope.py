@@ -1,0 +1,123 @@
+"""Rotary position embeddings and the ways that checkpoints stretch them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxserve.models.config import Settings
+from jaxserve.models.layers.context import Context
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates the first `2 * len(frequencies)` dimensions of a head, pairing each with the one half-way along."""
+
+    frequencies: tuple[float, ...]
+    max_length: int
+    """The longest context that the checkpoint declares, scaling included."""
+    amplitude: float = 1.0
+    dynamic: tuple[int, float] | None = None
+    """For dynamic NTK: the length beyond which the base grows, and the factor."""
+
+    @classmethod
+    def from_config(cls, config: Settings, head_dim: int, *, theta: float = 10_000.0, max_length: int = 2048) -> "Rope":
+        """Reads either spelling: `rope_theta` with `rope_scaling`, or the single `rope_parameters` of transformers 5."""
+        rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+        outer = config.section("rope_parameters")
+        max_length = config.integer("max_position_embeddings", max_length)
+        rope = rope.with_defaults(
+            rope_type=rope.values.get("type", "default"),
+            rope_theta=outer.number("rope_theta", config.number("rope_theta", theta)),
+            partial_rotary_factor=outer.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)),
+            original_max_position_embeddings=config.integer("original_max_position_embeddings", max_length),
+        )
+        dim = int(head_dim * rope.number("partial_rotary_factor"))
+        if dim % 2 or not 0 < dim <= head_dim:
+            raise rope.refuse("partial_rotary_factor", f"an even share of the head's {head_dim} dimensions")
+        if rope.number("rope_theta") <= 1:
+            raise rope.refuse("rope_theta", "above 1")
+        plain = cls(tuple((rope.number("rope_theta") ** (-np.arange(0, dim, 2) / dim)).tolist()), max_length)
+        return _SCALINGS[rope.choice("rope_type", _SCALINGS)](plain, rope)
+
+    def regime(self, prompt_length: int) -> int:
+        """Requests may share cached keys only if their prompts have the same regime."""
+        return prompt_length if self.dynamic and prompt_length > self.dynamic[0] else 0
+
+    def __call__(self, x: Float[Array, "batch tokens *heads dim"], ctx: Context) -> Float[Array, "..."]:
+        half = len(self.frequencies)
+        angles = self._angles(ctx).reshape(*x.shape[:2], *(1,) * (x.ndim - 3), half)
+        cos, sin = jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
+        a, b = x[..., :half].astype(jnp.float32), x[..., half : 2 * half].astype(jnp.float32)
+        rotated = ((a * cos - b * sin).astype(x.dtype), (b * cos + a * sin).astype(x.dtype))
+        return jnp.concatenate((*rotated, x[..., 2 * half :]), axis=-1)
+
+    def _angles(self, ctx: Context) -> Float[Array, "batch tokens half"]:
+        frequencies = jnp.asarray(self.frequencies, jnp.float32)
+        if self.dynamic:
+            limit, factor = self.dynamic
+            half = len(self.frequencies)
+            stretch = 1 + factor * jnp.maximum(ctx.rope_lengths - limit, 0).astype(jnp.float32) / limit
+            frequencies = frequencies * stretch[..., None] ** (-np.arange(half, dtype=np.float32) / max(half - 1, 1))
+        return ctx.positions[..., None].astype(jnp.float32) * frequencies
+
+
+def _slowed(rope: Rope, share: np.ndarray | float, factor: float, **changes: float) -> Rope:
+    """Divides the given share of each frequency by `factor`."""
+    frequencies = np.array(rope.frequencies) * (1 - share + share / factor)
+    return replace(rope, frequencies=tuple(frequencies.tolist()), **changes)  # type: ignore[arg-type]
+
+
+def _linear(rope: Rope, settings: Settings) -> Rope:
+    return _slowed(rope, 1.0, settings.number("factor"))
+
+
+def _dynamic(rope: Rope, settings: Settings) -> Rope:
+    factor = settings.number("factor")
+    return replace(rope, dynamic=(rope.max_length, factor), max_length=int(rope.max_length * max(factor, 1)))
+
+
+def _llama3(rope: Rope, settings: Settings) -> Rope:
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    if high < low:
+        raise settings.refuse("high_freq_factor", "at least low_freq_factor")
+    turns = settings.integer("original_max_position_embeddings") * np.array(rope.frequencies) / (2 * math.pi)
+    return _slowed(rope, 1 - np.clip((turns - low) / max(high - low, 1e-9), 0, 1), settings.number("factor"))
+
+
+def yarn_magnitude(factor: float, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def _yarn(rope: Rope, settings: Settings) -> Rope:
+    original = settings.integer("original_max_position_embeddings")
+    factor = settings.number("factor", rope.max_length / original)
+    half = len(rope.frequencies)
+
+    def index_with(turns: float) -> float:
+        """The frequency index that makes this many turns in the original context."""
+        return half * math.log(original / (2 * math.pi * turns)) / math.log(settings.number("rope_theta"))
+
+    low, high = index_with(settings.number("beta_fast", 32)), index_with(settings.number("beta_slow", 1))
+    if settings.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * half - 1)
+    share = np.clip((np.arange(half) - low) / ((high - low) or 0.001), 0, 1)
+
+    mscale, all_dim = (settings.number(key, 0, allow_zero=True) for key in ("mscale", "mscale_all_dim"))
+    if not (mscale and all_dim):
+        mscale, all_dim = 1, 0
+    amplitude = settings.number("attention_factor", yarn_magnitude(factor, mscale) / yarn_magnitude(factor, all_dim))
+    return _slowed(rope, share, factor, amplitude=amplitude, max_length=max(rope.max_length, int(original * factor)))
+
+
+_SCALINGS: dict[str, Callable[[Rope, Settings], Rope]] = {
+    "default": lambda rope, _: rope,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,25 @@
+"""Which family serves which `architectures` entry of a config."""
+
+from jax.typing import DTypeLike
+
+from jaxserve.errors import CheckpointError
+from jaxserve.models.config import Settings
+from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.llama import Llama
+
+FAMILIES: dict[str, type[Decoder]] = {
+    "LlamaForCausalLM": Llama,
+}
+
+
+def build_model(config: Settings, dtype: DTypeLike) -> Decoder:
+    """The model that `config` describes, with shapes in place of weights."""
+    names = config.values.get("architectures")
+    if not isinstance(names, list) or not names or not all(isinstance(name, str) for name in names):
+        raise config.refuse("architectures", f"a list that names one of {', '.join(FAMILIES)}")
+    for name in names:
+        if name in FAMILIES:
+            return FAMILIES[name].from_config(config, dtype)
+    raise CheckpointError(
+        f"The architecture {', '.join(names)} is not supported. Choose a checkpoint of {', '.join(FAMILIES)}."
+    )

@@ -1,0 +1,27 @@
+import os
+
+# Before JAX starts: virtual devices for the sharding tests, and room on a GPU for PyTorch and several engines.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+from benchmarks.compat import allow_older_triton
+
+allow_older_triton()
+pytest_plugins = ["tests.fixtures", "tests.kernels.harness"]
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests marked `gpu` are left out where there is none, and are listed as deselected."""
+    if jax.default_backend() != "gpu":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_compile_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("programs")))
+        yield

@@ -1,0 +1,120 @@
+"""The whole engine on the tuned kernels."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import jaxserve
+from jaxserve.engine import engine as engine_module
+from jaxserve.kernels.ops import Ops
+from tests.fixtures import (
+    CRAMPED,
+    assert_follows_oracle,
+    cpu_engine,
+    greedy,
+    oracle_logprobs,
+    random_prompts,
+    randomized,
+)
+
+ALL_LOGPROBS = {"return_logprob": True, "logprob_start_len": 0}
+
+
+def test_interpreted_kernels_in_a_step(tiny, interpreter, tuning, monkeypatch):
+    monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
+    monkeypatch.setattr(engine_module, "choose_ops", lambda needs, *_: Ops(tuple({need.op for need in needs}), tuning))
+    prompts = random_prompts([21, 3])
+    with cpu_engine(tiny[0], **CRAMPED | {"max_running_requests": 2}) as engine:
+        assert engine.get_server_info()["kernels"] == {"paged_attention": "triton"}
+        for prompt, result in zip(prompts, engine.generate(None, greedy(3), prompts, **ALL_LOGPROBS), strict=True):
+            assert_follows_oracle(tiny[1], prompt, result)
+
+
+def test_tuned_is_refused_on_a_cpu(tiny):
+    with pytest.raises(ValueError, match="paged_attention: the tuned kernels need an NVIDIA GPU"):
+        cpu_engine(tiny[0], kernel_backend="tuned")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["tuned", "xla"])
+def test_float32_on_the_gpu_with_preemption(tiny, backend):
+    prompts = random_prompts([40, 3, 29, 17, 33])
+    with jaxserve.Engine(
+        tiny[0], skip_tokenizer_init=True, dtype="float32", kernel_backend=backend, **CRAMPED
+    ) as engine:
+        for prompt, result in zip(prompts, engine.generate(None, greedy(30), prompts, **ALL_LOGPROBS), strict=True):
+            assert_follows_oracle(tiny[1], prompt, result)
+        assert engine.get_server_info()["preemptions"] > 0
+
+
+@pytest.mark.gpu
+def test_sampling_on_the_gpu_agrees_with_the_cpu(tiny):
+    params = {
+        "temperature": 0.8,
+        "top_p": 0.9,
+        "top_k": 30,
+        "frequency_penalty": 0.5,
+        "seed": 3,
+        "n": 4,
+        "max_new_tokens": 12,
+    }
+    ids = {}
+    for device in ("cpu", "cuda"):
+        with cpu_engine(tiny[0], device=device, dtype="float32", **CRAMPED) as engine:
+            ids[device] = [result["output_ids"] for result in engine.generate(None, params, [5, 6, 7])]
+    assert ids["cuda"] == ids["cpu"]
+
+
+def bf16_errors(config, folder):
+    """The root-mean-square logprob errors of the tuned engine and of transformers, in bf16 against float32."""
+    with torch.device("cuda"):
+        model = randomized(config).to(torch.bfloat16)
+    model.save_pretrained(folder)
+    prompts, watched = random_prompts([700, 150, 33], vocab_size=config.vocab_size), list(range(64))
+    options = {
+        "kernel_backend": "tuned",
+        "max_total_tokens": 4096,
+        "chunked_prefill_size": 512,
+        "max_running_requests": 8,
+    }
+    with jaxserve.Engine(folder, skip_tokenizer_init=True, **options) as engine:
+        results = engine.generate(None, greedy(64, ignore_eos=True), prompts, token_ids_logprob=watched, **ALL_LOGPROBS)
+    rows = [
+        row
+        for r in results
+        for row in r["meta_info"]["input_token_ids_logprobs"][1:] + r["meta_info"]["output_token_ids_logprobs"]
+    ]
+    ours = np.array([[entry[0] for entry in row] for row in rows])
+
+    def oracle(dtype):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).cuda()
+        return np.vstack(
+            [
+                oracle_logprobs(model, p + r["output_ids"][:-1])[:, watched]
+                for p, r in zip(prompts, results, strict=True)
+            ]
+        )
+
+    exact = oracle(torch.float32)
+    decoded = np.concatenate([np.arange(len(p) + 63) >= len(p) for p in prompts])
+    squares = [(logprobs - exact) ** 2 for logprobs in (ours, oracle(torch.bfloat16))]
+    return {
+        name: [float(np.sqrt(s[rows].mean())) for s in squares]
+        for name, rows in (("prefill", ~decoded), ("decode", decoded))
+    }
+
+
+@pytest.mark.gpu
+def test_bf16_is_as_close_to_float32_as_transformers_is(tmp_path):
+    config = transformers.LlamaConfig(
+        vocab_size=4096,
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=6,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+    )
+    errors = bf16_errors(config, tmp_path)
+    print(errors)
+    assert all(ours < 1.5 * theirs for ours, theirs in errors.values()), errors

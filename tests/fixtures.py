@@ -1,0 +1,146 @@
+"""Checkpoints for tests: tiny ones that transformers makes and saves, and the real SmolLM2."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+import jaxserve
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+P = "one, two, three,"
+P_IDS = [537, 28, 827, 28, 1296, 28]
+P_NEXT = [1876, 28, 2531, 28, 2976, 28, 4962, 28, 4475, 28, 7462, 28]
+TINY = {
+    "vocab_size": 160,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+CRAMPED = {"page_size": 4, "chunked_prefill_size": 8, "max_running_requests": 8, "max_total_tokens": 128}
+"""Engine options under which a few requests are chunked and preempted."""
+
+
+def randomized(config, seed=0):
+    """A transformers model with every parameter random. Fresh ones have neutral norms and zero biases, which hide bugs."""
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            tensor.normal_(float("norm" in name), 0.2 if tensor.ndim == 1 else 1.5 * tensor.shape[-1] ** -0.5)
+    return model
+
+
+def save_llama(folder, **changes):
+    model = randomized(transformers.LlamaConfig(**TINY | changes))
+    model.save_pretrained(folder)
+    return model
+
+
+def edit_json(path, remove=(), **changes):
+    values = json.loads(Path(path).read_text()) | changes
+    Path(path).write_text(json.dumps({key: value for key, value in values.items() if key not in remove}))
+
+
+def oracle_logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids], device=model.device), use_cache=False).logits[0].float().cpu().numpy()
+
+
+def oracle_logprobs(model, ids):
+    return torch.tensor(oracle_logits(model, ids)).log_softmax(-1).numpy()
+
+
+def random_prompts(lengths, seed=0, vocab_size=TINY["vocab_size"]):
+    random = np.random.default_rng(seed)
+    return [random.integers(0, vocab_size, length).tolist() for length in lengths]
+
+
+def greedy(count, **more):
+    return {"temperature": 0, "max_new_tokens": count, **more}
+
+
+def logprobs_of(result):
+    meta = result["meta_info"]
+    return np.array([entry[0] for entry in meta["input_token_logprobs"][1:] + meta["output_token_logprobs"]])
+
+
+def assert_follows_oracle(model, prompt, result, tolerance=1e-4):
+    """A greedy result with all its logprobs, against one uncached pass of transformers."""
+    ids = prompt + result["output_ids"]
+    want = oracle_logprobs(model, ids[:-1])
+    assert result["output_ids"] == want[len(prompt) - 1 :].argmax(-1).tolist()
+    np.testing.assert_allclose(logprobs_of(result), want[np.arange(len(want)), ids[1:]], atol=tolerance, rtol=0)
+
+
+def cpu_engine(folder, **options):
+    return jaxserve.Engine(folder, **{"skip_tokenizer_init": True, "device": "cpu", **options})
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """(folder, transformers model) of a two-layer Llama."""
+    folder = tmp_path_factory.mktemp("tiny")
+    return folder, save_llama(folder)
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return Path(shutil.copytree(tiny[0], tmp_path / "model"))
+
+
+@pytest.fixture
+def engine(tiny):
+    with cpu_engine(tiny[0], **CRAMPED) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+
+
+@pytest.fixture
+def smol_copy(smol_folder, tmp_path):
+    """SmolLM2 with JSON files that a test may edit."""
+    for file in smol_folder.iterdir():
+        if file.suffix == ".json":
+            shutil.copyfile(file, tmp_path / file.name)
+    (tmp_path / "model.safetensors").symlink_to(smol_folder / "model.safetensors")
+    return tmp_path
+
+
+SMOL_OPTIONS = {"device": "cpu", **CRAMPED}
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with jaxserve.Engine(SMOL, **SMOL_OPTIONS) as engine:
+        yield engine
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows each time JAX lowers or compiles anything, on any thread."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

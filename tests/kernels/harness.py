@@ -1,0 +1,102 @@
+"""Three ways to exercise a Triton kernel through its JAX wrapper: on a GPU, interpreted, or only compiled."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime.interpreter import InterpretedFunction
+
+from jaxserve.kernels.triton import launch
+from jaxserve.kernels.tuning import Tuning
+
+H100 = "NVIDIA H100 80GB HBM3"
+SHARED_MEMORY = {90: 227 * 1024, 80: 99 * 1024}  # The second is the least of any card from Ampere on.
+_POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int32": "*i32"}
+
+
+def _types(arrays):
+    return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+
+
+def _interpreted_launch(kernel, inputs, *, updated=(), outputs=(), grid, warps=4, stages=1, **constants):
+    def on_host(*arrays):
+        # Poisoned, so that an element which the kernel leaves unwritten shows.
+        fresh = [
+            np.full(out.shape, np.nan if jnp.issubdtype(out.dtype, jnp.floating) else -(2**30), out.dtype)
+            for out in outputs
+        ]
+        tensors = [torch.from_numpy(np.array(array)) for array in (*arrays, *fresh)]
+        with np.errstate(all="ignore"):
+            InterpretedFunction(kernel.fn)[grid](*tensors, **constants)
+        return [tensor.numpy() for tensor in tensors[len(inputs) :]]
+
+    return jax.pure_callback(on_host, _types([*updated, *outputs]), *inputs, *updated)
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Runs kernels in Triton's interpreter, which is right for float32 and float16 but not for bfloat16."""
+    monkeypatch.setattr(launch, "launch", _interpreted_launch)
+    monkeypatch.setattr(triton.JITFunction, "__call__", lambda self, *a, **k: InterpretedFunction(self.fn)(*a, **k))
+    # The interpreter patches the language in place, and does not undo all of it.
+    before = {scope: dict(vars(scope)) for scope in (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)}
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+    for scope, names in before.items():
+        for name, value in list(vars(scope).items()):
+            if name not in names:
+                delattr(scope, name)
+            elif value is not names[name]:
+                setattr(scope, name, names[name])
+
+
+@pytest.fixture(params=["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernel_dtype(request):
+    """Runs the test in the interpreter, and on a GPU. Gives the 16-bit type to use, and a tolerance for it."""
+    if request.param == "gpu":
+        return jnp.bfloat16, 1e-2
+    request.getfixturevalue("interpreter")
+    return jnp.float16, 2e-3
+
+
+@pytest.fixture
+def tuning():
+    return Tuning.for_device(jax.devices()[0].device_kind if jax.default_backend() == "gpu" else H100)
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """`compile_for(90, function, *types)` builds every kernel that `function` launches, and returns them."""
+
+    def build(capability, function, *arguments):
+        built = []
+
+        def compiling_launch(kernel, inputs, *, updated=(), outputs=(), grid, warps=4, stages=1, **constants):
+            arrays = [*inputs, *updated, *outputs]
+            signature = {
+                name: _POINTERS[array.dtype.name] for name, array in zip(kernel.arg_names, arrays, strict=False)
+            }
+            aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(arrays))}
+            source = triton.compiler.ASTSource(
+                kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
+            )
+            options = {"num_warps": warps, "num_stages": stages, **launch.OPTIONS}
+            built.append(triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options))
+            assert built[-1].metadata.shared <= SHARED_MEMORY[capability]
+            return [jnp.zeros(array.shape, array.dtype) for array in (*updated, *outputs)]
+
+        monkeypatch.setattr(launch, "launch", compiling_launch)
+        jax.eval_shape(lambda *traced: function(*traced), *arguments)
+        return built
+
+    return build
+
+
+def relative_error(got, want):
+    """The worst row's error over its size. NaN fails any comparison."""
+    got, want = (np.asarray(array, np.float64).reshape(len(array), -1) for array in (got, want))
+    return (np.linalg.norm(got - want, axis=1) / np.maximum(np.linalg.norm(want, axis=1), 1e-6)).max()

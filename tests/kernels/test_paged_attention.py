@@ -1,0 +1,104 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from jaxserve.kernels import attention
+from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.triton.paged_attention import paged_attention
+from jaxserve.kernels.tuning import Tuning
+from tests.kernels.batches import BATCHES, paged_batch
+from tests.kernels.harness import H100, relative_error
+
+SCALE = 0.11
+CASES = [  # batch, KV heads, group, head size, page size, window
+    *((name, 2, 4, 128, 64, None) for name in BATCHES),
+    ("uneven decodes", 3, 3, 64, 16, None),
+    ("mixed", 1, 7, 64, 1, None),
+    ("short runs among decodes", 2, 1, 96, 24, None),
+    ("mixed", 1, 1, 96, 128, None),
+    ("one long decode", 1, 2, 256, 64, 300),
+    ("mixed", 1, 2, 256, 16, 40),
+    ("short runs among decodes", 1, 20, 64, 64, 7),
+    ("prefill", 1, 5, 128, 64, 1),
+]
+
+
+def problem(name, kv_heads, group, dim, page_size, window, dtype):
+    """The kernel's arguments, and PyTorch's answer in float64."""
+    random = np.random.default_rng(0)
+    pool, batch, contexts = paged_batch(random, name, page_size, (kv_heads, 2, dim), dtype, window)
+    q = jnp.asarray(random.normal(size=(len(batch.addresses), kv_heads, group, dim)), dtype)
+    want = np.zeros(q.shape)
+    for start, new, entries in contexts:
+        k, v = torch.tensor(entries).double().permute(2, 1, 0, 3)[:, :, None]
+        queries = torch.tensor(np.asarray(q, np.float64)[start : start + new]).permute(1, 2, 0, 3)
+        distance = torch.arange(len(entries) - new, len(entries))[:, None] - torch.arange(len(entries))
+        mask = (distance >= 0) & (distance < (window or len(entries)))
+        out = torch.nn.functional.scaled_dot_product_attention(queries, k, v, mask, scale=SCALE)
+        want[start : start + new] = out.permute(2, 0, 1, 3).numpy()
+    return (q, pool, batch), want
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_reference_matches_pytorch(case):
+    arguments, want = problem(*case, jnp.float32)
+    got = jax.jit(functools.partial(attention.paged_attention, scale=SCALE, window=case[-1]))(*arguments)
+    assert relative_error(got, want) < 1e-5
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_kernel_matches_pytorch(case, kernel_dtype, tuning):
+    dtype, tolerance = kernel_dtype
+    arguments, want = problem(*case, dtype)
+    got = jax.jit(functools.partial(paged_attention, scale=SCALE, window=case[-1], tuning=tuning))(*arguments)
+    assert relative_error(got, want) < tolerance
+
+
+@pytest.mark.parametrize("name", ["uneven decodes", "mixed"])
+def test_kernel_keeps_float32_precision(name, kernel_dtype, tuning):
+    arguments, want = problem(name, 1, 3, 64, 16, None, jnp.float32)
+    assert (
+        relative_error(jax.jit(functools.partial(paged_attention, scale=SCALE, tuning=tuning))(*arguments), want) < 1e-5
+    )
+
+
+@pytest.mark.gpu
+def test_kernel_reaches_past_2_to_the_31_values(tuning):
+    (q, pool, batch), want = problem("mixed", 2, 4, 128, 64, None, jnp.bfloat16)
+    skipped = 2**31 // pool[0].size + 1
+    big = jnp.concatenate((jnp.zeros((skipped, *pool.shape[1:]), pool.dtype), pool))
+    got = jax.jit(functools.partial(paged_attention, scale=SCALE, tuning=tuning))(
+        q, big, batch._replace(page_table=batch.page_table + skipped)
+    )
+    assert relative_error(got, want) < 1e-2
+
+
+@pytest.mark.parametrize("tokens", [8, 512], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("capability", "dim", "window", "dtype"),
+    [
+        (90, 64, None, jnp.bfloat16),
+        (90, 96, None, jnp.bfloat16),
+        (90, 128, None, jnp.bfloat16),
+        (90, 256, 1024, jnp.bfloat16),
+        (90, 128, None, jnp.float32),
+        (80, 128, None, jnp.bfloat16),
+    ],
+)
+def test_kernel_compiles(compile_for, capability, dim, window, dtype, tokens):
+    def ints(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+    tuning = Tuning.for_device(H100 if capability == 90 else "another GPU")
+    built = compile_for(
+        capability,
+        functools.partial(paged_attention, scale=SCALE, window=window, tuning=tuning),
+        jax.ShapeDtypeStruct((tokens, 8, 4, dim), dtype),
+        jax.ShapeDtypeStruct((100, 64, 8, 2, dim), dtype),
+        PagedBatch(ints(8), ints(8), ints(8), ints(9, 32), ints(tokens)),
+    )
+    assert ("mma" in built[0].asm["ptx"]) == (dtype == jnp.bfloat16)  # Tensor cores, but never TF32.
