@@ -16,8 +16,8 @@ _PREFILL_TILE = 64
 _KEY_BLOCK = 128
 _NO_SCORE = -1e30  # Finite, so that a query which has seen no key yet gives zeros and not NaN.
 
-type Split = Callable[[Array], tuple[Array, Array]]
-"""Turns a block of pool entries into keys and values, each `[keys, kv_heads, dim]`."""
+type Gather = Callable[[Array, Array], tuple[Array, Array]]
+"""From pages and offsets to the keys and the values there, each `[kv_heads, keys, dim]`."""
 
 
 def dense_attention(
@@ -48,11 +48,16 @@ def paged_attention(
     window: int | None = None,
 ) -> Float[Array, "tokens kv_heads group dim"]:
     """Causal attention of each row's tokens over its pages, which already hold them. Padding tokens give zeros."""
-    return attend_pages(q, pool, batch, lambda block: (block[:, :, 0], block[:, :, 1]), q.shape[-1], scale, window)
+
+    def gather(pages: Array, offsets: Array) -> tuple[Array, Array]:
+        heads = jnp.arange(pool.shape[2])[:, None]  # Gathered head by head, which saves a transposition.
+        return pool[pages, offsets, heads, 0], pool[pages, offsets, heads, 1]
+
+    return attend_pages(q, pool.shape[1], batch, gather, q.shape[-1], scale, window)
 
 
 def attend_pages(
-    q: Array, pool: Array, batch: PagedBatch, split: Split, value_dim: int, scale: float, window: int | None
+    q: Array, page_size: int, batch: PagedBatch, gather: Gather, value_dim: int, scale: float, window: int | None
 ) -> Array:
     """`paged_attention` for any pool layout. Its loops follow the contexts, not the sizes of the pool or table."""
     tokens = len(q)
@@ -65,7 +70,7 @@ def attend_pages(
         def one_tile(index: Array, out: Array) -> Array:
             tile = Tiles(*(column[index] for column in tiles))
             queries = jax.lax.dynamic_slice_in_dim(q, tile.start, size)
-            result = _attend_tile(queries, tile, pool, batch, split, value_dim, scale, window)
+            result = _attend_tile(queries, tile, page_size, batch, gather, value_dim, scale, window)
             # Tiles are written in order and decode rows last, so the zeros past a tile's end replace nothing.
             result = jnp.where((jnp.arange(size) < tile.size)[:, None, None, None], result, 0)
             return jax.lax.dynamic_update_slice_in_dim(out, result.astype(out.dtype), tile.start, 0)
@@ -81,15 +86,14 @@ def attend_pages(
 def _attend_tile(
     q: Array,
     tile: Tiles,
-    pool: Array,
+    page_size: int,
     batch: PagedBatch,
-    split: Split,
+    gather: Gather,
     value_dim: int,
     scale: float,
     window: int | None,
 ) -> Array:
     """A running softmax over one request's keys, a block at a time."""
-    page_size = pool.shape[1]
     queries = (tile.position + jnp.arange(len(q)))[:, None, None]
     begin, end = first_visible(tile.position, window), tile.position + tile.size
     table_row = batch.table_rows[tile.row]
@@ -100,12 +104,12 @@ def _attend_tile(
         keys = begin + index * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
         # Past the end, read the last real entry again: stale memory may hold NaN, and 0 * NaN is NaN.
         read = jnp.minimum(keys, end - 1)
-        k, v = split(pool[batch.page_table[table_row, read // page_size], read % page_size])
+        k, v = gather(batch.page_table[table_row, read // page_size], read % page_size)
         visible = (keys <= queries) & (keys >= first_visible(queries, window))
-        scores = jnp.where(visible, einsum32("hqgd,khd->hqgk", q, k.astype(q.dtype)) * scale, -jnp.inf)
+        scores = jnp.where(visible, einsum32("hqgd,hkd->hqgk", q, k.astype(q.dtype)) * scale, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        acc = acc * decay + einsum32("hqgk,khd->hqgd", weights.astype(q.dtype), v.astype(q.dtype))
+        acc = acc * decay + einsum32("hqgk,hkd->hqgd", weights.astype(q.dtype), v.astype(q.dtype))
         return new_top, total * decay + weights.sum(-1, keepdims=True), acc
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
