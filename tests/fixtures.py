@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import threading
+import time
 from pathlib import Path
 
 import jax
@@ -12,6 +14,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import jaxserve
+from jaxserve.engine.runner import Runner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 P = "one, two, three,"
@@ -32,6 +35,7 @@ TINY = {
 }
 CRAMPED = {"page_size": 4, "chunked_prefill_size": 8, "max_running_requests": 8, "max_total_tokens": 128}
 """Engine options under which a few requests are chunked and preempted."""
+ALL_LOGPROBS = {"return_logprob": True, "logprob_start_len": 0}
 
 
 def randomized(config, seed=0):
@@ -79,11 +83,12 @@ def logprobs_of(result):
 
 
 def assert_follows_oracle(model, prompt, result, tolerance=1e-4):
-    """A greedy result with all its logprobs, against one uncached pass of transformers."""
+    """A greedy result with its output logprobs and all or none of the prompt's, against one uncached pass of transformers."""
     ids = prompt + result["output_ids"]
     want = oracle_logprobs(model, ids[:-1])
     assert result["output_ids"] == want[len(prompt) - 1 :].argmax(-1).tolist()
-    np.testing.assert_allclose(logprobs_of(result), want[np.arange(len(want)), ids[1:]], atol=tolerance, rtol=0)
+    scored = len(want) if result["meta_info"]["input_token_logprobs"] else len(result["output_ids"])
+    np.testing.assert_allclose(logprobs_of(result), want[np.arange(len(want)), ids[1:]][-scored:], atol=tolerance, rtol=0)
 
 
 def cpu_engine(folder, **options):
@@ -124,6 +129,7 @@ def smol_copy(smol_folder, tmp_path):
 
 
 SMOL_OPTIONS = {"device": "cpu", **CRAMPED}
+SMOL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMOL_OPTIONS.items()]
 
 
 @pytest.fixture(scope="session")
@@ -144,3 +150,50 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def wait_until_idle(engine):
+    """Waits until nothing runs or waits and every page is free or evictable; returns the server info."""
+    deadline = time.monotonic() + 60
+    while True:
+        info = engine.get_server_info()
+        if not (info["running_requests"] or info["queued_requests"] or info["pages_in_use"]):
+            return engine._worker.run(engine.get_server_info)
+        assert time.monotonic() < deadline, info
+        time.sleep(0.005)
+
+
+class Gate:
+    """Holds the worker just before it dispatches a chosen step, so that a test can act at a known moment."""
+
+    def __init__(self):
+        self._left, self._error = -1, None
+        self._blocked, self._opened = threading.Event(), threading.Event()
+
+    def close_after(self, steps):
+        self._blocked.clear()
+        self._opened.clear()
+        self._left = steps
+
+    def wait_until_blocked(self):
+        assert self._blocked.wait(60)
+
+    def open(self, error=None):
+        self._error = error
+        self._opened.set()
+
+    def pass_through(self):
+        self._left -= 1
+        if self._left == -1:
+            self._blocked.set()
+            assert self._opened.wait(60)
+            if self._error:
+                raise self._error
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    gate, dispatch = Gate(), Runner.dispatch
+    monkeypatch.setattr(Runner, "dispatch", lambda *arguments: gate.pass_through() or dispatch(*arguments))
+    yield gate
+    gate.open()

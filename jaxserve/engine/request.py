@@ -55,6 +55,8 @@ class Request(Sequence):
     logprobs: LogprobOptions | None
     prompt_scores: list[Scores] = field(default_factory=list)
     output_scores: list[Scores] = field(default_factory=list)
+    cancelled: bool = False
+    """Its abort is on the way to the worker, so its `rid` may be used again."""
     arrived: float = field(default_factory=time.perf_counter)
     publish: Callable[[Progress], None] = field(init=False, repr=False)
     """Set by the call that the request belongs to."""

@@ -43,12 +43,11 @@ class Worker:
 
     def submit(self, requests: list[Request], mailbox: Mailbox) -> None:
         """Accepts all of the requests or none."""
-        if any(request.rid in self._live for request in requests):
-            self.run(lambda: None)  # A dropped or aborted call may be about to give the id back.
         with self._lock:
             self._check_running()
-            if taken := next((request.rid for request in requests if request.rid in self._live), None):
-                raise InvalidArgumentError(f"rid {taken!r} belongs to a request that is still running. Use another.")
+            for request in requests:
+                if any(not holder.cancelled for holder in self._live.get(request.rid, ())):
+                    raise InvalidArgumentError(f"rid {request.rid!r} belongs to a running request. Use another.")
             if self._max_queued is not None and self.queued >= self._max_queued:
                 raise QueueFullError(
                     f"{self.queued} requests are waiting, and max_queued_requests is {self._max_queued}. Try again later."
@@ -64,7 +63,9 @@ class Worker:
 
     def drop(self, requests: list[Request]) -> None:
         """Aborts those of `requests` that have not ended. Takes no lock."""
-        if any(not request.ended for request in requests):
+        if requests := [request for request in requests if not request.ended]:
+            for request in requests:
+                request.cancelled = True
             self._commands.put(lambda: [self._abort(request, "Aborted by the caller.") for request in requests])
 
     def run[T](self, function: Callable[[], T]) -> T:

@@ -9,6 +9,7 @@ import jaxserve
 from jaxserve.engine import engine as engine_module
 from jaxserve.kernels.ops import Ops
 from tests.fixtures import (
+    ALL_LOGPROBS,
     CRAMPED,
     assert_follows_oracle,
     cpu_engine,
@@ -18,7 +19,6 @@ from tests.fixtures import (
     randomized,
 )
 
-ALL_LOGPROBS = {"return_logprob": True, "logprob_start_len": 0}
 
 
 def test_interpreted_kernels_in_a_step(tiny, interpreter, tuning, monkeypatch):

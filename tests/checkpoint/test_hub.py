@@ -1,0 +1,113 @@
+"""Downloads, against a small hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+
+import jaxserve
+from tests.fixtures import cpu_engine
+
+FIRST, SECOND = "a" * 40, "b" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, parts = self.server, self.path.split("?")[0].strip("/").split("/")
+        listing = parts[0] == "api"
+        repo, revision = ("/".join(parts[2:4]), parts[-1]) if listing else ("/".join(parts[:2]), parts[3])
+        if repo not in ("org/open", "org/gated"):
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        if repo == "org/gated" and self.headers["Authorization"] != "Bearer secret":
+            return self.reply(403, {"X-Error-Code": "GatedRepo"})
+        if (commit := hub.main if revision == "main" else revision) not in (FIRST, SECOND):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if listing:
+            return self.reply(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in hub.files]}).encode())
+        body = hub.files[parts[4]]
+        if self.command == "GET":
+            hub.downloads.append((commit, parts[4]))
+            hub.main = hub.main_after_a_download
+        return self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}, body)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files = {file.name: file.read_bytes() for file in tiny[0].iterdir()} | {"pytorch_model.bin": b"x", "other.safetensors": b"x"}
+    server.downloads, server.main, server.main_after_a_download = [], FIRST, FIRST
+    endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_TOKEN", "wrong")
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_the_needed_files_come_and_all_from_one_commit(hub):
+    hub.main_after_a_download = SECOND
+    with cpu_engine("org/open") as engine:
+        assert engine.get_server_info()["commit"] == FIRST
+    assert hub.downloads == [(FIRST, name) for name in ("config.json", "generation_config.json", "model.safetensors")]
+
+
+def test_a_cached_model_loads_with_no_network(hub):
+    jaxserve.load_model("org/open")
+    hub.shutdown()
+    hub.server_close()
+    assert jaxserve.load_model("org/open").config.vocab_size == 160
+    with pytest.raises(jaxserve.CheckpointError, match="not in the local cache"):
+        jaxserve.load_model("org/gated")
+
+
+def test_a_gated_model(hub, monkeypatch):
+    with pytest.raises(jaxserve.CheckpointError, match=r"https://huggingface.co/org/gated, then run `hf auth login`"):
+        jaxserve.load_model("org/gated")
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    assert jaxserve.load_model("org/gated").config.vocab_size == 160
+
+
+def test_no_weights_come_to_a_full_disk_or_for_a_model_too_big(hub, monkeypatch):
+    with pytest.raises(jaxserve.CheckpointError, match="for its weights"):
+        jaxserve.load_model("org/open", json_model_override_args={"vocab_size": 2**30})
+    usage = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(jaxserve.CheckpointError, match="of disk.*HF_HOME"):
+        jaxserve.load_model("org/open")
+    assert hub.downloads == [(FIRST, "config.json")]
+
+
+@pytest.mark.parametrize(
+    ("path", "revision", "message"),
+    [
+        ("org/typo", None, "neither a folder nor a model"),
+        ("not a name", None, "neither a folder nor a model"),
+        ("org/open", "v9", "no such revision"),
+        ("./missing", None, "no folder './missing'"),
+        (__file__, None, "is a file"),
+    ],
+)
+def test_no_such_model(hub, path, revision, message):
+    with pytest.raises(jaxserve.CheckpointError, match=message):
+        jaxserve.load_model(path, revision=revision)

@@ -1,0 +1,44 @@
+import pytest
+import transformers
+
+import jaxserve
+from jaxserve.checkpoint.source import open_source
+from jaxserve.checkpoint.tokenizer import Tokenizer
+from tests.fixtures import ALL_LOGPROBS, CRAMPED, P_IDS, P, edit_json, greedy
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def test_tokenizer_json_decides_apart_from_padding_and_truncation(smol_copy):
+    edit_json(smol_copy / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", add_bos_token=True, clean_up_tokenization_spaces=True)
+    padding = {"strategy": {"Fixed": 20}, "direction": "Right", "pad_to_multiple_of": None, "pad_id": 2, "pad_type_id": 0, "pad_token": "<|im_end|>"}
+    truncation = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    edit_json(smol_copy / "tokenizer.json", padding=padding, truncation=truncation)
+    tokenizer, text = Tokenizer(open_source(smol_copy)), "  two  spaces , and it 's\n你好 "
+    assert tokenizer.encode(P) == tokenizer.pretrained.encode(P) == P_IDS
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_templates_render_as_in_transformers(smol_copy):
+    want = transformers.AutoTokenizer.from_pretrained(smol_copy).apply_chat_template(HI, tokenize=False, add_generation_prompt=True)
+    assert Tokenizer(open_source(smol_copy)).render_chat(HI, None, {}) == want
+    (smol_copy / "chat_template.jinja").write_text("{{ bos_token }}{{ raise_exception('No ' + messages[0].role) }}")
+    with pytest.raises(ValueError, match="rejected the messages: No user"):
+        Tokenizer(open_source(smol_copy)).render_chat(HI, None, {})
+
+
+def test_tools_and_variables_reach_a_given_template(tiny, smol_folder, tmp_path):
+    (tmp_path / "template").write_text("{{ tools[0].name }}{{ mark }}{{ messages[0].content }}")
+    with jaxserve.Engine(tiny[0], tokenizer_path=smol_folder, chat_template=tmp_path / "template", device="cpu", **CRAMPED) as engine:
+        result = engine.chat([{"role": "user", "content": "3"}], greedy(0), tools=[{"name": "1"}], chat_template_kwargs={"mark": 2}, **ALL_LOGPROBS)
+        assert engine.tokenizer.decode([entry[1] for entry in result["meta_info"]["input_token_logprobs"]]) == "123"
+        with pytest.raises(ValueError, match=r"tokenized prompt\[0\] is 537"):  # The tokenizer is too big for the model.
+            engine.generate(P)
+
+
+def test_a_missing_or_damaged_tokenizer(tiny_copy):
+    with pytest.raises(jaxserve.CheckpointError, match="no tokenizer.json.*skip_tokenizer_init"):
+        jaxserve.Engine(tiny_copy)
+    (tiny_copy / "tokenizer.json").write_text('{"version"')
+    with pytest.raises(jaxserve.CheckpointError, match="tokenizer.json is damaged"):
+        jaxserve.Engine(tiny_copy)

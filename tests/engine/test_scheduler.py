@@ -1,0 +1,137 @@
+"""The scheduler and the page cache as a state machine, against a model of what the device would hold. No JAX."""
+
+from collections import Counter, deque
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from jaxserve.engine.pages import Holder, PageCache, PoolKind, window_pages
+from jaxserve.engine.scheduler import Scheduler, Sequence
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        page_size=st.integers(1, 4),
+        pages=st.integers(3, 14),
+        windows=st.sampled_from([[None], [None, 5], [3], [None, 1, 8]]),
+        chunk=st.integers(1, 9),
+        max_running=st.integers(1, 4),
+        reuse=st.sampled_from([True, True, False]),
+    )
+    def build(self, page_size, pages, windows, chunk, max_running, reuse):
+        kinds = [PoolKind(pages if w is None else min(pages, window_pages(w, chunk, page_size)), w) for w in windows]
+        self.cache = PageCache(kinds, page_size, reuse)
+        self.scheduler = Scheduler(self.cache, max_running, chunk)
+        self.capacity, self.chunk, self.max_running = pages * page_size, chunk, max_running
+        self.sequences, self.in_flight = [], deque()
+        self.table, self.memory = {}, {}  # What the device holds. A token's entry stands for all that it depends on.
+
+    @rule(data=st.data(), salt=st.sampled_from([b"", b"", b"x"]))
+    def arrive(self, data, salt):
+        shared = data.draw(st.sampled_from([[], *(s.tokens for s in self.sequences)]))
+        tokens = (shared[: data.draw(st.integers(0, 60))] + data.draw(st.lists(st.integers(0, 1), min_size=1, max_size=20)))[: self.capacity]
+        max_length = data.draw(st.integers(len(tokens), self.capacity))
+        self.sequences.append(Sequence(tokens, salt, max_length=max_length))
+        self.scheduler.add(self.sequences[-1])
+
+    @precondition(lambda self: any(not s.ended for s in self.sequences))
+    @rule(data=st.data())
+    def abort(self, data):
+        sequence = data.draw(st.sampled_from([s for s in self.sequences if not s.ended]))
+        if data.draw(st.booleans()):
+            self.cache.retract(sequence)
+        self.scheduler.end(sequence, aborted=True)
+
+    @rule()
+    def flush(self):
+        self.cache.flush()
+
+    @rule(turns=st.integers(1, 8), stop=st.booleans())
+    def run(self, turns, stop):
+        for turn in range(turns):
+            self.turn(stop and turn == 0)
+            self.pages_are_accounted_for()
+
+    def turn(self, stop=False):
+        """As the worker does: dispatch one step, then read the one before."""
+        step = self.scheduler.schedule()
+        earlier = self.in_flight.popleft() if self.in_flight else None
+        if step is not None:
+            self.execute(step)
+            self.in_flight.append(step)
+        if earlier is not None:
+            for row in earlier.rows:
+                sequence = row.sequence
+                if not sequence.ended and row.start + row.size >= sequence.prefill_end:
+                    if row.yields_token:
+                        sequence.tokens.append(len(sequence.tokens) % 2)
+                    if stop or len(sequence.tokens) == sequence.max_length:
+                        self.scheduler.end(sequence)
+            self.scheduler.complete(earlier)
+        return step is not None or earlier is not None
+
+    def execute(self, step):
+        assert sum(row.size for row in step.rows) <= max(self.chunk, self.max_running)
+        assert sum(row.size for row in step.rows if not row.decodes) <= self.chunk
+        assert len({row.sequence.slot for row in step.rows}) == len(step.rows) <= self.max_running
+        self.table |= {(kind, slot, index): page for kind, slot, index, page in step.page_updates}
+        size = self.cache.page_size
+        for reading in (False, True):
+            for sequence, start, count, _ in step.rows:
+                assert count > 0 and not sequence.ended
+                tokens = [*sequence.tokens, len(sequence.tokens) % 2]
+                for kind, pool in enumerate(self.cache.pools):
+                    first = max(start - (pool.window or 10**9) + 1, 0) if reading else start
+                    for position in range(first, start + count):
+                        address = (kind, self.table[kind, sequence.slot, position // size], position % size)
+                        if not reading:
+                            assert pool.holders[address[1]] == 1 and address[1] not in pool.key_of
+                            self.memory[address] = (sequence.salt, tokens[: position + 1])
+                        assert self.memory[address] == (sequence.salt, tokens[: position + 1])
+
+    @invariant()
+    def pages_are_accounted_for(self):
+        assert all(row.sequence.slot > 0 for step in self.in_flight for row in step.rows)
+        for kind, pool in enumerate(self.cache.pools):
+            held = Counter(page for s in self.sequences if s.pages for page in s.pages[kind] if page)
+            assert sorted([*pool.free, *pool.evictable, *held]) == list(range(1, pool.size + 1))
+            assert all(pool.holders[page] == held[page] for page in range(1, pool.size + 1))
+
+    def teardown(self):
+        if hasattr(self, "scheduler"):
+            assert not all(self.turn() for _ in range(20_000))
+            assert all(sequence.ended for sequence in self.sequences)
+            assert all(pool.available == pool.size for pool in self.cache.pools)
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=300, stateful_step_count=30, deadline=None, derandomize=True)
+
+
+def stored(cache, tokens):
+    """Runs `tokens` through the cache, and returns how many were there already."""
+    holder = Holder(tokens)
+    hit = cache.attach(holder, len(tokens), len(tokens), reserve=0)
+    assert cache.grow(holder, len(tokens))
+    cache.confirm(holder, len(tokens))
+    cache.detach(holder)
+    return hit
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_tail():
+    cache = PageCache([PoolKind(4)], 2)
+    a, b = [1, 2, 3, 4], [5, 6, 7, 8]
+    assert [stored(cache, tokens) for tokens in (a, b, a, [9, 9], a, b)] == [0, 0, 4, 0, 4, 2]
+
+
+def test_a_hit_is_shortened_to_where_the_window_pages_are_there():
+    cache, tokens = PageCache([PoolKind(8), PoolKind(8, window=3)], 2), list(range(12))
+    stored(cache, tokens)
+    window = cache.pools[1]
+    keys = list(window.page_of)
+    window.forget(keys[0])
+    assert cache.attach(Holder(tokens), 12, 4, reserve=0) == 12
+    window.forget(keys[5])
+    window.forget(keys[4])
+    assert cache.attach(Holder(tokens), 12, 4, reserve=0) == 8

@@ -1,0 +1,72 @@
+"""Every family and variant against transformers: logits, gradients, and generation through the engine."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from flax import nnx
+
+import jaxserve
+from jaxserve.checkpoint.weights import pieces_of
+from jaxserve.models.layers.params import parameters
+from jaxserve.models.registry import FAMILIES
+from tests.fixtures import ALL_LOGPROBS, CRAMPED, assert_follows_oracle, cpu_engine, greedy, oracle_logits, random_prompts
+from tests.models.variants import MAIN_VARIANTS, VARIANTS
+
+
+def test_every_family_has_a_main_variant(tmp_path):
+    covered = {type(VARIANTS[name](tmp_path / str(index))).__name__ for index, name in enumerate(MAIN_VARIANTS)}
+    assert covered == set(FAMILIES)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits(variant, tmp_path):
+    oracle = VARIANTS[variant](tmp_path)
+    [ids] = random_prompts([70])
+    logits = jax.jit(jaxserve.forward)(jaxserve.load_model(tmp_path, device="cpu"), np.array([ids]))
+    np.testing.assert_allclose(logits[0], oracle_logits(oracle, ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("variant", MAIN_VARIANTS)
+def test_gradients(variant, tmp_path):
+    oracle = VARIANTS[variant](tmp_path / "weights")
+    model = jaxserve.load_model(tmp_path / "weights", device="cpu")
+    ids = np.array(random_prompts([12, 12]))
+    mask = np.arange(12) < np.array([[12], [7]])
+
+    def loss(model):
+        logprobs = jax.nn.log_softmax(jaxserve.forward(model, ids, attention_mask=mask)[:, :-1])
+        return -(jnp.take_along_axis(logprobs, ids[:, 1:, None], -1)[..., 0] * mask[:, 1:]).sum() / mask[:, 1:].sum()
+
+    gradients = dict(nnx.to_flat_state(nnx.jit(nnx.grad(loss))(model)))
+    oracle(torch.tensor(ids), attention_mask=torch.tensor(mask), labels=torch.tensor(np.where(mask, ids, -100))).loss.backward()
+    # Saved as if they were weights, the oracle's gradients get the checkpoint's names and shapes.
+    for tensor in oracle.parameters():
+        tensor.data = tensor.grad
+    oracle.save_pretrained(tmp_path / "gradients")
+    wanted = safetensors.numpy.load_file(tmp_path / "gradients" / "model.safetensors")
+    trained = {path: param for path, param in parameters(model) if isinstance(param, nnx.Param)}
+    assert gradients.keys() == trained.keys()
+    for path, param in trained.items():
+        for piece in pieces_of(model, path, param.shape):
+            got = np.asarray(gradients[path][...])[piece.place].reshape(piece.shape)
+            np.testing.assert_allclose(got, wanted[piece.name], atol=2e-5, rtol=1e-3, err_msg=piece.name)
+        assert np.abs(gradients[path][...]).max() > 1e-4
+
+
+@pytest.mark.parametrize("variant", MAIN_VARIANTS)
+def test_generation_with_chunks_preemption_and_cache_hits(variant, tmp_path):
+    oracle = VARIANTS[variant](tmp_path)
+    prompts = random_prompts([37, 1, 22, 30, 9])
+    with cpu_engine(tmp_path, **CRAMPED) as engine:
+        for prompt, result in zip(prompts, engine.generate(None, greedy(30), prompts, **ALL_LOGPROBS), strict=True):
+            assert_follows_oracle(oracle, prompt, result)
+        assert engine.get_server_info()["preemptions"] > 0
+
+        engine.generate(None, greedy(1), prompts[0])
+        longer = prompts[0] + prompts[2]
+        result = engine.generate(None, greedy(4), longer, return_logprob=True)
+        assert result["meta_info"]["cached_tokens"] == 36
+        assert_follows_oracle(oracle, longer, result)
