@@ -1,6 +1,7 @@
 """The engine workloads on a named shape with random weights, beside their limits and beside transformers."""
 
 import argparse
+import json
 import multiprocessing
 import os
 import statistics
@@ -10,6 +11,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+
+import numpy as np
 
 from benchmarks import runners
 from benchmarks.report import print_table
@@ -34,8 +37,16 @@ def measure_start(shape: str) -> float:
     return in_own_process(first_token_time, shape) - started
 
 
-def measure_jaxserve(shape: str, names: list[str], runs: int, shrink: int) -> dict[str, float]:
-    with runners.dummy_engine(SHAPES[shape]) as engine:
+def distinct_experts(engine: Any, batch: int = 64) -> list[int]:
+    """How many experts each layer uses in the last of a few decode steps. Lopsided routing would flatter the times."""
+    prompts = np.random.default_rng(0).integers(0, engine.model.config.vocab_size, (batch, 64))
+    results = engine.generate(None, {"temperature": 0, "max_new_tokens": 64}, prompts, return_routed_experts=True)
+    last = np.stack([result["meta_info"]["routed_experts"][-1] for result in results], axis=1)
+    return [len(np.unique(layer)) for layer in last if layer.min() >= 0]
+
+
+def measure_jaxserve(shape: str, names: list[str], runs: int, shrink: int, options: dict[str, Any]) -> dict[str, float]:
+    with runners.dummy_engine(SHAPES[shape], **options) as engine:
         warmup, info = engine.warmup(), engine.get_server_info()
         print(
             f"{info['device_kind']}, {info['dtype']}, kernels {info['kernels']}, cache of {info['max_total_tokens']:,} tokens"
@@ -46,6 +57,8 @@ def measure_jaxserve(shape: str, names: list[str], runs: int, shrink: int) -> di
         )
         timer = Timer(runners.engine_generate(engine), SHAPES[shape]["vocab_size"])
         timer([8] * 64, [4] * 64)
+        if engine.model.experts_per_token:
+            print(f"distinct experts a layer at batch 64: {distinct_experts(engine)}", flush=True)
         figures = {}
         for name in names:
             values = [workloads(shrink)[name].measure(timer) for _ in range(runs)]
@@ -87,6 +100,7 @@ def main() -> None:
     )
     parser.add_argument("--runs", type=int, default=3, help="jaxserve's figure is the median of this many.")
     parser.add_argument("--shrink", type=int, default=1, help="Divides every length, for a dry run.")
+    parser.add_argument("--options", type=json.loads, default={}, help="Engine keywords, as a JSON object.")
     arguments = parser.parse_args()
     shape, shrink = arguments.shape, arguments.shrink
     names = [name for name in arguments.only if name != "start"]
@@ -100,7 +114,7 @@ def main() -> None:
             os.environ.clear()
             os.environ.update(before)
         print(f"start: {rows[0][2]:.1f} s, then {rows[1][2]:.1f} s", file=sys.stderr, flush=True)
-    ours = in_own_process(measure_jaxserve, shape, names, arguments.runs, shrink) if names else {}
+    ours = in_own_process(measure_jaxserve, shape, names, arguments.runs, shrink, arguments.options) if names else {}
     peer_names = names if arguments.peer is None else arguments.peer
     theirs = in_own_process(measure_transformers, shape, peer_names, shrink) if peer_names else {}
     costs, table = Costs.of(SHAPES[shape]), workloads(shrink)

@@ -1,5 +1,6 @@
 """Problems for the tuned kernels, and one way to time them: many launches back to back, on data larger than L2."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.shapes import BYTES_PER_SECOND, FLOPS_PER_SECOND
+from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch
 
-LAUNCHES = 16
+LAUNCHES = 8
 PAGE_SIZE = 64
 
 
@@ -22,22 +24,24 @@ def microseconds(launch_all: Callable[[], object], wait: Callable[[Any], object]
     """The median time of one launch. `launch_all` queues `LAUNCHES` of them."""
     wait(launch_all())
     times = []
-    for _ in range(5):
+    for _ in range(3):
         started = time.perf_counter()
-        for _ in range(8):
+        for _ in range(12):
             last = launch_all()
         wait(last)
-        times.append((time.perf_counter() - started) / (8 * LAUNCHES) * 1e6)
+        times.append((time.perf_counter() - started) / (12 * LAUNCHES) * 1e6)
     return statistics.median(times)
 
 
+@functools.cache
 def random_array(*shape: int, std: float = 1.0) -> jax.Array:
     return jax.random.normal(jax.random.key(sum(shape), impl="rbg"), shape, jnp.bfloat16) * std
 
 
-def repeated(op: Callable[..., jax.Array], first: jax.Array, *rest: Any) -> Callable[[], Any]:
+def repeated(op: Callable[..., jax.Array], first: jax.Array | list[jax.Array], *rest: Any) -> Callable[[], Any]:
     """Compiles `LAUNCHES` calls of `op` into one program, which shares their planning as the layers of a step do."""
-    firsts = [first.copy() for _ in range(LAUNCHES)]  # Separate arguments, so that XLA cannot merge the calls.
+    # Separate first arguments, so that XLA cannot merge the calls.
+    firsts = first if isinstance(first, list) else [first.copy() for _ in range(LAUNCHES)]
     program = jax.jit(lambda firsts, *rest: [op(first, *rest) for first in firsts]).lower(firsts, *rest).compile()
     return lambda: program(firsts, *rest)
 
@@ -58,7 +62,8 @@ class AttentionCase:
 
     def batch(self) -> PagedBatch:
         rows = len(self.contexts)
-        arrays = (np.full(rows, self.new), self.contexts, np.arange(rows), self.page_table(), np.zeros(rows * self.new))
+        table = np.pad(self.page_table(), ((0, 0), (0, 512 - self.page_table().shape[1])))  # One width, so one kernel.
+        arrays = (np.full(rows, self.new), self.contexts, np.arange(rows), table, np.zeros(rows * self.new))
         return PagedBatch(*(jnp.asarray(array, jnp.int32) for array in arrays))
 
     def arguments(self) -> tuple[Any, ...]:
@@ -68,14 +73,131 @@ class AttentionCase:
     def call(self, ops: Ops) -> Callable[..., jax.Array]:
         return lambda *arguments: ops["paged_attention"](*arguments, scale=self.dim**-0.5)
 
+    def prepare(self, ops: Ops) -> Callable[[], Any]:
+        return repeated(self.call(ops), *self.arguments())
+
+    @property
+    def pairs(self) -> float:
+        return sum(self.new * (context - (self.new - 1) / 2) for context in self.contexts)
+
     @property
     def flops(self) -> float:
-        pairs = sum(self.new * (context - (self.new - 1) / 2) for context in self.contexts)
-        return 4 * pairs * self.kv_heads * self.group * self.dim
+        return 4 * self.pairs * self.kv_heads * self.group * self.dim
 
     @property
     def bytes(self) -> float:
         return 4 * sum(self.contexts) * self.kv_heads * self.dim
+
+
+@dataclass(frozen=True)
+class AbsorbedCase(AttentionCase):
+    """MLA at its published sizes, with `group` heads."""
+
+    def arguments(self) -> tuple[Any, ...]:
+        queries = (random_array(len(self.contexts) * self.new, self.group, dim) for dim in (512, 64))
+        return *queries, random_array(self.page_table().size, PAGE_SIZE, 576), self.batch()
+
+    def call(self, ops: Ops) -> Callable[..., jax.Array]:
+        return lambda *arguments: ops["absorbed_attention"](*arguments, scale=192**-0.5).out
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.pairs * self.group * (576 + 512)
+
+    @property
+    def bytes(self) -> float:
+        return 2 * sum(self.contexts) * 576
+
+
+@dataclass(frozen=True)
+class ExpandedCase(AttentionCase):
+    """MLA's prefill with `group` heads and no prefix."""
+
+    def arguments(self) -> tuple[Any, ...]:
+        tokens = sum(self.contexts)
+        prefix = Partial(jnp.zeros((tokens, self.group, 128), jnp.bfloat16), jnp.full((tokens, self.group), -1e30))
+        return (
+            *(random_array(tokens, self.group, dim) for dim in (128, 64, 256)),
+            random_array(tokens, 64),
+            prefix,
+            self.batch(),
+        )
+
+    def call(self, ops: Ops) -> Callable[..., jax.Array]:
+        return lambda *arguments: ops["expanded_attention"](*arguments, scale=192**-0.5)
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.pairs * self.group * (192 + 128)
+
+    @property
+    def bytes(self) -> float:
+        return 2 * sum(self.contexts) * self.group * 704
+
+
+@dataclass(frozen=True)
+class MatmulCase:
+    """Sorted rows, spread at random over the experts, times each one's matrix."""
+
+    rows: int
+    experts: int = 64
+    inputs: int = 2048
+    outputs: int = 2816
+
+    def chosen(self) -> np.ndarray:
+        return np.random.default_rng(0).integers(0, self.experts, (self.rows, 1), np.int32)
+
+    def prepare(self, ops: Ops) -> Callable[[], Any]:
+        from jaxserve.kernels.tuned import group_pairs
+
+        weights = random_array(self.experts, self.outputs, self.inputs, std=0.02)
+        groups, matmul = group_pairs(jnp.asarray(self.chosen()), [weights], ops.tuning)
+        return repeated(
+            functools.partial(matmul, gather=False), random_array(len(groups.rows), self.inputs), weights, groups
+        )
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.rows * self.inputs * self.outputs
+
+    @property
+    def bytes(self) -> float:
+        return 2 * (
+            len(np.unique(self.chosen())) * self.inputs * self.outputs + self.rows * (self.inputs + self.outputs)
+        )
+
+
+@dataclass(frozen=True)
+class ExpertsCase:
+    """The whole op at DeepSeek-V2-Lite's sizes: sorting, both matmuls and the sum, for six routed and two shared experts."""
+
+    tokens: int
+
+    def chosen(self) -> np.ndarray:
+        routed = np.random.default_rng(0).random((self.tokens, 64)).argsort()[:, :6]
+        return np.hstack((routed, np.tile([64, 65], (self.tokens, 1)))).astype(np.int32)
+
+    def prepare(self, ops: Ops) -> Callable[[], Any]:
+        x, gate_up, down = (
+            random_array(self.tokens, 2048),
+            random_array(66, 2, 1408, 2048, std=0.02),
+            random_array(66, 2048, 1408, std=0.02),
+        )
+        # Each launch has other experts, or those of a single token would stay in L2.
+        variants = [jnp.asarray((self.chosen() + 8 * launch) % 66) for launch in range(LAUNCHES)]
+
+        def op(chosen: jax.Array, *arrays: jax.Array) -> jax.Array:
+            return ops["experts"](*arrays, chosen, jnp.ones(chosen.shape))
+
+        return repeated(op, variants, x, gate_up, down)
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.chosen().size * 3 * 2048 * 1408
+
+    @property
+    def bytes(self) -> float:
+        return 2 * len(np.unique(self.chosen())) * 3 * 2048 * 1408
 
 
 def limit_microseconds(case: Any) -> float:

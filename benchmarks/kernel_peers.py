@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
-from benchmarks.kernel_cases import PAGE_SIZE, AttentionCase
+from benchmarks.kernel_cases import PAGE_SIZE, AttentionCase, MatmulCase
 
 
 def _random(*shape: int) -> torch.Tensor:
@@ -53,3 +54,31 @@ def cudnn_unpaged(case: AttentionCase) -> Callable[[], object]:
             return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=case.new > 1, enable_gqa=True)
 
     return launch
+
+
+def flashinfer_mla(case: AttentionCase) -> Callable[[], object]:
+    import flashinfer
+
+    rows = len(case.contexts)
+    arguments = [
+        _random(*shape, dim) for shape in ((rows, case.group), (case.page_table().size, PAGE_SIZE)) for dim in (512, 64)
+    ]
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
+    sizes = (case.group, 512, 64, PAGE_SIZE)
+    wrapper.plan(
+        _ints(range(rows + 1)),
+        *_page_lists(case),
+        _ints(case.contexts),
+        *sizes,
+        False,
+        192**-0.5,
+        torch.bfloat16,
+        torch.bfloat16,
+    )
+    return lambda: wrapper.run(*arguments)
+
+
+def torch_grouped_mm(case: MatmulCase) -> Callable[[], object]:
+    x, weights = _random(case.rows, case.inputs), _random(case.experts, case.outputs, case.inputs) * 0.02
+    ends = _ints(np.bincount(case.chosen().ravel(), minlength=case.experts).cumsum())
+    return lambda: torch._grouped_mm(x, weights.mT, ends)

@@ -10,7 +10,15 @@ import torch
 
 from benchmarks import kernel_peers as peers
 from benchmarks.compat import allow_older_triton
-from benchmarks.kernel_cases import LAUNCHES, AttentionCase, limit_microseconds, microseconds, repeated
+from benchmarks.kernel_cases import (
+    LAUNCHES,
+    AbsorbedCase,
+    AttentionCase,
+    ExpandedCase,
+    MatmulCase,
+    limit_microseconds,
+    microseconds,
+)
 from benchmarks.report import figure, print_table
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuning import Tuning
@@ -19,6 +27,19 @@ _GQA_PEERS = {"FlashInfer": peers.flashinfer_gqa, "cuDNN, not paged": peers.cudn
 CASES: dict[str, tuple[str, Any, dict[str, Any]]] = {
     "gqa-decode": ("paged_attention", AttentionCase([2048] * 64), _GQA_PEERS),
     "gqa-prefill": ("paged_attention", AttentionCase([4096] * 4, new=4096), _GQA_PEERS),
+    **{
+        f"mla-decode-{heads}": (
+            "absorbed_attention",
+            AbsorbedCase([4096] * 64, group=heads),
+            {"FlashInfer": peers.flashinfer_mla},
+        )
+        for heads in (16, 128)
+    },
+    "mla-prefill-16": ("expanded_attention", ExpandedCase([4096] * 4, new=4096, group=16), {}),
+    **{
+        f"grouped-{rows}": ("experts", MatmulCase(rows), {"torch._grouped_mm": peers.torch_grouped_mm})
+        for rows in (384, 24_576)
+    },
 }
 
 
@@ -36,15 +57,15 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")  # PyTorch shares the GPU.
     allow_older_triton()
-    device_kind = jax.devices()[0].device_kind
+    device = jax.devices()[0]
     rows = []
     for name in arguments.only:
         op, case, rivals = CASES[name]
-        program = repeated(case.call(Ops((op,), Tuning.for_device(device_kind))), *case.arguments())
+        program = case.prepare(Ops((op,), Tuning.for_device(device)))
         ours = microseconds(program, jax.block_until_ready)
         theirs = "; ".join(f"{rival} {figure(time_peer(build, case))}" for rival, build in rivals.items())
         rows.append([name, ours, case.flops / ours / 1e6, limit_microseconds(case), theirs])
-    print(device_kind)
+    print(device.device_kind)
     print_table(["Kernel", "µs", "TFLOP/s", "H100 limit, µs", "Peers, µs"], rows)
 
 

@@ -1,6 +1,7 @@
 """Model shapes to run with random weights, and the least time that the H100 could take on them."""
 
 import json
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,15 @@ FLOPS_PER_SECOND = 639e12
 """bf16 matrix products there, sustained through 32 layers."""
 
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "rms_norm_eps": 1e-5}
+
+_YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+_MLA = {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "max_position_embeddings": 163_840,
+}
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": _LLAMA
@@ -34,6 +44,57 @@ SHAPES: dict[str, dict[str, Any]] = {
             "original_max_position_embeddings": 8192,
         },
     },
+    "deepseek-v2-lite": _MLA
+    | {
+        "architectures": ["DeepseekV2ForCausalLM"],
+        "model_type": "deepseek_v2",
+        "vocab_size": 102_400,
+        "hidden_size": 2048,
+        "intermediate_size": 10_944,
+        "moe_intermediate_size": 1408,
+        "num_hidden_layers": 27,
+        "first_k_dense_replace": 1,
+        "num_attention_heads": 16,
+        "q_lora_rank": None,
+        "n_routed_experts": 64,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 6,
+        "rope_scaling": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek-v3": _MLA
+    | {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "deepseek_v3",
+        "vocab_size": 129_280,
+        "hidden_size": 7168,
+        "intermediate_size": 18_432,
+        "moe_intermediate_size": 2048,
+        "num_hidden_layers": 61,
+        "first_k_dense_replace": 3,
+        "num_attention_heads": 128,
+        "q_lora_rank": 1536,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "hy3": {
+        "architectures": ["HYV3ForCausalLM"],
+        "model_type": "hy_v3",
+        "vocab_size": 120_832,
+        "hidden_size": 4096,
+        "intermediate_size": 13_312,
+        "moe_intermediate_size": 1536,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "num_experts": 192,
+        "num_experts_per_tok": 8,
+        "max_position_embeddings": 262_144,
+    },
     "tiny": _LLAMA
     | {
         "vocab_size": 512,
@@ -45,6 +106,20 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 16_384,
     },
 }
+# The real widths, and as many layers as fit one GPU: a dense one, then those with experts.
+SHAPES["deepseek-v3-3-layers"] = SHAPES["deepseek-v3"] | {"num_hidden_layers": 3, "first_k_dense_replace": 1}
+SHAPES["hy3-6-layers"] = SHAPES["hy3"] | {"num_hidden_layers": 6}
+SHAPES["tiny-moe"] = (
+    SHAPES["deepseek-v2-lite"]
+    | SHAPES["tiny"]
+    | {
+        "architectures": ["DeepseekV2ForCausalLM"],
+        "model_type": "deepseek_v2",
+        "num_key_value_heads": 4,
+        "moe_intermediate_size": 16,
+        "kv_lora_rank": 32,
+    }
+)
 
 
 @contextmanager
@@ -56,26 +131,43 @@ def config_folder(config: dict[str, Any]) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Costs:
-    """Calculated from a config, for two bytes a value."""
+    """Calculated from a model's shapes, for two bytes a value and evenly spread routing."""
 
-    layer_weights: int
+    common_weights: int
+    """Those of the layers that every token is multiplied by."""
+    routed_weights: int
+    routed_share: float
+    """The part of the routed experts that one token takes."""
     head_weights: int
     cached_values: int
     """For one token, over all layers."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Costs":
-        hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-        kv_width = 2 * config["num_key_value_heads"] * hidden // config["num_attention_heads"]
-        layer = hidden * (2 * hidden + kv_width + 3 * config["intermediate_size"])
-        return cls(layers * layer, hidden * config["vocab_size"], layers * kv_width)
+        import jax
+
+        from jaxserve.models.config import Settings
+        from jaxserve.models.layers.moe import FUSION_KEY, MoE
+        from jaxserve.models.registry import build_model
+
+        model = build_model(Settings(config | {FUSION_KEY: True}), jax.numpy.bfloat16)
+        blocks = [layer.mlp for layer in model.layers if isinstance(layer.mlp, MoE)]
+        routed = sum(block.gate_up.weight.size + block.down.weight.size for block in blocks)
+        return cls(
+            common_weights=sum(leaf.size for leaf in jax.tree.leaves(model.layers)) - routed,
+            routed_weights=routed,
+            routed_share=blocks[0].routing.top_k / blocks[0].routing.experts if blocks else 0,
+            head_weights=model.embed.weight.size,
+            cached_values=sum(math.prod(spec.shape) for spec in model.cache_specs),
+        )
 
     def decode_seconds(self, contexts: Sequence[float]) -> float:
         """One step: the slower of reading and multiplying by the weights, plus reading the cache."""
-        weights = self.layer_weights + self.head_weights
-        matmuls = max(2 * weights / BYTES_PER_SECOND, 2 * weights * len(contexts) / FLOPS_PER_SECOND)
-        return matmuls + 2 * self.cached_values * sum(contexts) / BYTES_PER_SECOND
+        batch = len(contexts)
+        read = self.common_weights + self.head_weights + self.routed_weights * (1 - (1 - self.routed_share) ** batch)
+        multiply = self.prefill_seconds(batch) + 2 * self.head_weights * batch / FLOPS_PER_SECOND
+        return max(2 * read / BYTES_PER_SECOND, multiply) + 2 * self.cached_values * sum(contexts) / BYTES_PER_SECOND
 
     def prefill_seconds(self, tokens: int) -> float:
         """The layers' matrix products alone, without attention."""
-        return 2 * self.layer_weights * tokens / FLOPS_PER_SECOND
+        return 2 * (self.common_weights + self.routed_weights * self.routed_share) * tokens / FLOPS_PER_SECOND

@@ -3,15 +3,26 @@
 import argparse
 import itertools
 import json
+import multiprocessing
+import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from benchmarks.compat import allow_older_triton
-from benchmarks.kernel_cases import AttentionCase, limit_microseconds, microseconds, repeated
+from benchmarks.kernel_cases import (
+    AbsorbedCase,
+    AttentionCase,
+    ExpandedCase,
+    ExpertsCase,
+    MatmulCase,
+    limit_microseconds,
+    microseconds,
+    random_array,
+)
 from benchmarks.report import print_table
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuning import TUNING_FILE, Tuning
@@ -55,42 +66,98 @@ def attention_searches(dim: int) -> dict[str, Search]:
     }
 
 
-SEARCHES = {name: search for dim in (64, 128, 256) for name, search in attention_searches(dim).items()}
+def absorbed_cases(heads: int) -> dict[str, AbsorbedCase]:
+    contexts = {"1x1024": [1024], "64x1024": [1024] * 64, "64x4096": [4096] * 64}
+    return {name: AbsorbedCase(lengths, group=heads) for name, lengths in contexts.items()}
 
 
-def run_search(search: Search, base: Tuning) -> dict[str, Any]:
-    """The candidate with the least total time, each case counted relative to its own best."""
-    op = search.table.split(".")[0]
-    times = np.full((len(search.candidates), len(search.cases)), np.inf)
-    for column, case in enumerate(search.cases.values()):
-        arguments = case.arguments()
+SEARCHES = {name: search for dim in (64, 128, 256) for name, search in attention_searches(dim).items()} | {
+    "mla-decode-16": Search(
+        "absorbed_attention.decode",
+        {"value_bytes": 2, "heads": 32},
+        absorbed_cases(16),
+        grid(block_m=(16,), block_n=(32, 64), warps=(4, 8), stages=(3, 5), programs=(128, 256)),
+    ),
+    "mla-decode-128": Search(
+        "absorbed_attention.decode",
+        {"value_bytes": 2},
+        absorbed_cases(128),
+        grid(kernel=("mosaic",), programs=(128, 256))
+        + grid(block_m=(32, 64), block_n=(64,), warps=(8,), stages=(2, 3), programs=(128,)),
+    ),
+    "mla-prefill": Search(
+        "expanded_attention",
+        {"value_bytes": 2},
+        {"8x896": ExpandedCase([896] * 8, new=896, group=16), "2x4096": ExpandedCase([4096] * 2, new=4096, group=16)},
+        grid(block_m=(64,), block_n=(32, 64), warps=(4,), stages=(2, 3))
+        + grid(block_m=(128,), block_n=(64, 128), warps=(8,), stages=(2, 3)),
+    ),
+    "experts-few": Search(
+        "experts",
+        {"value_bytes": 2, "rows_each": 16},
+        {"1 token": ExpertsCase(1), "64 tokens": ExpertsCase(64), "384 rows": MatmulCase(384)},
+        grid(block_m=(16,), block_n=(32, 64, 128), block_k=(128, 256), warps=(4,), stages=(3, 5)),
+    ),
+    "experts-some": Search(
+        "experts",
+        {"value_bytes": 2, "rows_each": 64},
+        {"256 tokens": ExpertsCase(256), "512 tokens": ExpertsCase(512)},
+        grid(kernel=("mosaic",), programs=(132,))
+        + grid(block_m=(64,), block_n=(128, 256), block_k=(64,), warps=(4,), stages=(3, 4)),
+    ),
+    "experts-many": Search(
+        "experts",
+        {"value_bytes": 2},
+        {"8192 tokens": ExpertsCase(8192), "24576 rows": MatmulCase(24_576)},
+        grid(kernel=("mosaic",), programs=(132,))
+        + grid(block_m=(128,), block_n=(128, 256), block_k=(64,), warps=(8,), stages=(3, 4)),
+    ),
+}
 
-        def build(tile: dict[str, Any], case: Any = case, arguments: Any = arguments) -> Any:
-            try:
-                launch_all = repeated(case.call(Ops((op,), base.with_tile(search.table, **tile))), *arguments)
-                jax.block_until_ready(launch_all())
-                return launch_all
-            except Exception as error:  # Mostly a tile that needs more shared memory than there is.
-                print(f"{tile} failed: {str(error)[:200]}", file=sys.stderr)
-                return None
 
-        with ThreadPoolExecutor(8) as threads:
-            built = list(threads.map(build, search.candidates))
-        times[:, column] = [microseconds(program, jax.block_until_ready) if program else np.inf for program in built]
+def start_worker(lock: Any) -> None:
+    global gpu_lock
+    allow_older_triton()
+    gpu_lock = lock
+
+
+def time_candidate(name: str, tile: dict[str, Any]) -> list[float]:
+    """Runs in a worker. Workers compile side by side, and take turns to be timed."""
+    search, times = SEARCHES[name], []
+    ops = Ops((search.table.split(".")[0],), Tuning.for_device(jax.devices()[0]).with_tile(search.table, **tile))
+    try:
+        for case in search.cases.values():
+            program = case.prepare(ops)
+            jax.block_until_ready(program())
+            with gpu_lock:
+                times.append(microseconds(program, jax.block_until_ready))
+    except Exception as error:  # Mostly a tile that needs more shared memory than there is.
+        print(f"{name} {tile} failed: {str(error)[:300]}", file=sys.stderr)
+        return [np.inf] * len(search.cases)
+    finally:
+        random_array.cache_clear()
+    return times
+
+
+def ranked(search: Search, times: np.ndarray) -> list[dict[str, Any]]:
+    """Prints the times; returns the candidates, best first. Each case counts relative to its own best."""
     order = np.argsort((times / times.min(0)).sum(1))
     rows = [[" ".join(map(str, search.candidates[index].values())), *times[index]] for index in order]
     print_table(
-        [" ".join(search.candidates[0]), *search.cases],
+        [" ".join(search.candidates[-1]), *search.cases],
         [["limit, µs", *map(limit_microseconds, search.cases.values())], *rows],
     )
-    return search.candidates[order[0]]
+    return [search.candidates[index] for index in order]
 
 
-def store(device_kind: str, search: Search, best: dict[str, Any]) -> None:
+def store(architecture: str, search: Search, candidates: list[dict[str, Any]]) -> None:
+    """Keeps the best candidate and, behind a Mosaic one, the best Triton one for the shapes that it declines."""
+    best = candidates[: 1 + next(index for index, tile in enumerate(candidates) if "kernel" not in tile)]
+    entries = [{"up_to": search.up_to, **tile} for tile in best[:1] + best[1:][-1:]]
     devices = json.loads(TUNING_FILE.read_text())
-    table = devices.setdefault(device_kind, {}).setdefault(search.table, [])
-    table[:] = [entry for entry in table if entry["up_to"] != search.up_to] + [{"up_to": search.up_to, **best}]
-    table.sort(key=lambda entry: list(entry["up_to"].values()))
+    table = devices.setdefault(architecture, {}).setdefault(search.table, [])
+    table[:] = [entry for entry in table if entry["up_to"] != search.up_to] + entries
+    table.sort(key=lambda entry: [*entry["up_to"].values(), np.inf])
 
     def block(items: list[str], depth: int, brackets: str) -> str:
         return (
@@ -116,14 +183,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SEARCHES, default=list(SEARCHES))
     parser.add_argument("--write", action="store_true")
+    parser.add_argument("--workers", type=int, default=4, help="Processes that compile side by side.")
     arguments = parser.parse_args()
-    allow_older_triton()
-    device_kind = jax.devices()[0].device_kind
-    for name in arguments.only:
-        print(f"\n{name} on {device_kind}", flush=True)
-        best = run_search(SEARCHES[name], Tuning.for_device(device_kind))
-        if arguments.write:
-            store(device_kind, SEARCHES[name], best)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(arguments.workers, context, start_worker, (context.Lock(),)) as workers:
+        jobs = {
+            name: [workers.submit(time_candidate, name, tile) for tile in SEARCHES[name].candidates]
+            for name in arguments.only
+        }
+        for name, futures in jobs.items():
+            times = np.array([future.result() for future in futures])
+            print(f"\n{name}")
+            best = ranked(SEARCHES[name], times)
+            if arguments.write:
+                store(Tuning.for_device(jax.devices()[0]).architecture, SEARCHES[name], best)
 
 
 if __name__ == "__main__":

@@ -77,6 +77,7 @@ def workloads(shrink: int = 1, *, for_transformers: bool = False) -> dict[str, W
     requests = 64 if for_transformers else 256
     return {
         **{f"decode-{batch}": decode(batch, 896 // shrink, 256 // shrink) for batch in (1, 64, 256)},
+        "prefill-64x896": prefill(64, 896 // shrink),
         "prefill-32x2048": prefill(32, 2048 // shrink),
         "prefill-1x8192": prefill(1, 8192 // shrink),
         "offline": offline(requests, shrink),

@@ -3,7 +3,9 @@
 Queries are `[..., kv_heads, group, dim]`. A pool is `[pages, page_size, kv_heads, 2, dim]`, keys before values.
 """
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +18,24 @@ _PREFILL_TILE = 64
 _KEY_BLOCK = 128
 _NO_SCORE = -1e30  # Finite, so that a query which has seen no key yet gives zeros and not NaN.
 
-type Gather = Callable[[Array, Array], tuple[Array, Array]]
-"""From pages and offsets to the keys and the values there, each `[kv_heads, keys, dim]`."""
+
+class Partial(NamedTuple):
+    """Attention over some of the keys, with what it takes to merge it with the rest."""
+
+    out: Float[Array, "tokens *heads dim"]
+    log_sum: Float[Array, "tokens *heads"]
+    """log2 of the softmax's denominator. Hugely negative, but finite, where there were no keys."""
+
+
+class Keys(NamedTuple):
+    """Where a batch's keys come from, and which of them a query sees."""
+
+    gather: Callable[[Array, Array], tuple[Array, Array]]
+    """From a row and positions in it to the keys and the values there, each `[kv_heads, keys, dim]`."""
+    value_dim: int
+    window: int | None = None
+    prefix_only: bool = False
+    """Only the keys from before this step."""
 
 
 def dense_attention(
@@ -49,63 +67,55 @@ def paged_attention(
 ) -> Float[Array, "tokens kv_heads group dim"]:
     """Causal attention of each row's tokens over its pages, which already hold them. Padding tokens give zeros."""
 
-    def gather(pages: Array, offsets: Array) -> tuple[Array, Array]:
+    def gather(row: Array, positions: Array) -> tuple[Array, Array]:
+        pages, offsets = batch.locate(row, positions, pool.shape[1])
         heads = jnp.arange(pool.shape[2])[:, None]  # Gathered head by head, which saves a transposition.
         return pool[pages, offsets, heads, 0], pool[pages, offsets, heads, 1]
 
-    return attend_pages(q, pool.shape[1], batch, gather, q.shape[-1], scale, window)
+    return ragged_attention(q, batch.counts, batch.lengths, Keys(gather, q.shape[-1], window), scale).out
 
 
-def attend_pages(
-    q: Array, page_size: int, batch: PagedBatch, gather: Gather, value_dim: int, scale: float, window: int | None
-) -> Array:
-    """`paged_attention` for any pool layout. Its loops follow the contexts, not the sizes of the pool or table."""
+def ragged_attention(q: Array, counts: Array, lengths: Array, keys: Keys, scale: float) -> Partial:
+    """Causal attention for rows that lie end to end. Its loops follow the contexts, not the size of any pool."""
     tokens = len(q)
-    size = min(tokens, _PREFILL_TILE)
-    q = jnp.pad(q, ((0, size - 1), (0, 0), (0, 0), (0, 0)))  # Lets the last tile be sliced whole.
+    tallest = min(tokens, _PREFILL_TILE)
+    q = jnp.pad(q, ((0, tallest - 1), (0, 0), (0, 0), (0, 0)))  # Lets the last tile be sliced whole.
 
-    def attend_rows(out: Array, size: int, chosen: Array) -> Array:
-        tiles = cut_tiles(batch.counts, batch.lengths, tokens, size, chosen)
+    def attend_rows(result: Partial, size: int, chosen: Array) -> Partial:
+        tiles = cut_tiles(counts, lengths, tokens, size, chosen)
+        ends = (lengths - counts)[tiles.row] if keys.prefix_only else tiles.position + tiles.size
 
-        def one_tile(index: Array, out: Array) -> Array:
+        def one_tile(index: Array, result: Partial) -> Partial:
             tile = Tiles(*(column[index] for column in tiles))
-            queries = jax.lax.dynamic_slice_in_dim(q, tile.start, size)
-            result = _attend_tile(queries, tile, page_size, batch, gather, value_dim, scale, window)
-            # Tiles are written in order and decode rows last, so the zeros past a tile's end replace nothing.
-            result = jnp.where((jnp.arange(size) < tile.size)[:, None, None, None], result, 0)
-            return jax.lax.dynamic_update_slice_in_dim(out, result.astype(out.dtype), tile.start, 0)
+            new = _attend_tile(jax.lax.dynamic_slice_in_dim(q, tile.start, size), tile, ends[index], keys, scale)
+            # Tiles are written in order and decode rows last, so what lies past a tile's end replaces nothing.
+            return jax.tree.map(
+                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, tile.start, 0), result, new
+            )
 
-        return jax.lax.fori_loop(0, jnp.count_nonzero(tiles.size), one_tile, out)
+        return jax.lax.fori_loop(0, jnp.count_nonzero(tiles.size), one_tile, result)
 
-    out = jnp.zeros((*q.shape[:-1], value_dim), q.dtype)
+    result = Partial(
+        jnp.zeros((*q.shape[:-1], keys.value_dim), q.dtype), jnp.full(q.shape[:-1], _NO_SCORE, jnp.float32)
+    )
     if tokens > 1:
-        out = attend_rows(out, size, batch.counts > 1)
-    return attend_rows(out, 1, batch.counts == 1)[:tokens]
+        result = attend_rows(result, tallest, counts > 1)
+    return Partial(*(array[:tokens] for array in attend_rows(result, 1, counts == 1)))
 
 
-def _attend_tile(
-    q: Array,
-    tile: Tiles,
-    page_size: int,
-    batch: PagedBatch,
-    gather: Gather,
-    value_dim: int,
-    scale: float,
-    window: int | None,
-) -> Array:
-    """A running softmax over one request's keys, a block at a time."""
-    queries = (tile.position + jnp.arange(len(q)))[:, None, None]
-    begin, end = first_visible(tile.position, window), tile.position + tile.size
-    table_row = batch.table_rows[tile.row]
+def _attend_tile(q: Array, tile: Tiles, end: Array, keys: Keys, scale: float) -> Partial:
+    """A running softmax over one request's keys before `end`, a block at a time."""
+    token = jnp.arange(len(q))[:, None, None]
+    queries = tile.position + token
+    begin = first_visible(tile.position, keys.window)
     q = q.swapaxes(0, 1)
 
     def one_block(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         top, total, acc = state
-        keys = begin + index * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
+        at = begin + index * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
         # Past the end, read the last real entry again: stale memory may hold NaN, and 0 * NaN is NaN.
-        read = jnp.minimum(keys, end - 1)
-        k, v = gather(batch.page_table[table_row, read // page_size], read % page_size)
-        visible = (keys <= queries) & (keys >= first_visible(queries, window))
+        k, v = keys.gather(tile.row, jnp.minimum(at, end - 1))
+        visible = (at <= queries) & (at >= first_visible(queries, keys.window)) & (at < end)
         scores = jnp.where(visible, einsum32("hqgd,hkd->hqgk", q, k.astype(q.dtype)) * scale, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
@@ -113,6 +123,8 @@ def _attend_tile(
         return new_top, total * decay + weights.sum(-1, keepdims=True), acc
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start = (zeros + _NO_SCORE, zeros, jnp.zeros((*q.shape[:-1], value_dim), jnp.float32))
-    _, total, acc = jax.lax.fori_loop(0, -(-(end - begin) // _KEY_BLOCK), one_block, start)
-    return (acc / total).swapaxes(0, 1)
+    start = (zeros + _NO_SCORE, zeros, jnp.zeros((*q.shape[:-1], keys.value_dim), jnp.float32))
+    top, total, acc = jax.lax.fori_loop(0, -(-(end - begin) // _KEY_BLOCK), one_block, start)
+    real = (token < tile.size) & (total != 0)
+    out, log_sum = jnp.where(real, acc / total, 0), jnp.where(real, (top + jnp.log(total)) / math.log(2), _NO_SCORE)
+    return Partial(out.astype(q.dtype).swapaxes(0, 1), log_sum[..., 0].swapaxes(0, 1))

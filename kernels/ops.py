@@ -10,14 +10,19 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels import attention
+from jaxserve.kernels import attention, experts, latent_attention, routing
 from jaxserve.kernels.tuning import Tuning
 
 logger = logging.getLogger(__name__)
 
-_REFERENCES: dict[str, Callable[..., Any]] = {"paged_attention": attention.paged_attention}
-# A tuned module has a function named after the op, with an added `tuning` argument, and `declines(**shape)`.
-_TUNED_PACKAGE = "jaxserve.kernels.triton"
+_REFERENCES: dict[str, Callable[..., Any]] = {
+    "paged_attention": attention.paged_attention,
+    "absorbed_attention": latent_attention.absorbed_attention,
+    "expanded_attention": latent_attention.expanded_attention,
+    "route": routing.route,
+    "experts": experts.experts,
+}
+_TUNED = "jaxserve.kernels.tuned"  # Imported on demand: it needs the `cuda` extra.
 
 
 class Need(NamedTuple):
@@ -41,10 +46,13 @@ class Ops:
     def __getitem__(self, op: str) -> Callable[..., Any]:
         if op not in self.tuned:
             return _REFERENCES[op]
-        return functools.partial(getattr(importlib.import_module(f"{_TUNED_PACKAGE}.{op}"), op), tuning=self.tuning)
+        return functools.partial(getattr(importlib.import_module(_TUNED), op), tuning=self.tuning)
 
     def report(self, needs: Iterable[Need]) -> dict[str, str]:
-        return {need.op: "triton" if need.op in self.tuned else "xla" for need in sorted(needs)}
+        """`triton+mosaic` is an op that takes a Mosaic kernel at the sizes where that is faster."""
+        mosaic = {name.split(".")[0] for name, table in self.tuning.tables.items() if any("kernel" in e for e in table)}
+        ops = sorted(need.op for need in needs)
+        return {op: "xla" if op not in self.tuned else "triton+mosaic" if op in mosaic else "triton" for op in ops}
 
     def compiler_options(self, tokens: int) -> dict[str, Any]:
         """XLA's options for a program that multiplies this many rows."""
@@ -54,7 +62,7 @@ class Ops:
 def choose_ops(needs: Iterable[Need], device: jax.Device, backend: str = "auto") -> Ops:
     """`auto` takes each tuned kernel that accepts the device and shape; `tuned` insists on all; `xla` takes none."""
     needs = sorted(needs)
-    tuning = Tuning.for_device(device.device_kind) if device.platform == "gpu" else Tuning()
+    tuning = Tuning.for_device(device)
     if backend == "xla":
         return Ops(tuning=tuning)
     declined = {need.op: reason for need in needs if (reason := device_declines(device) or _kernel_declines(need))}
@@ -80,7 +88,7 @@ def device_declines(device: jax.Device) -> str | None:
 
 def _kernel_declines(need: Need) -> str | None:
     try:
-        module = importlib.import_module(f"{_TUNED_PACKAGE}.{need.op}")
+        module = importlib.import_module(_TUNED)
     except ImportError as error:
         return f"{error}; install jaxserve with its `cuda` extra"
-    return module.declines(**dict(need.shape))
+    return module.declines(need.op, **dict(need.shape))

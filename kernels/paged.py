@@ -24,6 +24,10 @@ class PagedBatch(NamedTuple):
     addresses: Int[Array, " tokens"]
     """Where each token is stored: page * page_size + offset."""
 
+    def locate(self, row: Array, positions: Array, page_size: int) -> tuple[Array, Array]:
+        """The pages and the offsets of positions in a row's request."""
+        return self.page_table[self.table_rows[row], positions // page_size], positions % page_size
+
 
 class Tiles(NamedTuple):
     """Rows cut into runs of a few tokens. Entries past the last tile have a count of 0."""

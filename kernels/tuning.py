@@ -1,6 +1,6 @@
 """Tile sizes and compiler options per device, read from `tuning.json`. `benchmarks/tune.py` finds them.
 
-The file maps a device kind to its tables, with "default" for any other GPU. A table is a list of entries; the first
+The file maps an architecture such as "sm_90" to its tables, which come before the "default" ones. A table is a list of entries; the first
 whose `up_to` bounds all hold for the problem is used.
 """
 
@@ -17,25 +17,36 @@ TUNING_FILE = Path(__file__).with_name("tuning.json")
 class Tuning:
     """One device's tables, kept as JSON text so that they are hashable and are part of a program's cache key."""
 
+    architecture: str = ""
     text: str = "{}"
 
     @classmethod
-    def for_device(cls, device_kind: str) -> "Tuning":
+    def for_architecture(cls, architecture: str) -> "Tuning":
         devices = json.loads(TUNING_FILE.read_text())
-        own = devices.get(device_kind, {})
-        return cls(json.dumps({name: own.get(name, []) + table for name, table in devices["default"].items()}))
+        own = devices.get(architecture, {})
+        return cls(
+            architecture, json.dumps({name: own.get(name, []) + table for name, table in devices["default"].items()})
+        )
+
+    @classmethod
+    def for_device(cls, device: Any) -> "Tuning":
+        if device.platform != "gpu":
+            return cls()
+        return cls.for_architecture("sm_" + device.compute_capability.replace(".", ""))
 
     @functools.cached_property
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         return json.loads(self.text)
 
-    def tile(self, table: str, **problem: int) -> dict[str, Any]:
-        """The settings for a problem of this size."""
+    def tile(self, table: str, mosaic: bool = False, **problem: int) -> dict[str, Any]:
+        """The settings for a problem of this size. Entries for a Mosaic kernel count only with `mosaic`."""
         for entry in self.tables[table]:
+            if "kernel" in entry and not mosaic:
+                continue
             if all(problem[name] <= bound for name, bound in entry.get("up_to", {}).items()):
                 return {name: value for name, value in entry.items() if name != "up_to"}
         raise LookupError(f"tuning.json has no entry in {table!r} for {problem}")
 
     def with_tile(self, table: str, **settings: Any) -> "Tuning":
         """A copy that uses `settings` for every problem in `table`."""
-        return Tuning(json.dumps({**self.tables, table: [settings]}))
+        return Tuning(self.architecture, json.dumps({**self.tables, table: [settings]}))

@@ -1,5 +1,6 @@
 """Typed reading of a checkpoint's `config.json`."""
 
+import json
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -46,6 +47,12 @@ class Settings:
         if not isinstance(value, str) or value not in supported:
             raise self.refuse(key, f"one of {', '.join(supported)}")
         return value
+
+    def expect(self, **only: Any) -> None:
+        """Refuses any of these keys that is there with another value than the one supported."""
+        for key, value in only.items():
+            if self.values.get(key, value) != value:
+                raise self.refuse(key, json.dumps(value))
 
     def section(self, key: str) -> "Settings":
         value = self.values.get(key, {})

@@ -9,18 +9,9 @@ from jaxserve.models.layers.mlp import ACTIVATIONS, GatedMLP
 
 
 class Llama(Decoder):
-    tensor_names = {
-        **Decoder.tensor_names,
-        "layers.*.attention.qkv": tuple(f"model.layers.*.self_attn.{part}_proj" for part in "qkv"),
-        "layers.*.attention.out": "model.layers.*.self_attn.o_proj",
-        "layers.*.mlp.gate_up": ("model.layers.*.mlp.gate_proj", "model.layers.*.mlp.up_proj"),
-        "layers.*.mlp.down": "model.layers.*.mlp.down_proj",
-    }
-
     @classmethod
     def from_config(cls, config: Settings, dtype: DTypeLike) -> "Llama":
-        if config.flag("rope_interleaved", False):
-            raise config.refuse("rope_interleaved", "false")
+        config.expect(rope_interleaved=False)
         attention = AttentionConfig.from_config(config)
         decoder = DecoderConfig.from_config(config, attention.rope)
         width, bias = config.integer("intermediate_size"), config.flag("mlp_bias", False)

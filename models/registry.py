@@ -4,10 +4,15 @@ from jax.typing import DTypeLike
 
 from jaxserve.errors import CheckpointError
 from jaxserve.models.config import Settings
+from jaxserve.models.deepseek import DeepseekV2, DeepseekV3
+from jaxserve.models.hunyuan import HunyuanV3
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.llama import Llama
 
 FAMILIES: dict[str, type[Decoder]] = {
+    "DeepseekV2ForCausalLM": DeepseekV2,
+    "DeepseekV3ForCausalLM": DeepseekV3,
+    "HYV3ForCausalLM": HunyuanV3,
     "LlamaForCausalLM": Llama,
 }
 

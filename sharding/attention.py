@@ -1,11 +1,10 @@
 """Paged attention on each device's own group and heads. Nothing here communicates."""
 
-import jax
 from jaxtyping import Array, Float
 
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch, write_pool
-from jaxserve.sharding.mesh import Layout
+from jaxserve.sharding.mesh import Layout, for_one_group
 
 
 def store_and_attend(
@@ -22,9 +21,9 @@ def store_and_attend(
     """Writes the step's keys and values into the pool, then attends. Returns the result and the pool."""
 
     def on_device(q: Array, kv: Array, pool: Array, batch: PagedBatch) -> tuple[Array, Array]:
-        q, kv, batch = jax.tree.map(lambda array: array[0], (q, kv, batch))
+        q, kv, batch = for_one_group(q, kv, batch)
         pool = write_pool(pool, kv, batch)
         return ops["paged_attention"](q, pool, batch, scale=scale, window=window)[None], pool
 
     by_heads = ("groups", None, "heads")
-    return layout.map(on_device, (by_heads, by_heads, by_heads, ("groups",)), [by_heads, by_heads])(q, kv, pool, batch)
+    return layout.map(on_device, (by_heads, by_heads, by_heads, ("groups",)), by_heads)(q, kv, pool, batch)

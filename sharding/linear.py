@@ -14,10 +14,9 @@ def project(
 
     Left to the partitioner, flattening a fused weight for the product would move its shards between devices.
     """
-    summed = tuple(axis for axis in layout.spec(*inputs) if axis is not None)
 
     def on_device(x: Array, weight: Array) -> Array:
-        return jax.lax.psum(dense(x, weight), summed)
+        return jax.lax.psum(dense(x, weight), layout.mesh_axes(*inputs))
 
     return layout.map(on_device, (("groups", None, *inputs), (*outputs, *inputs)), ("groups", None, *outputs))(
         x, weight

@@ -18,6 +18,7 @@ _RULES: dict[str | None, str | None] = {
     "vocab": "tensor",
     "heads": "tensor",
     "mlp": "tensor",
+    "experts": None,
 }
 
 
@@ -37,15 +38,24 @@ class Layout:
     def spec(self, *axes: str | None) -> PartitionSpec:
         return PartitionSpec(*(_RULES[axis] for axis in axes))
 
+    def mesh_axes(self, *axes: str | None) -> tuple[str, ...]:
+        """The mesh axes that split any of these."""
+        return tuple(name for axis in axes if (name := _RULES[axis]) is not None)
+
     def sharding(self, *axes: str | None) -> NamedSharding:
         return NamedSharding(self.mesh, self.spec(*axes))
 
-    def map[F: Callable[..., Any]](self, body: F, inputs: Sequence[Axes], outputs: Axes | list[Axes]) -> F:
-        """`body`, run by each device on its share of the arguments. A list of `outputs` is for a tuple of results."""
+    def map[F: Callable[..., Any]](self, body: F, inputs: Sequence[Axes], outputs: Axes) -> F:
+        """`body`, run by each device on its share of the arguments. All of its results have the same axes."""
         return jax.shard_map(
             body,
             mesh=self.mesh,
             in_specs=tuple(self.spec(*axes) for axes in inputs),
-            out_specs=tuple(self.spec(*axes) for axes in outputs) if isinstance(outputs, list) else self.spec(*outputs),
+            out_specs=self.spec(*outputs),
             check_vma=False,  # Custom kernels do not say how their results vary over the mesh.
         )
+
+
+def for_one_group(*arguments: Any) -> Any:
+    """In a `Layout.map` body: the arguments without their leading axis, which holds only this device's group."""
+    return jax.tree.map(lambda array: array[0], arguments)

@@ -88,7 +88,9 @@ def assert_follows_oracle(model, prompt, result, tolerance=1e-4):
     want = oracle_logprobs(model, ids[:-1])
     assert result["output_ids"] == want[len(prompt) - 1 :].argmax(-1).tolist()
     scored = len(want) if result["meta_info"]["input_token_logprobs"] else len(result["output_ids"])
-    np.testing.assert_allclose(logprobs_of(result), want[np.arange(len(want)), ids[1:]][-scored:], atol=tolerance, rtol=0)
+    np.testing.assert_allclose(
+        logprobs_of(result), want[np.arange(len(want)), ids[1:]][-scored:], atol=tolerance, rtol=0
+    )
 
 
 def cpu_engine(folder, **options):

@@ -29,10 +29,15 @@ def command(smol_copy, capsys, monkeypatch):
 
 
 def test_it_streams_an_answer_from_a_hub_id_without_pytorch():
-    launcher = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('jaxserve.generate', run_name='__main__')"
+    launcher = (
+        "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('jaxserve.generate', run_name='__main__')"
+    )
     flags = ["--model", SMOL, *SMOL_FLAGS, "--prompt", "Why is the sky blue?", "--max-new-tokens", "14"]
     done = subprocess.run([sys.executable, "-c", launcher, *flags], capture_output=True, text=True, timeout=300)
-    assert (done.returncode, done.stdout) == (0, "The sky is blue because of a process called Rayleigh scattering. This\n"), done.stderr
+    assert (done.returncode, done.stdout) == (
+        0,
+        "The sky is blue because of a process called Rayleigh scattering. This\n",
+    ), done.stderr
     assert "36 tokens in, 14 out" in done.stderr
 
 
@@ -57,7 +62,9 @@ def test_defaults_come_from_the_checkpoint(command, smol_copy):
 
 
 def test_a_conversation_keeps_its_history(command):
-    code, out, _ = command("--interactive", "--system", "Be brief.", "--json", "--max-new-tokens", "3", stdin=b"Hi\n\nHi\n")
+    code, out, _ = command(
+        "--interactive", "--system", "Be brief.", "--json", "--max-new-tokens", "3", stdin=b"Hi\n\nHi\n"
+    )
     first, second = (json.loads(line)["meta_info"] for line in out.splitlines())
     assert code == 0
     assert first["prompt_tokens"] < 31 and second["cached_tokens"] >= first["prompt_tokens"] - 3

@@ -34,14 +34,24 @@ def test_kernels_does_not_shadow_the_package_that_transformers_imports():
 
 def test_public_names_resolve_and_the_import_is_light():
     assert all(getattr(jaxserve, name).__name__ == name for name in jaxserve.__all__)
-    assert python("-c", "import sys, jaxserve.generate; print({'jax', 'transformers'} & set(sys.modules))").stdout == "set()\n"
+    assert (
+        python("-c", "import sys, jaxserve.generate; print({'jax', 'transformers'} & set(sys.modules))").stdout
+        == "set()\n"
+    )
 
 
 def test_the_wheel_holds_one_whole_package(checkout):
     built = python("-c", "from setuptools.build_meta import build_wheel; build_wheel('dist')", cwd=checkout)
     assert built.returncode == 0, built.stderr
-    packed = {name for name in zipfile.ZipFile(next((checkout / "dist").iterdir())).namelist() if ".dist-info/" not in name}
-    sources = [path.relative_to(ROOT) for folder in SHARED for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".json")]
+    packed = {
+        name for name in zipfile.ZipFile(next((checkout / "dist").iterdir())).namelist() if ".dist-info/" not in name
+    }
+    sources = [
+        path.relative_to(ROOT)
+        for folder in SHARED
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".py", ".json")
+    ]
     assert {f"jaxserve/{path}" for path in sources} <= packed
     assert {name.split("/")[0] for name in packed} == {"jaxserve"}
 

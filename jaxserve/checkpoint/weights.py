@@ -1,10 +1,10 @@
-"""Puts values into a model's parameters: from stored tensors, by the family's table of names, or at random."""
+"""Puts values into a model's parameters: from stored tensors, or at random."""
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,10 @@ import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
+from jaxserve.checkpoint.names import Piece, pieces_of, published_names
 from jaxserve.checkpoint.safetensors import StoredTensor
 from jaxserve.errors import CheckpointError
 from jaxserve.models.layers.decoder import Decoder
-from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.params import parameters, weight_bytes
 from jaxserve.sharding.mesh import Layout
 
@@ -23,41 +23,9 @@ _FLOATS = ("float64", "float32", "float16", "bfloat16")
 _REMEDY = "Check that config.json and the weights belong together and that the download is whole."
 
 
-class Piece(NamedTuple):
-    """A checkpoint tensor, and the part of a parameter that it fills."""
-
-    name: str
-    shape: tuple[int, ...]
-    place: tuple[slice | int, ...]
-
-
-def pieces_of(model: Decoder, path: tuple[Any, ...], shape: tuple[int, ...]) -> Iterator[Piece]:
-    """The checkpoint tensors that make up the parameter at `path`."""
-    *steps, leaf = path
-    module: Any = functools.reduce(
-        lambda node, key: node[key] if isinstance(key, int) else getattr(node, key), steps, model
-    )
-    prefixes = model.tensor_names[".".join("*" if isinstance(step, int) else step for step in steps)]
-    numbers = [step for step in steps if isinstance(step, int)]
-    names = [
-        f"{prefix.replace('*', '{}').format(*numbers)}.{leaf}"
-        for prefix in ([prefixes] if isinstance(prefixes, str) else prefixes)
-    ]
-    if not isinstance(module, Linear):
-        yield Piece(names[0], shape, ())
-        return
-    axis, sizes = module.parts or (0, shape[:1])
-    outputs, inputs = math.prod(shape[: module.output_rank]), shape[module.output_rank :]
-    start = 0
-    for name, size in zip(names, sizes, strict=True):
-        rows = outputs // shape[axis] * size
-        place = (*[slice(None)] * axis, slice(start, start + size))
-        yield Piece(name, (rows, math.prod(inputs)) if inputs else (rows,), place)
-        start += size
-
-
 def load_weights(model: Decoder, tensors: Mapping[str, StoredTensor], layout: Layout) -> None:
     """Checks every name and shape, then reads one parameter at a time, so the host never holds more than one."""
+    tensors = published_names(model, tensors)
     plan = [(param, list(pieces_of(model, path, param.shape))) for path, param in parameters(model)]
     with ThreadPoolExecutor(8, "jaxserve-read") as threads:
         _check(model, [piece for _, pieces in plan for piece in pieces], tensors, threads)
@@ -67,7 +35,7 @@ def load_weights(model: Decoder, tensors: Mapping[str, StoredTensor], layout: La
             for param, pieces in plan:
                 host = np.empty(param.shape, param.dtype)
                 for piece in pieces:
-                    tensors[piece.name].read_into(host[piece.place], threads)
+                    tensors[piece.name].read_into(piece.view(host), threads)
                 param.set_value(jax.device_put(host, layout.sharding(*param.logical_axes)).block_until_ready())
                 bar.update(host.nbytes)
                 del host
@@ -124,8 +92,13 @@ def randomize_weights(model: nnx.Module, layout: Layout) -> None:
 @functools.cache
 def _drawer(shape: tuple[int, ...], dtype: np.dtype, sharding: jax.sharding.Sharding) -> Any:
     def draw(seed: int, mean: float, std: float) -> jax.Array:
-        # Uniform bits from XLA's own generator: the program compiles several times faster than a normal draw.
-        unit = jax.random.uniform(jax.random.key(seed, impl="rbg"), shape, jnp.float32, -(3**0.5), 3**0.5)
-        return (mean + std * unit).astype(dtype)
+        def block(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+            return (mean + std * jax.random.uniform(key, shape, jnp.float32, -(3**0.5), 3**0.5)).astype(dtype)
+
+        key = jax.random.key(seed, impl="rbg")  # XLA's own generator, which compiles quickly.
+        if len(shape) < 3 or math.prod(shape) < 2**28:
+            return block(key, shape)
+        # Expert by expert: the random bits of a whole stack would take twice its memory.
+        return jax.lax.map(lambda key: block(key, shape[1:]), jax.random.split(key, shape[0]))
 
     return jax.jit(draw, out_shardings=sharding)

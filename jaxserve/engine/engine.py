@@ -25,6 +25,7 @@ from jaxserve.engine.worker import Worker
 from jaxserve.errors import CheckpointError, EngineError
 from jaxserve.kernels.ops import choose_ops
 from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.moe import FUSION_KEY
 from jaxserve.sharding.devices import find_device, memory_of
 from jaxserve.sharding.mesh import Layout
 
@@ -43,6 +44,8 @@ class Engine:
 
         # All that can be refused is settled before the weights are downloaded.
         checkpoint = Checkpoint(options.model_path, options.revision, options.json_model_override_args)
+        if options.disable_shared_experts_fusion:
+            checkpoint.config[FUSION_KEY] = True
         self._device = device = find_device(options.device, gpu_share(options))
         model = checkpoint.build(options.dtype, device)
         self._limits = limits = plan_limits(model, options, memory_of(device), device.platform == "cpu")
@@ -60,7 +63,7 @@ class Engine:
             "kernels": ops.report(model.kernel_needs),
             "generation_config": generation,
         }
-        self._intake = Intake(model.config, limits, self._tokenizer, eos_ids, options.random_seed)
+        self._intake = Intake(model, limits, self._tokenizer, eos_ids, options.random_seed)
         cache = PageCache(limits.kinds, limits.page_size, reuse=not options.disable_radix_cache)
         self._worker = Worker(
             Runner(model, ops, layout, limits),
@@ -83,8 +86,8 @@ class Engine:
 
         Returns `{"text", "output_ids", "meta_info"}`; for several prompts or `n` > 1, a list of them ordered by prompt,
         then sample; with `stream=True`, an iterator of cumulative ones. `sampling_params` and the options
-        `return_logprob`, `logprob_start_len`, `top_logprobs_num`, `token_ids_logprob` and `rid` each take one value, or
-        one for each prompt.
+        `return_logprob`, `logprob_start_len`, `top_logprobs_num`, `token_ids_logprob`, `return_routed_experts` and
+        `rid` each take one value, or one for each prompt.
         """
         options |= {"sampling_params": sampling_params, "image_data": image_data}
         return self._run(self._prepare(self._intake.plain(prompt, input_ids), stream, options))

@@ -10,15 +10,23 @@ from typing import Any
 from jaxserve.checkpoint.tokenizer import Tokenizer
 from jaxserve.engine import checks
 from jaxserve.engine.limits import Limits
-from jaxserve.engine.request import LogprobOptions, Request
+from jaxserve.engine.request import LogprobOptions, Request, RoutedExperts
 from jaxserve.engine.sampling import MAX_TOP_LOGPROBS, pack_settings
 from jaxserve.engine.sampling_params import SamplingParams
 from jaxserve.engine.text import TextStream
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.models.layers.decoder import DecoderConfig
+from jaxserve.models.layers.decoder import Decoder
 
-_PER_PROMPT = ("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "rid")
-_UNSUPPORTED = ("image_data", "return_hidden_states", "return_routed_experts", "input_embeds", "lora_path", "steering")
+_PER_PROMPT = (
+    "sampling_params",
+    "return_logprob",
+    "logprob_start_len",
+    "top_logprobs_num",
+    "token_ids_logprob",
+    "return_routed_experts",
+    "rid",
+)
+_UNSUPPORTED = ("image_data", "return_hidden_states", "input_embeds", "lora_path", "steering")
 
 
 @dataclass(frozen=True)
@@ -34,13 +42,14 @@ class Prompts:
 class Intake:
     def __init__(
         self,
-        config: DecoderConfig,
+        model: Decoder,
         limits: Limits,
         tokenizer: Tokenizer | None,
         eos_ids: frozenset[int],
         seed: int | None,
     ) -> None:
-        self._config, self._limits, self._tokenizer, self._eos_ids = config, limits, tokenizer, eos_ids
+        self._config, self._limits, self._tokenizer, self._eos_ids = model.config, limits, tokenizer, eos_ids
+        self._experts_per_token = model.experts_per_token
         self._seeds = random.Random(seed)
 
     def plain(self, prompt: Any, input_ids: Any) -> Prompts:
@@ -95,7 +104,7 @@ class Intake:
                 rids.add(rid)
                 ids = prompts.to_ids(item)
                 self._check_length(ids, checked[key])
-                requests += self._samples(ids, checked[key], rid, self._logprob_options(given, len(ids)), streams)
+                requests += self._samples(ids, checked[key], rid, given, streams)
         if requests and not any(request.logprobs for request in requests):
             for name in ("logprob_start_len", "top_logprobs_num", "token_ids_logprob"):
                 if any(value not in (None, -1 if name == "logprob_start_len" else 0) for value in columns[name]):
@@ -103,8 +112,11 @@ class Intake:
         return requests
 
     def _samples(
-        self, ids: list[int], params: SamplingParams, rid: str, logprobs: LogprobOptions | None, streams: bool
+        self, ids: list[int], params: SamplingParams, rid: str, given: Mapping[str, Any], streams: bool
     ) -> Iterator[Request]:
+        logprobs, routed = self._logprob_options(given, len(ids)), given["return_routed_experts"]
+        if routed is not None and checks.flag("return_routed_experts", routed) and not self._experts_per_token:
+            raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
         seed = params.seed if params.sampling_seed is None else params.sampling_seed
         seed = self._seeds.getrandbits(64) if seed is None else seed
         context = self._limits.context_length
@@ -122,6 +134,7 @@ class Intake:
                 text=None if self._tokenizer is None else TextStream(self._tokenizer, ids, params),
                 streams=streams,
                 logprobs=logprobs,
+                routed=RoutedExperts(self._config.num_layers, self._experts_per_token) if routed else None,
             )
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:

@@ -5,13 +5,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from flax import nnx
-
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.pages import PoolKind, window_pages
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.models.layers.decoder import Decoder
-from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.params import weight_bytes
 from jaxserve.sharding.devices import Memory, gigabytes
 
@@ -134,7 +131,5 @@ def _cache_budget(model: Decoder, options: EngineOptions, memory: Memory, on_cpu
 
 def _step_bytes(model: Decoder, tokens: int, rows: int) -> int:
     """A generous estimate of a step's activations, its copies of the logits, and the penalty tables."""
-    linears = (node for _, node in nnx.iter_graph(model) if isinstance(node, Linear))
-    widest = max(math.prod(linear.weight.shape[: linear.output_rank]) for linear in linears)
-    activations = 3 * tokens * (widest + 4 * model.config.hidden_size) * model.dtype.itemsize
+    activations = 2 * tokens * model.values_per_token * model.dtype.itemsize
     return activations + 10 * max(rows, 32) * model.config.vocab_size * 4

@@ -39,6 +39,9 @@ class EngineOptions:
 
     device: str | None = _option(None, "cpu, cuda or tpu, with an optional :index. JAX's first device by default.")
     kernel_backend: str = _option("auto", "auto, xla (the references) or tuned (GPU kernels, or an error).")
+    disable_shared_experts_fusion: bool = _option(
+        False, "Run shared experts as their own MLP, not among the routed ones."
+    )
     log_level: str | None = _option(None, "Level of the `jaxserve` logger: debug, info, warning, error or critical.")
 
     def __post_init__(self) -> None:
@@ -63,6 +66,7 @@ class EngineOptions:
             checks.number("mem_fraction_static", self.mem_fraction_static, 0, 1, above=True)
         checks.flag("skip_tokenizer_init", self.skip_tokenizer_init)
         checks.flag("disable_radix_cache", self.disable_radix_cache)
+        checks.flag("disable_shared_experts_fusion", self.disable_shared_experts_fusion)
         checks.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         checks.choice("kernel_backend", self.kernel_backend, ("auto", "xla", "tuned"))
         if self.log_level is not None:

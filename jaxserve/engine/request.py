@@ -30,6 +30,22 @@ class Scores(NamedTuple):
     ids: list[Entry] | None
 
 
+class RoutedExperts:
+    """The experts that each position chose, `[positions, layers, top_k]`, collected step by step."""
+
+    def __init__(self, layers: int, top_k: int) -> None:
+        self.length = 0
+        self._runs = [np.empty((0, layers, top_k), np.int32)]
+
+    def add(self, start: int, experts: np.ndarray) -> None:
+        """Positions that are recomputed after a preemption keep their first record."""
+        self._runs.append(experts[self.length - start :].copy())
+        self.length += len(self._runs[-1])
+
+    def first(self, length: int) -> np.ndarray:
+        return np.concatenate(self._runs[:])[:length]
+
+
 class Progress(NamedTuple):
     """A snapshot that the worker publishes, and that a caller's thread turns into a result."""
 
@@ -53,6 +69,7 @@ class Request(Sequence):
     text: TextStream | None
     streams: bool
     logprobs: LogprobOptions | None
+    routed: RoutedExperts | None
     prompt_scores: list[Scores] = field(default_factory=list)
     output_scores: list[Scores] = field(default_factory=list)
     cancelled: bool = False
@@ -62,19 +79,24 @@ class Request(Sequence):
     """Set by the call that the request belongs to."""
 
     def __post_init__(self) -> None:
+        self._score_from: int | None = None
         self._follows_text = self.text is not None and (self.streams or bool(self.params.stop))
         if self.logprobs and self.logprobs.start < self.prompt_length:
             # Token i is scored from position i - 1, so that position cannot come from the cache.
-            self.reuse_limit = max(self.logprobs.start - 1, 0)
+            self._score_from = max(self.logprobs.start - 1, 0)
             if self.logprobs.start == 0:
                 self.prompt_scores.append(Scores((None, self.tokens[0], None), None, None))
 
+    def reusable(self) -> int:
+        limits = (len(self.tokens) - 1, self._score_from, None if self.routed is None else self.routed.length)
+        return min(limit for limit in limits if limit is not None)
+
     def positions_to_score(self, end: int) -> range:
         """Takes the prompt positions before `end` whose next token is yet to be scored."""
-        if self.reuse_limit is None:
+        if self._score_from is None:
             return range(0)
-        positions = range(self.reuse_limit, min(end, self.prompt_length - 1))
-        self.reuse_limit = max(self.reuse_limit, end) if end < self.prompt_length - 1 else None
+        positions = range(self._score_from, min(end, self.prompt_length - 1))
+        self._score_from = max(self._score_from, end) if end < self.prompt_length - 1 else None
         return positions
 
     def append(self, token: int) -> dict[str, Any] | None:
@@ -121,4 +143,6 @@ class Request(Sequence):
                     meta[f"{side}_top_logprobs"] = [score.top for score in scores]
                 if self.logprobs.ids:
                     meta[f"{side}_token_ids_logprobs"] = [score.ids for score in scores]
+        if self.routed is not None:
+            meta["routed_experts"] = self.routed.first(max(progress.length - 1, self.prompt_length))
         return {"text": text or "", "output_ids": ids, "meta_info": meta}

@@ -50,10 +50,18 @@ class QueuedStep(NamedTuple):
     tokens: jax.Array
     prompt_scores: list[QueuedScores]
     output_scores: list[QueuedScores]
+    experts: jax.Array | None
 
     def read_tokens(self) -> list[int]:
         """Waits for the step. One token for each row, or `sampling.NOT_FINITE`."""
         return _fetch(self.tokens)[: len(self.step.rows)].tolist()
+
+    def read_experts(self) -> None:
+        offset = 0
+        for request, start, size, _ in self.step.rows if self.experts is not None else ():
+            if request.routed is not None:
+                request.routed.add(start, _fetch(self.experts)[offset : offset + size])
+            offset += size
 
 
 class Runner:
@@ -84,11 +92,12 @@ class Runner:
         self._last_tokens, tokens = draw(self._last_tokens, final, output.controls)
         tokens.copy_to_host_async()
 
+        experts = jax.copy_to_host_async(output.experts) if any(row.sequence.routed for row in step.rows) else None
         if not any(row.sequence.logprobs for row in step.rows):
-            return QueuedStep(step, tokens, [], [])
+            return QueuedStep(step, tokens, [], [], experts)
         scored = [row.sequence if row.yields_token and row.sequence.logprobs else None for row in step.rows]
         output_scores = [self._score(scored, raw, final, output.controls, tokens)] if any(scored) else []
-        return QueuedStep(step, tokens, self._score_prompts(step.rows, output.hidden), output_scores)
+        return QueuedStep(step, tokens, self._score_prompts(step.rows, output.hidden), output_scores, experts)
 
     def warm_up(self) -> None:
         """Compiles every program, and runs each trunk on padding: a GPU loads its kernels at the first launch."""

@@ -15,8 +15,6 @@ from jaxserve.engine.pages import Holder, PageCache
 class Sequence(Holder):
     max_length: int = 0
     """It ends when it has this many tokens."""
-    reuse_limit: int | None = None
-    """Positions from here on must go through the model, even if they are cached."""
     cached_tokens: int | None = None
     """The prefix that its first admission found."""
     slot: int = -1
@@ -27,6 +25,10 @@ class Sequence(Holder):
     ended: bool = False
     aborted: bool = False
     """Nobody checks the results of its steps any more, so their pages are not cached."""
+
+    def reusable(self) -> int:
+        """How many positions may come from the prefix cache. The last never does, since its logits are needed."""
+        return len(self.tokens) - 1
 
 
 class Row[S: Sequence](NamedTuple):
@@ -131,9 +133,8 @@ class Scheduler[S: Sequence]:
         while self.waiting and budget > 0 and self._free_slots:
             sequence = next(iter(self.waiting))
             length = len(sequence.tokens)
-            reusable = length - 1 if sequence.reuse_limit is None else min(length - 1, sequence.reuse_limit)
             # A page in reserve for each running request keeps a newcomer from being preempted at once.
-            hit = self.cache.attach(sequence, reusable, self._chunk, reserve=len(self.running))
+            hit = self.cache.attach(sequence, sequence.reusable(), self._chunk, reserve=len(self.running))
             if hit is None:
                 return
             size = min(length - hit, budget)

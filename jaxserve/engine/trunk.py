@@ -7,7 +7,7 @@ has a leading axis of data-parallel groups.
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxserve.engine.limits import Limits
 from jaxserve.engine.sampling import SETTINGS_WIDTH
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import SPARE_PAGE, PagedBatch, spread
+from jaxserve.kernels.routing import NO_EXPERT
 from jaxserve.models.layers.context import Context, LayerCache
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.sharding.mesh import Layout
@@ -39,7 +40,9 @@ class Buffer[A: (np.ndarray, Array)](NamedTuple):
 
 def buffer_sizes(limits: Limits, tokens: int) -> tuple[int, int, int]:
     rows = min(tokens, limits.max_running)
-    return tokens, rows * _ROW_WIDTH, 4 * len(limits.kinds) * min(tokens, rows + tokens // limits.page_size)
+    # At least two page updates: XLA rewrites a single one in a way that copies the whole table.
+    updates = max(len(limits.kinds) * min(tokens, rows + tokens // limits.page_size), 2)
+    return tokens, rows * _ROW_WIDTH, 4 * updates
 
 
 def split_buffer[A: (np.ndarray, Array)](buffer: A, limits: Limits, tokens: int) -> Buffer[A]:
@@ -60,6 +63,8 @@ class TrunkOutput(NamedTuple):
     last_hidden: Float[Array, "groups max_rows hidden"]
     controls: Int[Array, "groups max_rows width"]
     """What `sampling.Controls` unpacks. Both are padded to one size, so that the head does not vary with the trunk."""
+    experts: Int[Array, "groups tokens layers top_k"] | None
+    """-1 in dense layers. It stays on the device unless a request asks for it."""
 
 
 def assign_pages(page_table: Int[Array, "kinds slots max_pages"], updates: Int[Array, "updates 4"]) -> Array:
@@ -85,13 +90,20 @@ def run_trunk(
         for pool, spec in zip(state.pools, model.cache_specs, strict=True)
     ]
     ctx = Context(step.positions, step.rope_lengths, step.present, ops=ops, layout=layout)
-    hidden, pools = model(model.embed(step.ids), ctx, caches)
+    hidden, outputs = model(model.embed(step.ids), ctx, caches)
+    pools: list[Any] = [output.pool for output in outputs]
+    experts = None
+    if model.experts_per_token:
+        dense = jnp.full((*step.ids.shape, model.experts_per_token), NO_EXPERT, jnp.int32)
+        experts = jnp.stack([dense if output.experts is None else output.experts for output in outputs], axis=2)
 
     def padded(rows: Array) -> Array:
         return jnp.pad(rows, ((0, 0), (0, limits.row_buckets[-1] - rows.shape[1]), (0, 0)))
 
     last_hidden = jax.vmap(take_rows)(hidden, step.last_index)
-    return State(pools, step.page_table, step.lengths), TrunkOutput(hidden, padded(last_hidden), padded(step.controls))
+    return State(pools, step.page_table, step.lengths), TrunkOutput(
+        hidden, padded(last_hidden), padded(step.controls), experts
+    )
 
 
 def take_rows(hidden: Float[Array, "tokens hidden"], index: Int[Array, " rows"]) -> Float[Array, "rows hidden"]:

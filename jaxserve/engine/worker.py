@@ -133,6 +133,7 @@ class Worker:
 
     def _read(self, queued: QueuedStep) -> None:
         tokens = queued.read_tokens()
+        queued.read_experts()
         for block in queued.prompt_scores:
             for request, scores in block.read():
                 if not request.ended:

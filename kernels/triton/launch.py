@@ -35,3 +35,8 @@ def launch(
         **constants,
     )
     return [*map(jax.freeze, refs), *results]
+
+
+def precision_of(array: jax.Array) -> str:
+    """For `tl.dot`. float32 means float32, not TF32; 16-bit types use the tensor cores either way."""
+    return "ieee" if array.dtype == "float32" else "tf32"

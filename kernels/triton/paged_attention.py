@@ -1,38 +1,21 @@
 """Paged grouped-query attention for decode, prefill and batches that mix them.
 
-A program takes one work item (`splits.py`) and one KV head. The rows of its query tile are (token, head of the group)
+A program takes one work item (`work_plan.py`) and one KV head. The rows of its query tile are (token, head of the group)
 pairs, so a key is read once for the whole group. Steps that are mostly decode use a short tile and split long contexts;
 steps that are mostly prefill use a tall one.
 """
 
 import math
+from collections.abc import Mapping
 
-import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import launch
-from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, merge_splits, plan_work, store_result
-from jaxserve.kernels.tuning import Tuning
-
-
-def declines(*, head_dim: int) -> str | None:
-    return f"head size {head_dim} is above 256" if head_dim > 256 else None
-
-
-@triton.jit
-def entry_rows(table, first_key, live, PAGE: tl.constexpr, BLOCK_N: tl.constexpr):
-    """Pool rows of a block of keys, in 64 bits: a pool can hold more than 2**31 values."""
-    if PAGE % BLOCK_N == 0:
-        page = tl.load(table + first_key // PAGE).to(tl.int64)
-        rows = page * PAGE + first_key % PAGE + tl.arange(0, BLOCK_N)
-    else:
-        keys = first_key + tl.arange(0, BLOCK_N)
-        rows = tl.load(table + keys // PAGE, live, 0).to(tl.int64) * PAGE + keys % PAGE
-    return rows
+from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows, merge_splits, store_result
+from jaxserve.kernels.work_plan import plan_work, result_types
 
 
 @triton.jit
@@ -112,27 +95,20 @@ def paged_attention(
     *,
     scale: float,
     window: int | None = None,
-    tuning: Tuning,
+    tile: Mapping[str, int],
 ) -> Float[Array, "tokens kv_heads group dim"]:
     """The same function as `jaxserve.kernels.attention.paged_attention`."""
     tokens, kv_heads, group, dim = q.shape
     block_dim = max(triton.next_power_of_2(dim), 16)
-    phase = "decode" if tokens <= len(batch.counts) else "prefill"
-    tile = tuning.tile(f"paged_attention.{phase}", head_bytes=block_dim * q.dtype.itemsize)
     block_m = max(tile["block_m"], triton.next_power_of_2(group))
     tile_tokens = block_m // group
-    shares = triton.cdiv(tile["programs"], kv_heads) if phase == "decode" else 0
+    shares = triton.cdiv(tile.get("programs", 0), kv_heads)
     plan = plan_work(batch, tokens, tile_tokens, tile["block_n"], shares, window)
 
-    parts = (len(plan.items) if shares else 1, tile_tokens, kv_heads * group)
     out, partial, log_sums = launch.launch(
         paged_attention_kernel,
         (q, pool, batch.page_table, plan.items),
-        outputs=(
-            jax.ShapeDtypeStruct(q.shape, q.dtype),
-            jax.ShapeDtypeStruct((*parts, dim), jnp.float32),
-            jax.ShapeDtypeStruct(parts, jnp.float32),
-        ),
+        outputs=result_types(q, plan, tile_tokens, shares),
         grid=(kv_heads, len(plan.items)),
         warps=tile["warps"],
         stages=tile["stages"],
@@ -143,7 +119,7 @@ def paged_attention(
         TABLE_WIDTH=batch.page_table.shape[1],
         WINDOW=window or 0,
         SCALE=scale * math.log2(math.e),
-        PRECISION="ieee" if q.dtype == jnp.float32 else "tf32",
+        PRECISION=launch.precision_of(q),
         SPLIT=shares > 0,
         BLOCK_M=block_m,
         BLOCK_N=tile["block_n"],

@@ -1,58 +1,26 @@
-"""Splitting attention over the context, so that a few long requests still fill the GPU.
+"""What the attention kernels share: page lookup, the running softmax, and merging the items of a `work_plan`."""
 
-A *work item* is one tile of queries against one stretch of keys. A tile with several items leaves a normalised partial
-result and a log-sum for each, which `merge_splits` combines. The plan depends only on the batch, so XLA computes it
-once for all layers.
-"""
-
-from typing import NamedTuple
-
-import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from jaxserve.kernels.paged import PagedBatch, cut_tiles, first_visible, spread
 from jaxserve.kernels.triton import launch
+from jaxserve.kernels.work_plan import Plan
 
 NO_SCORE = tl.constexpr(-1e30)
 """Where a running maximum starts. Finite, so that a query which has seen no key gives zeros and not NaN."""
 
 
-class Plan(NamedTuple):
-    items: Int[Array, "items 8"]
-    """First token, tokens, first position, page-table row, first key, end key, the tile's splits, and a filler."""
-    tiles: Int[Array, "tiles 4"]
-    """First token, tokens, first item, splits."""
-
-
-def plan_work(batch: PagedBatch, tokens: int, tile_tokens: int, block: int, shares: int, window: int | None) -> Plan:
-    """Cuts all keys to be read into about `shares` equal stretches of whole blocks. 0 splits nothing."""
-    # One more row takes the padding tokens. It has no keys, so the kernel writes zeros for it.
-    counts = jnp.append(batch.counts, tokens - batch.counts.sum())
-    tiles = cut_tiles(counts, jnp.append(batch.lengths, 0), tokens, tile_tokens)
-    begin = first_visible(tiles.position, window) // block
-    end = jnp.where(tiles.size > 0, jnp.maximum(tiles.position + tiles.size, 0), 0)
-    blocks = jnp.maximum(-(-end // block) - begin, 0)
-
-    splits = jnp.maximum(blocks // jnp.maximum(-(-blocks.sum() // shares), 1), 1) if shares else jnp.ones_like(blocks)
-    splits = jnp.where(tiles.size > 0, splits, 0)
-    tile, index = spread(splits, len(splits) + shares)
-
-    def edge(index: Array) -> Array:
-        return (begin[tile] + blocks[tile] * index // jnp.maximum(splits[tile], 1)) * block
-
-    items = (
-        tiles.start[tile],
-        jnp.where(index < splits[tile], tiles.size[tile], 0),
-        tiles.position[tile],
-        jnp.append(batch.table_rows, 0)[tiles.row[tile]],
-        edge(index),
-        jnp.minimum(edge(index + 1), end[tile]),
-        splits[tile],
-        index,
-    )
-    return Plan(jnp.stack(items, 1), jnp.stack((tiles.start, tiles.size, jnp.cumsum(splits) - splits, splits), 1))
+@triton.jit
+def entry_rows(table, first_key, live, PAGE: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Pool rows of a block of keys, in 64 bits: a pool can hold more than 2**31 values."""
+    if PAGE % BLOCK_N == 0:
+        page = tl.load(table + first_key // PAGE).to(tl.int64)
+        rows = page * PAGE + first_key % PAGE + tl.arange(0, BLOCK_N)
+    else:
+        keys = first_key + tl.arange(0, BLOCK_N)
+        rows = tl.load(table + keys // PAGE, live, 0).to(tl.int64) * PAGE + keys % PAGE
+    return rows
 
 
 @triton.jit

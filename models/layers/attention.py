@@ -1,5 +1,6 @@
 """Grouped-query attention."""
 
+import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxserve.kernels.ops import Need
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context
 from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.rope import Rope
 from jaxserve.sharding.attention import store_and_attend
 
@@ -26,6 +28,8 @@ class AttentionConfig:
     rope: Rope
     bias: bool = False
     window: int | None = None
+    qk_norm_eps: float | None = None
+    """If given, each head's query and key are normalised before the rotation."""
 
     @classmethod
     def from_config(cls, config: Settings) -> "AttentionConfig":
@@ -48,12 +52,19 @@ class Attention(nnx.Module):
         fused = {"heads": config.kv_heads, "_role": config.group + 2, "_dim": config.head_dim}
         self.qkv = Linear(hidden, fused, dtype, bias=config.bias, parts=("_role", (config.group, 1, 1)))
         self.out = Linear({**fused, "_role": config.group}, hidden, dtype, bias=config.bias)
+        self.values_per_token = 2 * math.prod(fused.values())
+        if config.qk_norm_eps is not None:
+            self.q_norm = RMSNorm(config.head_dim, config.qk_norm_eps, dtype)
+            self.k_norm = RMSNorm(config.head_dim, config.qk_norm_eps, dtype)
 
     def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, Array | None]:
         """Returns the result and, when there is a cache, the updated pool."""
         config, scale = self.config, self.config.head_dim**-0.5
         qkv = self.qkv(x, ctx)
-        q, k, v = config.rope(qkv[:, :, :, :-2], ctx), config.rope(qkv[:, :, :, -2], ctx), qkv[:, :, :, -1]
+        q, k, v = qkv[:, :, :, :-2], qkv[:, :, :, -2], qkv[:, :, :, -1]
+        if config.qk_norm_eps is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = config.rope(q, ctx), config.rope(k, ctx)
         if (cache := ctx.cache) is None or ctx.layout is None:
             mixed = dense_attention(q, k, v, ctx.positions, ctx.present, scale=scale, window=config.window)
             return self.out(mixed, ctx), None

@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.ops import Need
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context, LayerCache
 from jaxserve.models.layers.linear import Embedding
+from jaxserve.models.layers.moe import MoE
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.rope import Rope
 
@@ -28,6 +29,8 @@ class DecoderConfig:
     norm_eps: float
     tied_head: bool
     rope: Rope
+    draft_layers: int
+    """NextN layers, which a checkpoint numbers after the model's own."""
 
     @classmethod
     def from_config(cls, config: Settings, rope: Rope) -> "DecoderConfig":
@@ -38,7 +41,15 @@ class DecoderConfig:
             norm_eps=config.number("rms_norm_eps", 1e-6),
             tied_head=config.flag("tie_word_embeddings", False),
             rope=rope,
+            draft_layers=config.integer("num_nextn_predict_layers", 0, minimum=0),
         )
+
+
+class LayerOutput(NamedTuple):
+    """What a layer gives besides the residual stream."""
+
+    pool: Array | None
+    experts: Int[Array, "batch tokens top_k"] | None
 
 
 class DecoderLayer(nnx.Module):
@@ -50,27 +61,37 @@ class DecoderLayer(nnx.Module):
         self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
         self.mlp = mlp
 
-    def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, Array | None]:
+    def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, LayerOutput]:
         mixed, pool = self.attention(self.attention_norm(x), ctx)
         x = x + mixed
-        return x + self.mlp(self.mlp_norm(x), ctx), pool
+        result = self.mlp(self.mlp_norm(x), ctx)
+        update, experts = result if isinstance(self.mlp, MoE) else (result, None)
+        return x + update, LayerOutput(pool, experts)
 
 
 @jax.jit  # Layers of one kind are then traced and lowered once, not once each.
-def _run_layer(layer: DecoderLayer, x: Array, ctx: Context) -> tuple[Array, Array | None]:
+def _run_layer(layer: DecoderLayer, x: Array, ctx: Context) -> tuple[Array, LayerOutput]:
     return layer(x, ctx)
 
 
 class Decoder(nnx.Module):
-    """A family subclasses this with `from_config` and the names of its tensors."""
+    """A family subclasses this with `from_config` and with the names of its tensors where they are not Llama's."""
 
     tensor_names: ClassVar[TensorNames] = {
         "embed": "model.embed_tokens",
         "layers.*.attention_norm": "model.layers.*.input_layernorm",
+        "layers.*.attention.qkv": tuple(f"model.layers.*.self_attn.{part}_proj" for part in "qkv"),
+        "layers.*.attention.q_norm": "model.layers.*.self_attn.q_norm",
+        "layers.*.attention.k_norm": "model.layers.*.self_attn.k_norm",
+        "layers.*.attention.out": "model.layers.*.self_attn.o_proj",
+        "layers.*.mlp.gate_up": ("model.layers.*.mlp.gate_proj", "model.layers.*.mlp.up_proj"),
+        "layers.*.mlp.down": "model.layers.*.mlp.down_proj",
         "layers.*.mlp_norm": "model.layers.*.post_attention_layernorm",
         "norm": "model.norm",
         "head": "lm_head",
     }
+    other_spellings: ClassVar[Mapping[str, str]] = {}
+    """Parts of tensor names that some checkpoints use, and what the table calls them."""
 
     def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer], dtype: DTypeLike) -> None:
         self.config = config
@@ -88,7 +109,8 @@ class Decoder(nnx.Module):
 
     def ignores(self, tensor: str) -> bool:
         """Whether a checkpoint may hold this tensor though no parameter takes it."""
-        return tensor.endswith("rotary_emb.inv_freq")
+        drafts = range(self.config.num_layers, self.config.num_layers + self.config.draft_layers)
+        return tensor.endswith("rotary_emb.inv_freq") or any(tensor.startswith(f"model.layers.{n}.") for n in drafts)
 
     @property
     def dtype(self) -> Any:
@@ -99,19 +121,30 @@ class Decoder(nnx.Module):
         return [layer.attention.cache_spec for layer in self.layers]
 
     @property
+    def experts_per_token(self) -> int:
+        """0 for a dense model."""
+        return max((layer.mlp.routing.top_k for layer in self.layers if isinstance(layer.mlp, MoE)), default=0)
+
+    @property
+    def values_per_token(self) -> int:
+        """About the most activations that a token has at one time."""
+        blocks = [block for layer in self.layers for block in (layer.attention, layer.mlp)]
+        return max(block.values_per_token for block in blocks) + 4 * self.config.hidden_size
+
+    @property
     def kernel_needs(self) -> set[Need]:
         modules = (node for _, node in nnx.iter_graph(self) if isinstance(node, nnx.Module))
         return {need for module in modules for need in getattr(module, "needs", ())}
 
     def __call__(
         self, x: Float[Array, "batch tokens hidden"], ctx: Context, caches: Sequence[LayerCache] | None = None
-    ) -> tuple[Float[Array, "batch tokens hidden"], list[Any]]:
-        """From embeddings to the final, normalised hidden states. Also returns each layer's updated pool."""
-        pools = []
+    ) -> tuple[Float[Array, "batch tokens hidden"], list[LayerOutput]]:
+        """From embeddings to the final, normalised hidden states. Also returns each layer's other output."""
+        outputs = []
         for index, layer in enumerate(self.layers):
-            x, pool = _run_layer(layer, x, ctx.with_cache(caches[index] if caches else None))
-            pools.append(pool)
-        return self.norm(x), pools
+            x, output = _run_layer(layer, x, ctx.with_cache(caches[index] if caches else None))
+            outputs.append(output)
+        return self.norm(x), outputs
 
     def unembed(self, h: Float[Array, "*any hidden"], norm: bool = True) -> Float[Array, "*any vocab"]:
         """float32 logits for hidden states. The last hidden state is already normalised: pass `norm=False` for it."""

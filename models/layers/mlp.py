@@ -24,6 +24,7 @@ class GatedMLP(nnx.Module):
         self, hidden_size: int, width: int, dtype: DTypeLike, *, activation: str = "silu", bias: bool = False
     ) -> None:
         self.activation = activation
+        self.values_per_token = 3 * width
         hidden = {"embed": hidden_size}
         self.gate_up = Linear(hidden, {"_half": 2, "mlp": width}, dtype, bias=bias, parts=("_half", (1, 1)))
         self.down = Linear({"mlp": width}, hidden, dtype, bias=bias)

@@ -10,9 +10,21 @@ from jax.typing import DTypeLike
 from jaxserve.sharding.mesh import Axes
 
 
-def declare(shape: tuple[int, ...], dtype: DTypeLike, axes: Axes, *, std: float, mean: float = 0.0) -> nnx.Param:
+class Buffer(nnx.Variable):
+    """A stored value that is not trained, so gradients pass it by."""
+
+
+def declare(
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    axes: Axes,
+    *,
+    std: float,
+    mean: float = 0.0,
+    kind: type[nnx.Variable] = nnx.Param,
+) -> nnx.Variable:
     """A parameter with no value yet. `mean` and `std` are those of its random value under `load_format="dummy"`."""
-    return nnx.Param(jax.ShapeDtypeStruct(shape, dtype), logical_axes=axes, dummy=(mean, std))
+    return kind(jax.ShapeDtypeStruct(shape, dtype), logical_axes=axes, dummy=(mean, std))
 
 
 def parameters(model: nnx.Module) -> Iterator[tuple[tuple[Any, ...], nnx.Variable]]:

@@ -22,6 +22,10 @@ class Rope:
     amplitude: float = 1.0
     dynamic: tuple[int, float] | None = None
     """For dynamic NTK: the length beyond which the base grows, and the factor."""
+    score_gain: float = 1.0
+    """What DeepSeek's YaRN multiplies the attention scores by. Other families do not apply it."""
+    interleaved: bool = False
+    """Pair neighbours instead. The result is still in halves, which queries and keys agree on."""
 
     @classmethod
     def from_config(cls, config: Settings, head_dim: int, *, theta: float = 10_000.0, max_length: int = 2048) -> "Rope":
@@ -51,7 +55,8 @@ class Rope:
         half = len(self.frequencies)
         angles = self._angles(ctx).reshape(*x.shape[:2], *(1,) * (x.ndim - 3), half)
         cos, sin = jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
-        a, b = x[..., :half].astype(jnp.float32), x[..., half : 2 * half].astype(jnp.float32)
+        wide = x[..., : 2 * half].astype(jnp.float32)
+        a, b = (wide[..., ::2], wide[..., 1::2]) if self.interleaved else (wide[..., :half], wide[..., half:])
         rotated = ((a * cos - b * sin).astype(x.dtype), (b * cos + a * sin).astype(x.dtype))
         return jnp.concatenate((*rotated, x[..., 2 * half :]), axis=-1)
 
@@ -88,7 +93,7 @@ def _llama3(rope: Rope, settings: Settings) -> Rope:
     return _slowed(rope, 1 - np.clip((turns - low) / max(high - low, 1e-9), 0, 1), settings.number("factor"))
 
 
-def yarn_magnitude(factor: float, mscale: float) -> float:
+def _magnitude(factor: float, mscale: float) -> float:
     return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
@@ -108,9 +113,10 @@ def _yarn(rope: Rope, settings: Settings) -> Rope:
     share = np.clip((np.arange(half) - low) / ((high - low) or 0.001), 0, 1)
 
     mscale, all_dim = (settings.number(key, 0, allow_zero=True) for key in ("mscale", "mscale_all_dim"))
+    rope = replace(rope, score_gain=_magnitude(factor, all_dim) ** 2)
     if not (mscale and all_dim):
         mscale, all_dim = 1, 0
-    amplitude = settings.number("attention_factor", yarn_magnitude(factor, mscale) / yarn_magnitude(factor, all_dim))
+    amplitude = settings.number("attention_factor", _magnitude(factor, mscale) / _magnitude(factor, all_dim))
     return _slowed(rope, share, factor, amplitude=amplitude, max_length=max(rope.max_length, int(original * factor)))
 
 

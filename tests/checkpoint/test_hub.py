@@ -27,7 +27,13 @@ class Handler(BaseHTTPRequestHandler):
         if (commit := hub.main if revision == "main" else revision) not in (FIRST, SECOND):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if listing:
-            return self.reply(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in hub.files]}).encode())
+            return self.reply(
+                200,
+                {},
+                json.dumps(
+                    {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in hub.files]}
+                ).encode(),
+            )
         body = hub.files[parts[4]]
         if self.command == "GET":
             hub.downloads.append((commit, parts[4]))
@@ -50,7 +56,10 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files = {file.name: file.read_bytes() for file in tiny[0].iterdir()} | {"pytorch_model.bin": b"x", "other.safetensors": b"x"}
+    server.files = {file.name: file.read_bytes() for file in tiny[0].iterdir()} | {
+        "pytorch_model.bin": b"x",
+        "other.safetensors": b"x",
+    }
     server.downloads, server.main, server.main_after_a_download = [], FIRST, FIRST
     endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")

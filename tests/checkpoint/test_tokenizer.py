@@ -10,8 +10,20 @@ HI = [{"role": "user", "content": "Hi"}]
 
 
 def test_tokenizer_json_decides_apart_from_padding_and_truncation(smol_copy):
-    edit_json(smol_copy / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", add_bos_token=True, clean_up_tokenization_spaces=True)
-    padding = {"strategy": {"Fixed": 20}, "direction": "Right", "pad_to_multiple_of": None, "pad_id": 2, "pad_type_id": 0, "pad_token": "<|im_end|>"}
+    edit_json(
+        smol_copy / "tokenizer_config.json",
+        tokenizer_class="LlamaTokenizerFast",
+        add_bos_token=True,
+        clean_up_tokenization_spaces=True,
+    )
+    padding = {
+        "strategy": {"Fixed": 20},
+        "direction": "Right",
+        "pad_to_multiple_of": None,
+        "pad_id": 2,
+        "pad_type_id": 0,
+        "pad_token": "<|im_end|>",
+    }
     truncation = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
     edit_json(smol_copy / "tokenizer.json", padding=padding, truncation=truncation)
     tokenizer, text = Tokenizer(open_source(smol_copy)), "  two  spaces , and it 's\n你好 "
@@ -20,7 +32,9 @@ def test_tokenizer_json_decides_apart_from_padding_and_truncation(smol_copy):
 
 
 def test_templates_render_as_in_transformers(smol_copy):
-    want = transformers.AutoTokenizer.from_pretrained(smol_copy).apply_chat_template(HI, tokenize=False, add_generation_prompt=True)
+    want = transformers.AutoTokenizer.from_pretrained(smol_copy).apply_chat_template(
+        HI, tokenize=False, add_generation_prompt=True
+    )
     assert Tokenizer(open_source(smol_copy)).render_chat(HI, None, {}) == want
     (smol_copy / "chat_template.jinja").write_text("{{ bos_token }}{{ raise_exception('No ' + messages[0].role) }}")
     with pytest.raises(ValueError, match="rejected the messages: No user"):
@@ -29,10 +43,20 @@ def test_templates_render_as_in_transformers(smol_copy):
 
 def test_tools_and_variables_reach_a_given_template(tiny, smol_folder, tmp_path):
     (tmp_path / "template").write_text("{{ tools[0].name }}{{ mark }}{{ messages[0].content }}")
-    with jaxserve.Engine(tiny[0], tokenizer_path=smol_folder, chat_template=tmp_path / "template", device="cpu", **CRAMPED) as engine:
-        result = engine.chat([{"role": "user", "content": "3"}], greedy(0), tools=[{"name": "1"}], chat_template_kwargs={"mark": 2}, **ALL_LOGPROBS)
+    with jaxserve.Engine(
+        tiny[0], tokenizer_path=smol_folder, chat_template=tmp_path / "template", device="cpu", **CRAMPED
+    ) as engine:
+        result = engine.chat(
+            [{"role": "user", "content": "3"}],
+            greedy(0),
+            tools=[{"name": "1"}],
+            chat_template_kwargs={"mark": 2},
+            **ALL_LOGPROBS,
+        )
         assert engine.tokenizer.decode([entry[1] for entry in result["meta_info"]["input_token_logprobs"]]) == "123"
-        with pytest.raises(ValueError, match=r"tokenized prompt\[0\] is 537"):  # The tokenizer is too big for the model.
+        with pytest.raises(
+            ValueError, match=r"tokenized prompt\[0\] is 537"
+        ):  # The tokenizer is too big for the model.
             engine.generate(P)
 
 

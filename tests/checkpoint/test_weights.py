@@ -59,11 +59,20 @@ DAMAGE = {
     "web page": (lambda shard: shard.write_text("<html>Not found</html>"), "{shard} is damaged"),
     "LFS pointer": (lambda shard: shard.write_text("version 1\noid sha256:0\n"), "git lfs pull"),
     "tensor dropped": (lambda shard: rewrite(shard, **{DOWN: None}), f"lists {DOWN}"),
-    "shape changed": (lambda shard: rewrite(shard, **{DOWN: torch.zeros(80, 48)}), rf"{DOWN} .* \[80, 48\], .* \[48, 80\]"),
-    "quantized": (lambda shard: rewrite(shard, **{DOWN: torch.zeros(48, 80).to(torch.float8_e4m3fn)}), f"{DOWN} is stored as float8"),
+    "shape changed": (
+        lambda shard: rewrite(shard, **{DOWN: torch.zeros(80, 48)}),
+        rf"{DOWN} .* \[80, 48\], .* \[48, 80\]",
+    ),
+    "quantized": (
+        lambda shard: rewrite(shard, **{DOWN: torch.zeros(48, 80).to(torch.float8_e4m3fn)}),
+        f"{DOWN} is stored as float8",
+    ),
     "index leaves the folder": (lambda shard: edit_json(shard.parent / INDEX, weight_map={DOWN: "../x"}), "weight_map"),
     "no index": (lambda shard: (shard.parent / INDEX).unlink(), "neither model.safetensors nor"),
-    "broken config": (lambda shard: (shard.parent / "config.json").write_text("{"), "config.json cannot be read as JSON"),
+    "broken config": (
+        lambda shard: (shard.parent / "config.json").write_text("{"),
+        "config.json cannot be read as JSON",
+    ),
     "no config": (lambda shard: (shard.parent / "config.json").unlink(), "has no config.json"),
 }
 
@@ -118,7 +127,9 @@ def test_dummy_weights_need_only_the_config(tiny, tmp_path):
 @settings(deadline=None, derandomize=True, max_examples=300)
 @given(st.data())
 def test_a_changed_header_is_refused_or_read_as_the_library_reads_it(tmp_path_factory, data):
-    whole = bytearray(safetensors.numpy.save({"a": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.arange(4, dtype=np.int16)}))
+    whole = bytearray(
+        safetensors.numpy.save({"a": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.arange(4, dtype=np.int16)})
+    )
     whole[data.draw(st.integers(0, len(whole) - 1))] = data.draw(st.sampled_from(b'\0 0124-.,"[]{}FI'))
     path = tmp_path_factory.getbasetemp() / "changed.safetensors"
     path.write_bytes(whole)

@@ -59,7 +59,9 @@ def test_bad_calls_run_nothing_and_the_next_one_works(engine):
         {"stream": "yes"},
         {"return_logprobs": True},
     ]
-    for name, call in [(next(iter(p)), {"sampling_params": p}) for p in bad_params] + [(next(iter(o)), o) for o in bad_options]:
+    for name, call in [(next(iter(p)), {"sampling_params": p}) for p in bad_params] + [
+        (next(iter(o)), o) for o in bad_options
+    ]:
         with pytest.raises(jaxserve.InvalidArgumentError, match=name):
             engine.generate(**{"input_ids": [1, 2], **call})
     with pytest.raises(ValueError, match=r"Item 2: input_ids\[1\] is 160"):
@@ -70,10 +72,15 @@ def test_bad_calls_run_nothing_and_the_next_one_works(engine):
 
 def test_arrays_objects_and_none_are_accepted(engine):
     want = engine.generate(None, greedy(3), [4, 5])["output_ids"]
-    params = jaxserve.SamplingParams(temperature=np.float32(0), max_new_tokens=np.int64(3), stop_token_ids=[], top_p=None)
+    params = jaxserve.SamplingParams(
+        temperature=np.float32(0), max_new_tokens=np.int64(3), stop_token_ids=[], top_p=None
+    )
     for ids in (np.array([4, 5]), jnp.array([4, 5]), (4, 5), [np.int32(4), 5]):
         assert engine.generate(None, params, ids, lora_path=None, return_hidden_states=False)["output_ids"] == want
-    assert [r["output_ids"] for r in engine.generate(None, greedy(3, n=2), np.array([[4, 5], [6, 7]]))][:2] == [want, want]
+    assert [r["output_ids"] for r in engine.generate(None, greedy(3, n=2), np.array([[4, 5], [6, 7]]))][:2] == [
+        want,
+        want,
+    ]
     assert len(engine.generate(None, greedy(None), [4, 5])["output_ids"]) == 126
     assert engine.generate([]) == []
 
@@ -97,13 +104,19 @@ def test_bad_messages(smol, messages, message):
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text("019-a", max_size=2) | st.integers(), inner, max_size=2),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text("019-a", max_size=2) | st.integers(), inner, max_size=2)
+    ),
     max_leaves=3,
 )
 
 
 @settings(deadline=None, derandomize=True, max_examples=500)
-@given(st.dictionaries(st.sampled_from([spec.name for spec in dataclasses.fields(jaxserve.SamplingParams)]), JSON, max_size=2))
+@given(
+    st.dictionaries(
+        st.sampled_from([spec.name for spec in dataclasses.fields(jaxserve.SamplingParams)]), JSON, max_size=2
+    )
+)
 def test_sampling_parameters_are_refused_by_name_or_usable(values):
     try:
         params = jaxserve.SamplingParams.parse(values)
@@ -142,7 +155,13 @@ def test_bad_engine_options(tiny, options):
 
 
 def test_options_that_sglang_scripts_pass(tiny):
-    options = {"tp_size": 1, "trust_remote_code": True, "tokenizer_mode": "auto", "quantization": None, "chunked_prefill_size": -1}
+    options = {
+        "tp_size": 1,
+        "trust_remote_code": True,
+        "tokenizer_mode": "auto",
+        "quantization": None,
+        "chunked_prefill_size": -1,
+    }
     with cpu_engine(tiny[0], context_length=20, **options) as engine:
         assert engine.get_server_info()["chunked_prefill_size"] == 512
         with pytest.raises(ValueError, match="20 tokens, but the context holds 20.*context_length"):

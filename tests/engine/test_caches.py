@@ -12,7 +12,17 @@ import transformers
 from jaxserve.models.layers.attention import Attention
 from jaxserve.models.llama import Llama
 from jaxserve.models.registry import FAMILIES
-from tests.fixtures import ALL_LOGPROBS, CRAMPED, TINY, assert_follows_oracle, cpu_engine, greedy, random_prompts, randomized, wait_until_idle
+from tests.fixtures import (
+    ALL_LOGPROBS,
+    CRAMPED,
+    TINY,
+    assert_follows_oracle,
+    cpu_engine,
+    greedy,
+    random_prompts,
+    randomized,
+    wait_until_idle,
+)
 from tests.models.variants import with_rope
 
 
@@ -85,8 +95,12 @@ def test_dynamic_rope_follows_each_request_as_transformers_generate_does(tmp_pat
     with cpu_engine(tmp_path, **CRAMPED) as engine:
         runs = [engine.generate(None, greedy(12), prompts, return_logprob=True) for _ in range(2)]
     for prompt, *results in zip(prompts, *runs, strict=True):
-        oracle = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)  # Anew, since it remembers the longest input.
-        want = oracle.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, output_logits=True, return_dict_in_generate=True)
+        oracle = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path
+        )  # Anew, since it remembers the longest input.
+        want = oracle.generate(
+            torch.tensor([prompt]), max_new_tokens=12, do_sample=False, output_logits=True, return_dict_in_generate=True
+        )
         for result in results:
             assert result["output_ids"] == want.sequences[0, len(prompt) :].tolist()
             got = [entry[0] for entry in result["meta_info"]["output_token_logprobs"]]
@@ -99,13 +113,17 @@ class Ministral(Llama):
         model = super().from_config(config, dtype)
         for layer, kind in zip(model.layers, config.values["layer_types"], strict=True):
             if kind == "sliding_attention":
-                layer.attention = Attention(dataclasses.replace(layer.attention.config, window=config.integer("sliding_window")), dtype)
+                layer.attention = Attention(
+                    dataclasses.replace(layer.attention.config, window=config.integer("sliding_window")), dtype
+                )
         return model
 
 
 def test_window_layers_keep_only_their_window(tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "MinistralForCausalLM", Ministral)
-    oracle = randomized(transformers.MinistralConfig(**TINY, sliding_window=6, layer_types=["sliding_attention", "full_attention"]))
+    oracle = randomized(
+        transformers.MinistralConfig(**TINY, sliding_window=6, layer_types=["sliding_attention", "full_attention"])
+    )
     oracle.save_pretrained(tmp_path)
     prompts = random_prompts([90, 11, 47])
     with cpu_engine(tmp_path, **CRAMPED | {"max_running_requests": 2}) as engine:

@@ -10,13 +10,17 @@ from tests.fixtures import CRAMPED, cpu_engine, edit_json, greedy, random_prompt
 
 def test_nothing_compiles_after_warmup(tiny, compilations):
     random = np.random.default_rng(0)
-    with cpu_engine(tiny[0], page_size=2, chunked_prefill_size=32, max_running_requests=12, max_total_tokens=600) as engine:
+    with cpu_engine(
+        tiny[0], page_size=2, chunked_prefill_size=32, max_running_requests=12, max_total_tokens=600
+    ) as engine:
         programs = engine.warmup()["programs"]
         assert compilations
         compilations.clear()
         prompts, arrays = random_prompts(range(1, 201)), []
         while prompts:
-            batch = [prompts.pop(random.integers(len(prompts))) for _ in range(min(random.choice([1, 3, 20]), len(prompts)))]
+            batch = [
+                prompts.pop(random.integers(len(prompts))) for _ in range(min(random.choice([1, 3, 20]), len(prompts)))
+            ]
             choices = {
                 "temperature": random.uniform(0, 2),
                 "top_p": random.uniform(0.1, 1),
@@ -28,7 +32,11 @@ def test_nothing_compiles_after_warmup(tiny, compilations):
                 "logprobs_mode": "sampled",
             }
             params = greedy(3) | {name: value for name, value in choices.items() if random.random() < 0.4}
-            options = {"logprob_start_len": 0, "top_logprobs_num": int(random.integers(20)), "token_ids_logprob": list(range(random.integers(1, 150)))}
+            options = {
+                "logprob_start_len": 0,
+                "top_logprobs_num": int(random.integers(20)),
+                "token_ids_logprob": list(range(random.integers(1, 150))),
+            }
             engine.generate(None, params, batch, return_logprob=True, **options)
             engine.generate(None, params, batch)  # From the prefix cache, where it still has them.
             arrays.append(len(jax.live_arrays("cpu")))

@@ -88,7 +88,11 @@ def test_a_failed_step_ends_every_call_with_its_cause(engine, gate):
     with ThreadPoolExecutor(3) as threads:
         stream = engine.generate(None, greedy(50), [1], stream=True)
         gate.wait_until_blocked()
-        calls = [threads.submit(engine.generate, None, greedy(50), [2]), threads.submit(list, stream), threads.submit(engine.flush_cache)]
+        calls = [
+            threads.submit(engine.generate, None, greedy(50), [2]),
+            threads.submit(list, stream),
+            threads.submit(engine.flush_cache),
+        ]
         gate.open(MemoryError("RESOURCE_EXHAUSTED: out of memory"))
         for call in [*calls, threads.submit(engine.generate, None, greedy(1), [3])]:
             with pytest.raises(jaxserve.EngineError, match="out of memory Lower mem_fraction_static") as caught:

@@ -25,7 +25,11 @@ def exact_distribution(logits, temperature=1.0, top_k=None, top_p=None, min_p=No
     """What transformers' filters all keep, each applied to the tempered logits."""
     scores = torch.tensor(logits, dtype=torch.float64)[None] / temperature
     kept = torch.ones_like(scores, dtype=torch.bool)
-    for warper, value in ((transformers.TopKLogitsWarper, top_k), (transformers.TopPLogitsWarper, top_p), (transformers.MinPLogitsWarper, min_p)):
+    for warper, value in (
+        (transformers.TopKLogitsWarper, top_k),
+        (transformers.TopPLogitsWarper, top_p),
+        (transformers.MinPLogitsWarper, min_p),
+    ):
         if value is not None:
             kept &= warper(value)(None, scores).isfinite()
     return scores.masked_fill(~kept, -torch.inf).softmax(-1)[0].numpy()
@@ -33,12 +37,20 @@ def exact_distribution(logits, temperature=1.0, top_k=None, top_p=None, min_p=No
 
 def controls(rows):
     """From (params, seed, sample, position) for each row."""
-    return np.array([[0, position, 0, *sampling.pack_settings(SamplingParams(**p), seed, sample, 1)] for p, seed, sample, position in rows], np.int32)
+    return np.array(
+        [
+            [0, position, 0, *sampling.pack_settings(SamplingParams(**p), seed, sample, 1)]
+            for p, seed, sample, position in rows
+        ],
+        np.int32,
+    )
 
 
 @jax.jit
 def draw(logits, packed):
-    return sampling.draw(np.zeros(1, np.int32) + 0 * packed[0, :1], sampling.truncate(logits, packed), packed, random=True)[1]
+    return sampling.draw(
+        np.zeros(1, np.int32) + 0 * packed[0, :1], sampling.truncate(logits, packed), packed, random=True
+    )[1]
 
 
 def test_filters_keep_what_transformers_keeps():
@@ -54,7 +66,9 @@ def test_draws_follow_the_exact_distribution(params):
     logits = np.random.default_rng(1).normal(0, 1.2, 30).astype(np.float32)
     want = exact_distribution(logits, **params)
     for key in (lambda i: (i, 0, 0), lambda i: (i << 32, 0, 0), lambda i: (5, i, 0), lambda i: (5, 0, i)):
-        counts = np.bincount(draw(np.tile(logits, (3000, 1)), controls([(params, *key(i)) for i in range(3000)])), minlength=30)
+        counts = np.bincount(
+            draw(np.tile(logits, (3000, 1)), controls([(params, *key(i)) for i in range(3000)])), minlength=30
+        )
         assert not counts[want == 0].any()
         assert scipy.stats.chisquare(counts[want > 0], 3000 * want[want > 0]).pvalue > 1e-4
 
@@ -67,11 +81,15 @@ def test_a_row_that_is_not_finite_is_flagged_alone(bad):
     assert tokens.tolist() == [sampling.NOT_FINITE, sampling.NOT_FINITE, 9]
 
 
-def penalized_greedy(model, prompt, count, frequency_penalty=0, presence_penalty=0, repetition_penalty=1.0, logit_bias=None):
+def penalized_greedy(
+    model, prompt, count, frequency_penalty=0, presence_penalty=0, repetition_penalty=1.0, logit_bias=None
+):
     output = []
     for _ in range(count):
         logits = torch.tensor(oracle_logits(model, prompt + output)[-1:])
-        logits = transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty)(torch.tensor([prompt + output]), logits)[0]
+        logits = transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty)(
+            torch.tensor([prompt + output]), logits
+        )[0]
         for token in set(output):
             logits[token] -= frequency_penalty * output.count(token) + presence_penalty
         for token, amount in (logit_bias or {}).items():
@@ -131,14 +149,22 @@ def test_top_and_chosen_logprobs_on_both_sides(tiny):
     [prompt], watched = random_prompts([90]), list(range(150, 10, -2))
     with cpu_engine(tiny[0], chunked_prefill_size=80, max_running_requests=2) as engine:  # Several blocks in a chunk.
         result, plain = engine.generate(
-            None, greedy(4), [prompt, [1]], return_logprob=[True, False], logprob_start_len=[3, -1], top_logprobs_num=[5, 0], token_ids_logprob=[watched, None]
+            None,
+            greedy(4),
+            [prompt, [1]],
+            return_logprob=[True, False],
+            logprob_start_len=[3, -1],
+            top_logprobs_num=[5, 0],
+            token_ids_logprob=[watched, None],
         )
         last = engine.generate(None, greedy(0), prompt, return_logprob=True, logprob_start_len=89)["meta_info"]
     meta, want = result["meta_info"], oracle_logprobs(tiny[1], prompt + result["output_ids"][:-1])[2:]
     top = np.array([[entry[:2] for entry in row] for row in meta["input_top_logprobs"] + meta["output_top_logprobs"]])
     np.testing.assert_array_equal(top[..., 1], np.argsort(-want)[:, :5])
     np.testing.assert_allclose(top[..., 0], -np.sort(-want)[:, :5], atol=1e-4)
-    picked = np.array([[entry[:2] for entry in row] for row in meta["input_token_ids_logprobs"] + meta["output_token_ids_logprobs"]])
+    picked = np.array(
+        [[entry[:2] for entry in row] for row in meta["input_token_ids_logprobs"] + meta["output_token_ids_logprobs"]]
+    )
     assert (picked[..., 1] == watched).all()
     np.testing.assert_allclose(picked[..., 0], want[:, watched], atol=1e-4)
     assert "output_token_logprobs" not in plain["meta_info"]
@@ -148,6 +174,12 @@ def test_top_and_chosen_logprobs_on_both_sides(tiny):
 
 def test_sampled_logprobs_are_those_after_the_filters(tiny, engine):
     params = {"temperature": 0.7, "top_k": 4}
-    result = engine.generate(None, {**params, "max_new_tokens": 1, "logprobs_mode": "sampled"}, [4, 5], token_ids_logprob=list(range(160)), **ALL_LOGPROBS)
+    result = engine.generate(
+        None,
+        {**params, "max_new_tokens": 1, "logprobs_mode": "sampled"},
+        [4, 5],
+        token_ids_logprob=list(range(160)),
+        **ALL_LOGPROBS,
+    )
     got = np.exp([entry[0] for entry in result["meta_info"]["output_token_ids_logprobs"][0]])
     np.testing.assert_allclose(got, exact_distribution(oracle_logits(tiny[1], [4, 5])[-1], **params), atol=1e-5)

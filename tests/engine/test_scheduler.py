@@ -30,7 +30,9 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data(), salt=st.sampled_from([b"", b"", b"x"]))
     def arrive(self, data, salt):
         shared = data.draw(st.sampled_from([[], *(s.tokens for s in self.sequences)]))
-        tokens = (shared[: data.draw(st.integers(0, 60))] + data.draw(st.lists(st.integers(0, 1), min_size=1, max_size=20)))[: self.capacity]
+        tokens = (
+            shared[: data.draw(st.integers(0, 60))] + data.draw(st.lists(st.integers(0, 1), min_size=1, max_size=20))
+        )[: self.capacity]
         max_length = data.draw(st.integers(len(tokens), self.capacity))
         self.sequences.append(Sequence(tokens, salt, max_length=max_length))
         self.scheduler.add(self.sequences[-1])

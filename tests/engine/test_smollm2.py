@@ -9,7 +9,17 @@ import transformers
 
 import jaxserve
 from jaxserve import generate as command
-from tests.fixtures import ALL_LOGPROBS, P_IDS, P_NEXT, SMOL_FLAGS, SMOL_OPTIONS, P, assert_follows_oracle, edit_json, greedy
+from tests.fixtures import (
+    ALL_LOGPROBS,
+    P_IDS,
+    P_NEXT,
+    SMOL_FLAGS,
+    SMOL_OPTIONS,
+    P,
+    assert_follows_oracle,
+    edit_json,
+    greedy,
+)
 
 TEXTS = [
     "The capital of France is",
@@ -48,7 +58,9 @@ def test_prompt_logprobs_survive_a_cache_hit(smol):
         entries = smol.generate(P, greedy(0), **ALL_LOGPROBS)["meta_info"]["input_token_logprobs"]
         assert entries[0] == (None, 537, None)
         assert [entry[1] for entry in entries] == P_IDS
-        np.testing.assert_allclose([entry[0] for entry in entries[1:]], [-3.918, -6.710, -1.041, -0.888, -0.319], atol=1e-3)
+        np.testing.assert_allclose(
+            [entry[0] for entry in entries[1:]], [-3.918, -6.710, -1.041, -0.888, -0.319], atol=1e-3
+        )
 
 
 @pytest.mark.parametrize(
@@ -74,7 +86,15 @@ def test_stops(smol, params, text, count, matched):
 
 
 def test_extreme_sampling_values_are_greedy(smol):
-    params = [{"temperature": 0}, {"temperature": 1e-30}, {"temperature": 1e-4}, {"top_p": 1e-9}, {"top_p": 1e-300}, {"min_p": 1}, {"top_k": 1}]
+    params = [
+        {"temperature": 0},
+        {"temperature": 1e-30},
+        {"temperature": 1e-4},
+        {"top_p": 1e-9},
+        {"top_p": 1e-300},
+        {"min_p": 1},
+        {"top_k": 1},
+    ]
     results = smol.generate([P] * len(params), [{**p, "max_new_tokens": 3} for p in params])
     assert [result["output_ids"] for result in results] == [P_NEXT[:3]] * len(params)
 
@@ -113,7 +133,12 @@ def test_the_start_token_is_added_once_by_every_entry_point(smol_copy, capsys):
     start = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}
     text = {"Sequence": {"id": "A", "type_id": 0}}
     specials = {"<|im_start|>": {"id": "<|im_start|>", "ids": [1], "tokens": ["<|im_start|>"]}}
-    processor = {"type": "TemplateProcessing", "single": [start, text], "pair": [start, text], "special_tokens": specials}
+    processor = {
+        "type": "TemplateProcessing",
+        "single": [start, text],
+        "pair": [start, text],
+        "special_tokens": specials,
+    }
     edit_json(smol_copy / "tokenizer.json", post_processor=processor)
     hi = [{"role": "user", "content": "Hi"}]
 
@@ -122,7 +147,10 @@ def test_the_start_token_is_added_once_by_every_entry_point(smol_copy, capsys):
 
     with jaxserve.Engine(smol_copy, **SMOL_OPTIONS) as engine:
         templated = engine.tokenizer.apply_chat_template(hi, tokenize=False, add_generation_prompt=True)
-        for ids in (ids_of(engine.chat(hi, greedy(0), **ALL_LOGPROBS)), ids_of(engine.generate(templated, greedy(0), **ALL_LOGPROBS))):
+        for ids in (
+            ids_of(engine.chat(hi, greedy(0), **ALL_LOGPROBS)),
+            ids_of(engine.generate(templated, greedy(0), **ALL_LOGPROBS)),
+        ):
             assert (len(ids), ids[:2]) == (31, [1, 9690])
         assert ids_of(engine.generate(P, greedy(0), **ALL_LOGPROBS)) == [1, *P_IDS]
     command.main(["--model", str(smol_copy), *SMOL_FLAGS, "--prompt", "Hi", "--json", "--max-new-tokens", "0"])

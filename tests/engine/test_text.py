@@ -15,10 +15,14 @@ def tokenizer(request, smol_folder, tmp_path_factory):
         return Tokenizer(open_source(smol_folder))
     # As Llama 2's: a marker for spaces, which is dropped at the start, and raw bytes for other characters.
     pieces = ["<s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    )
     backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
     decoders = tokenizers.decoders
-    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
     backend.add_special_tokens(["<s>"])
     folder = tmp_path_factory.mktemp("tokenizer")
     backend.save(str(folder / "tokenizer.json"))
@@ -37,7 +41,9 @@ def stream(tokenizer, prompt, ids, **params):
 
 
 def test_characters_split_across_tokens(smol_folder):
-    chunks = stream(Tokenizer(open_source(smol_folder)), [28], [18645, 250, 48392, 138, 12831, 7906, 240, 178, 239, 230])
+    chunks = stream(
+        Tokenizer(open_source(smol_folder)), [28], [18645, 250, 48392, 138, 12831, 7906, 240, 178, 239, 230]
+    )
     assert chunks[-1] == "你好，世界"  # noqa: RUF001
     assert not any("\ufffd" in chunk for chunk in chunks)
 
@@ -48,7 +54,10 @@ TEXT = st.text("ab ,\n你é🙂", min_size=1, max_size=14)
 @settings(deadline=None, derandomize=True, max_examples=300)
 @given(prompt=TEXT, output=TEXT, special_at=st.integers(0, 20))
 def test_chunks_grow_into_the_text(tokenizer, prompt, output, special_at):
-    prompt, ids = tokenizer.encode(prompt), tokenizer.encode(output[:special_at]) + [0] * 9 + tokenizer.encode(output[special_at:])
+    prompt, ids = (
+        tokenizer.encode(prompt),
+        tokenizer.encode(output[:special_at]) + [0] * 9 + tokenizer.encode(output[special_at:]),
+    )
     chunks = stream(tokenizer, prompt, ids)
     at_once = TextStream(tokenizer, prompt, SamplingParams())
     at_once.push(ids)

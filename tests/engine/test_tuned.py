@@ -18,17 +18,18 @@ from tests.fixtures import (
     random_prompts,
     randomized,
 )
+from tests.models.variants import VARIANTS
 
 
-
-def test_interpreted_kernels_in_a_step(tiny, interpreter, tuning, monkeypatch):
+@pytest.mark.parametrize("variant", ["llama", "deepseek v3"])
+def test_interpreted_kernels_in_a_step(variant, tmp_path, interpreter, tuning, monkeypatch):
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
     monkeypatch.setattr(engine_module, "choose_ops", lambda needs, *_: Ops(tuple({need.op for need in needs}), tuning))
-    prompts = random_prompts([21, 3])
-    with cpu_engine(tiny[0], **CRAMPED | {"max_running_requests": 2}) as engine:
-        assert engine.get_server_info()["kernels"] == {"paged_attention": "triton"}
-        for prompt, result in zip(prompts, engine.generate(None, greedy(3), prompts, **ALL_LOGPROBS), strict=True):
-            assert_follows_oracle(tiny[1], prompt, result)
+    oracle, prompts = VARIANTS[variant](tmp_path), random_prompts([3, 76])
+    with cpu_engine(tmp_path, chunked_prefill_size=72, max_running_requests=2, max_total_tokens=128) as engine:
+        assert "xla" not in engine.get_server_info()["kernels"].values()
+        for prompt, result in zip(prompts, engine.generate(None, greedy(2), prompts, **ALL_LOGPROBS), strict=True):
+            assert_follows_oracle(oracle, prompt, result)
 
 
 def test_tuned_is_refused_on_a_cpu(tiny):
@@ -37,14 +38,16 @@ def test_tuned_is_refused_on_a_cpu(tiny):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["tuned", "xla"])
-def test_float32_on_the_gpu_with_preemption(tiny, backend):
-    prompts = random_prompts([40, 3, 29, 17, 33])
-    with jaxserve.Engine(
-        tiny[0], skip_tokenizer_init=True, dtype="float32", kernel_backend=backend, **CRAMPED
-    ) as engine:
+@pytest.mark.parametrize(
+    ("variant", "backend"),
+    [("llama", "tuned"), ("llama", "xla"), ("deepseek v2", "tuned"), ("deepseek v3", "tuned"), ("hunyuan", "tuned")],
+)
+def test_float32_on_the_gpu_with_preemption(variant, backend, tmp_path):
+    oracle, prompts = VARIANTS[variant](tmp_path), random_prompts([40, 3, 99, 17, 33])
+    options = {"page_size": 4, "chunked_prefill_size": 96, "max_running_requests": 8, "max_total_tokens": 224}
+    with cpu_engine(tmp_path, device="cuda", dtype="float32", kernel_backend=backend, **options) as engine:
         for prompt, result in zip(prompts, engine.generate(None, greedy(30), prompts, **ALL_LOGPROBS), strict=True):
-            assert_follows_oracle(tiny[1], prompt, result)
+            assert_follows_oracle(oracle, prompt, result)
         assert engine.get_server_info()["preemptions"] > 0
 
 
@@ -105,16 +108,23 @@ def bf16_errors(config, folder):
     }
 
 
+WIDE = {"vocab_size": 4096, "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 6}
+# Every expert is chosen, since a choice that flips between two precisions would swamp the rounding being measured.
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 512}
+
+
 @pytest.mark.gpu
-def test_bf16_is_as_close_to_float32_as_transformers_is(tmp_path):
-    config = transformers.LlamaConfig(
-        vocab_size=4096,
-        hidden_size=1024,
-        intermediate_size=3584,
-        num_hidden_layers=6,
-        num_attention_heads=8,
-        num_key_value_heads=2,
-    )
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.LlamaConfig(**WIDE, num_attention_heads=8, num_key_value_heads=2),
+        transformers.DeepseekV3Config(
+            **WIDE, **EXPERTS, num_attention_heads=64, num_key_value_heads=64, first_k_dense_replace=1
+        ),
+    ],
+    ids=["llama", "deepseek v3"],
+)
+def test_bf16_is_as_close_to_float32_as_transformers_is(config, tmp_path):
     errors = bf16_errors(config, tmp_path)
     print(errors)
     assert all(ours < 1.5 * theirs for ours, theirs in errors.values()), errors

@@ -1,5 +1,6 @@
 """Ragged batches over pools in which everything that a kernel must not read is NaN."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -31,3 +32,7 @@ def paged_batch(random, name, page_size, entry_shape, dtype, window=None):
     counts, lengths = np.pad(np.array(rows).T, ((0, 0), (0, max_rows - len(rows))))
     batch = PagedBatch(*(jnp.asarray(a, jnp.int32) for a in (counts, lengths, table_rows, table, np.zeros(tokens))))
     return jnp.asarray(pool, dtype), batch, contexts
+
+
+def abstract_batch(tokens):
+    return PagedBatch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((8,), (8,), (8,), (9, 32), (tokens,))))

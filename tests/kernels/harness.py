@@ -1,4 +1,4 @@
-"""Three ways to exercise a Triton kernel through its JAX wrapper: on a GPU, interpreted, or only compiled."""
+"""Three ways to exercise a kernel through its JAX wrapper: on a GPU, interpreted, or only compiled."""
 
 import jax
 import jax.numpy as jnp
@@ -7,13 +7,13 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
 from jaxserve.kernels.triton import launch
 from jaxserve.kernels.tuning import Tuning
 
-H100 = "NVIDIA H100 80GB HBM3"
 SHARED_MEMORY = {90: 227 * 1024, 80: 99 * 1024}  # The second is the least of any card from Ampere on.
 _POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int32": "*i32"}
 
@@ -39,12 +39,15 @@ def _interpreted_launch(kernel, inputs, *, updated=(), outputs=(), grid, warps=4
 
 @pytest.fixture
 def interpreter(monkeypatch):
-    """Runs kernels in Triton's interpreter, which is right for float32 and float16 but not for bfloat16."""
+    """Runs kernels in the two interpreters. Triton's is right for float32 and float16 but not for bfloat16."""
     monkeypatch.setattr(launch, "launch", _interpreted_launch)
     monkeypatch.setattr(triton.JITFunction, "__call__", lambda self, *a, **k: InterpretedFunction(self.fn)(*a, **k))
     # The interpreter patches the language in place, and does not undo all of it.
-    before = {scope: dict(vars(scope)) for scope in (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)}
-    with jax.default_device(jax.devices("cpu")[0]):
+    before = {
+        scope: dict(vars(scope))
+        for scope in (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)
+    }
+    with jax.default_device(jax.devices("cpu")[0]), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield
     for scope, names in before.items():
         for name, value in list(vars(scope).items()):
@@ -65,7 +68,7 @@ def kernel_dtype(request):
 
 @pytest.fixture
 def tuning():
-    return Tuning.for_device(jax.devices()[0].device_kind if jax.default_backend() == "gpu" else H100)
+    return Tuning.for_device(jax.devices()[0]) if jax.default_backend() == "gpu" else Tuning.for_architecture("sm_90")
 
 
 @pytest.fixture
@@ -94,6 +97,16 @@ def compile_for(monkeypatch):
         return built
 
     return build
+
+
+def lower_for_hopper(monkeypatch, function, *types):
+    """The program's text, with its Mosaic kernels lowered. Its Triton kernels, which have their own tests, are left out."""
+
+    def placeholder(kernel, inputs, *, updated=(), outputs=(), **_):
+        return [*updated, *(jnp.zeros(out.shape, out.dtype) for out in outputs)]
+
+    monkeypatch.setattr(launch, "launch", placeholder)
+    return jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def relative_error(got, want):

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from jaxserve.kernels import attention
-from jaxserve.kernels.paged import PagedBatch
-from jaxserve.kernels.triton.paged_attention import paged_attention
+from jaxserve.kernels.tuned import paged_attention
 from jaxserve.kernels.tuning import Tuning
-from tests.kernels.batches import BATCHES, paged_batch
-from tests.kernels.harness import H100, relative_error
+from tests.kernels.batches import BATCHES, abstract_batch, paged_batch
+from tests.kernels.harness import relative_error
 
 SCALE = 0.11
 CASES = [  # batch, KV heads, group, head size, page size, window
@@ -90,15 +89,12 @@ def test_kernel_reaches_past_2_to_the_31_values(tuning):
     ],
 )
 def test_kernel_compiles(compile_for, capability, dim, window, dtype, tokens):
-    def ints(*shape):
-        return jax.ShapeDtypeStruct(shape, jnp.int32)
-
-    tuning = Tuning.for_device(H100 if capability == 90 else "another GPU")
+    tuning = Tuning.for_architecture(f"sm_{capability}")
     built = compile_for(
         capability,
         functools.partial(paged_attention, scale=SCALE, window=window, tuning=tuning),
         jax.ShapeDtypeStruct((tokens, 8, 4, dim), dtype),
         jax.ShapeDtypeStruct((100, 64, 8, 2, dim), dtype),
-        PagedBatch(ints(8), ints(8), ints(8), ints(9, 32), ints(tokens)),
+        abstract_batch(tokens),
     )
     assert ("mma" in built[0].asm["ptx"]) == (dtype == jnp.bfloat16)  # Tensor cores, but never TF32.

@@ -9,10 +9,18 @@ import torch
 from flax import nnx
 
 import jaxserve
-from jaxserve.checkpoint.weights import pieces_of
+from jaxserve.checkpoint.names import pieces_of
 from jaxserve.models.layers.params import parameters
 from jaxserve.models.registry import FAMILIES
-from tests.fixtures import ALL_LOGPROBS, CRAMPED, assert_follows_oracle, cpu_engine, greedy, oracle_logits, random_prompts
+from tests.fixtures import (
+    ALL_LOGPROBS,
+    CRAMPED,
+    assert_follows_oracle,
+    cpu_engine,
+    greedy,
+    oracle_logits,
+    random_prompts,
+)
 from tests.models.variants import MAIN_VARIANTS, VARIANTS
 
 
@@ -41,17 +49,19 @@ def test_gradients(variant, tmp_path):
         return -(jnp.take_along_axis(logprobs, ids[:, 1:, None], -1)[..., 0] * mask[:, 1:]).sum() / mask[:, 1:].sum()
 
     gradients = dict(nnx.to_flat_state(nnx.jit(nnx.grad(loss))(model)))
-    oracle(torch.tensor(ids), attention_mask=torch.tensor(mask), labels=torch.tensor(np.where(mask, ids, -100))).loss.backward()
+    oracle(
+        torch.tensor(ids), attention_mask=torch.tensor(mask), labels=torch.tensor(np.where(mask, ids, -100))
+    ).loss.backward()
     # Saved as if they were weights, the oracle's gradients get the checkpoint's names and shapes.
     for tensor in oracle.parameters():
-        tensor.data = tensor.grad
+        tensor.data = tensor.data * 0 if tensor.grad is None else tensor.grad
     oracle.save_pretrained(tmp_path / "gradients")
     wanted = safetensors.numpy.load_file(tmp_path / "gradients" / "model.safetensors")
     trained = {path: param for path, param in parameters(model) if isinstance(param, nnx.Param)}
     assert gradients.keys() == trained.keys()
     for path, param in trained.items():
         for piece in pieces_of(model, path, param.shape):
-            got = np.asarray(gradients[path][...])[piece.place].reshape(piece.shape)
+            got = piece.view(np.asarray(gradients[path][...])).reshape(piece.shape)
             np.testing.assert_allclose(got, wanted[piece.name], atol=2e-5, rtol=1e-3, err_msg=piece.name)
         assert np.abs(gradients[path][...]).max() > 1e-4
 

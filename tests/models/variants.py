@@ -1,5 +1,6 @@
 """Tiny checkpoints by name. Each function saves one to a folder, and returns the transformers model to compare with."""
 
+import copy
 from functools import partial
 
 import torch
@@ -10,7 +11,13 @@ from tests.fixtures import TINY, edit_json, randomized, save_llama
 ROPES = {
     "linear": {"rope_type": "linear", "factor": 3.0},
     "dynamic": {"rope_type": "dynamic", "factor": 4.0},
-    "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 24},
+    "llama3": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 24,
+    },
     "yarn": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
     "yarn with every key": {
         "rope_type": "yarn",
@@ -22,18 +29,33 @@ ROPES = {
         "beta_slow": 0.5,
         "truncate": False,
     },
-    "yarn with an attention factor": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "attention_factor": 1.4},
+    "yarn with an attention factor": {
+        "rope_type": "yarn",
+        "factor": 4.0,
+        "original_max_position_embeddings": 32,
+        "attention_factor": 1.4,
+    },
 }
 
 
 def with_rope(folder, kind):
-    return save_llama(folder, rope_parameters={"rope_theta": 300.0, **ROPES[kind]}, max_position_embeddings=32 if kind == "dynamic" else 128)
+    return save_llama(
+        folder,
+        rope_parameters={"rope_theta": 300.0, **ROPES[kind]},
+        max_position_embeddings=32 if kind == "dynamic" else 128,
+    )
 
 
 def in_version_4_spelling(folder, kind):
     oracle = with_rope(folder, kind)
     scaling = {"type" if key == "rope_type" and kind != "llama3" else key: value for key, value in ROPES[kind].items()}
-    edit_json(folder / "config.json", ["rope_parameters", "dtype"], rope_theta=300, rope_scaling=scaling, torch_dtype="float32")
+    edit_json(
+        folder / "config.json",
+        ["rope_parameters", "dtype"],
+        rope_theta=300,
+        rope_scaling=scaling,
+        torch_dtype="float32",
+    )
     return oracle
 
 
@@ -41,7 +63,9 @@ def partial_rotary(folder):
     """transformers' Llama ignores the key, so the oracle is its Phi-3 with the same weights fused."""
     llama = save_llama(folder, hidden_size=64)
     edit_json(folder / "config.json", partial_rotary_factor=0.75)
-    oracle = randomized(transformers.Phi3Config(**TINY | {"hidden_size": 64}, partial_rotary_factor=0.75, rms_norm_eps=1e-6))
+    oracle = randomized(
+        transformers.Phi3Config(**TINY | {"hidden_size": 64}, partial_rotary_factor=0.75, rms_norm_eps=1e-6)
+    )
     weights = llama.state_dict()
     for fused, parts in (("qkv_proj", ("q_proj", "k_proj", "v_proj")), ("gate_up_proj", ("gate_proj", "up_proj"))):
         for name in [name for name in oracle.state_dict() if fused in name]:
@@ -50,14 +74,108 @@ def partial_rotary(folder):
     return oracle
 
 
+LONG = TINY | {
+    "num_hidden_layers": 3,
+    "moe_intermediate_size": 24,
+    "num_experts_per_tok": 3,
+    "max_position_embeddings": 256,
+}
+DEEPSEEK = {key: value for key, value in LONG.items() if key != "head_dim"} | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 20,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.7,
+    "rms_norm_eps": 1e-2,  # Far from the 1e-6 of the inner norms.
+    "rope_parameters": {"rope_theta": 300.0, **ROPES["yarn"], "factor": 8.0, "mscale": 1.1, "mscale_all_dim": 0.8},
+}
+HUNYUAN = LONG | {"num_experts": 12, "num_shared_experts": 1}
+
+
+def save_mixture(folder, family, *, stacked=False, edits=None, **changes):
+    defaults = HUNYUAN if family == "HYV3" else DEEPSEEK
+    oracle = randomized(getattr(transformers, f"{family}Config")(**copy.deepcopy(defaults | changes)))
+    oracle.save_pretrained(folder, save_original_format=not stacked)
+    edit_json(folder / "config.json", **edits or {})
+    return oracle
+
+
+def reweighted(oracle, formula):
+    """Where transformers is no oracle: its model, with the chosen experts' weights passed through `formula`."""
+    for layer in oracle.model.layers[1:]:
+        layer.mlp.experts.register_forward_pre_hook(lambda _, arguments: (*arguments[:2], formula(arguments[2])))
+    return oracle
+
+
+def v2_normalized(folder):
+    """V2's own code then normalises and does not scale. transformers ignores the flag."""
+    oracle = save_mixture(folder, "DeepseekV2", edits={"norm_topk_prob": True})
+    return reweighted(oracle, lambda weights: weights / weights.sum(-1, keepdim=True))
+
+
+def every_other_layer(folder):
+    """transformers ignores `moe_layer_freq`, so layer 1's block is replaced by hand."""
+    oracle = save_mixture(folder, "DeepseekV2", first_k_dense_replace=0)
+    oracle.model.layers[1].mlp = save_mixture(folder, "DeepseekV2").model.layers[0].mlp
+    oracle.save_pretrained(folder)
+    edit_json(folder / "config.json", moe_layer_freq=2)
+    return oracle
+
+
+def plain_hunyuan(folder):
+    """No QK norm, and weights that are scaled sigmoids without normalising. transformers always has both."""
+    oracle = save_mixture(folder, "HYV3", mlp_layer_types=["dense", "dense", "sparse"])
+    for layer in oracle.model.layers:
+        layer.self_attn.q_norm = layer.self_attn.k_norm = torch.nn.Identity()
+    oracle.save_pretrained(folder)
+    edit_json(folder / "config.json", ["mlp_layer_types"], qk_norm=False, route_norm=False, first_k_dense_replace=2)
+    mlp = oracle.model.layers[2].mlp
+    mlp.experts.register_forward_pre_hook(
+        lambda _, a: (*a[:2], (a[0] @ mlp.gate.weight.T).sigmoid().gather(1, a[1]) * 2.826)
+    )
+    return oracle
+
+
+MIXTURES = {
+    "deepseek v2-lite": partial(save_mixture, family="DeepseekV2", q_lora_rank=None, topk_method="greedy"),
+    "deepseek v2": partial(save_mixture, family="DeepseekV2", topk_method="group_limited_greedy", stacked=True),
+    "deepseek v3": partial(save_mixture, family="DeepseekV3"),
+    "moonlight": partial(
+        save_mixture,
+        family="DeepseekV3",
+        q_lora_rank=None,
+        n_group=1,
+        topk_group=1,
+        rope_parameters={"rope_theta": 500.0},
+    ),
+    "hunyuan": partial(save_mixture, family="HYV3"),
+}
 VARIANTS = {
+    **MIXTURES,
+    "deepseek v2, normalised": v2_normalized,
+    "deepseek v2, every other layer": every_other_layer,
+    "deepseek v3, stacked, half-split, not normalised": partial(
+        save_mixture, family="DeepseekV3", stacked=True, rope_interleave=False, norm_topk_prob=False, v_head_dim=8
+    ),
+    "hunyuan, stacked": partial(save_mixture, family="HYV3", stacked=True, num_shared_experts=2),
+    "hunyuan, plain": plain_hunyuan,
     "llama": save_llama,
     "llama, tied and with biases": partial(save_llama, tie_word_embeddings=True, attention_bias=True, mlp_bias=True),
     "llama, one KV head and gelu": partial(save_llama, num_key_value_heads=1, hidden_act="gelu"),
     "llama, no groups and tanh gelu": partial(save_llama, num_key_value_heads=4, hidden_act="gelu_pytorch_tanh"),
     "llama, partial rotary": partial_rotary,
     **{f"llama, {kind} rope": partial(with_rope, kind=kind) for kind in ROPES},
-    **{f"llama, {kind} rope, old keys": partial(in_version_4_spelling, kind=kind) for kind in ("linear", "llama3", "yarn")},
+    **{
+        f"llama, {kind} rope, old keys": partial(in_version_4_spelling, kind=kind)
+        for kind in ("linear", "llama3", "yarn")
+    },
 }
-MAIN_VARIANTS = ["llama", "llama, tied and with biases"]
+MAIN_VARIANTS = ["llama", "llama, tied and with biases", "deepseek v2-lite", "deepseek v3", "hunyuan"]
 """Those that also take the gradient and engine tests. Every family has one."""

@@ -1,0 +1,97 @@
+"""Which checkpoint tensors make up which parameter, by the family's table of names."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxserve.checkpoint.safetensors import StoredTensor
+from jaxserve.errors import CheckpointError
+from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.moe import StackedLinear
+
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+
+
+class Piece(NamedTuple):
+    """A checkpoint tensor, and the part of a parameter that it fills."""
+
+    name: str
+    shape: tuple[int, ...]
+    place: tuple[slice | int, ...]
+    by_columns: bool = False
+    """The part is a stack of matrices that the tensor holds side by side."""
+
+    def view(self, parameter: np.ndarray) -> np.ndarray:
+        """The part, with its values in the tensor's order."""
+        return parameter[self.place].swapaxes(0, 1) if self.by_columns else parameter[self.place]
+
+
+def pieces_of(model: Decoder, path: tuple[Any, ...], shape: tuple[int, ...]) -> Iterator[Piece]:
+    """The checkpoint tensors that make up the parameter at `path`."""
+    *steps, leaf = path
+    module: Any = model
+    for step in steps:
+        module = module[step] if isinstance(step, int) else getattr(module, step)
+
+    def prefixes(*steps: Any) -> list[str]:
+        found = model.tensor_names[".".join("*" if isinstance(step, int) else step for step in steps)]
+        numbers = [step for step in steps if isinstance(step, int)]
+        return [prefix.replace("*", "{}").format(*numbers) for prefix in ([found] if isinstance(found, str) else found)]
+
+    if isinstance(module, StackedLinear):
+        routed = shape[0] - module.shared
+        for part, prefix in enumerate(prefixes(*steps[:-1], "experts", steps[-1])):
+            for expert in range(routed):
+                place = (expert, part) if module.parts else (expert,)
+                yield Piece(f"{prefix.replace('#', str(expert))}.{leaf}", shape[-2:], place)
+        for part, prefix in enumerate(prefixes(*steps[:-1], "shared", steps[-1]) if module.shared else ()):
+            if module.parts:
+                yield Piece(f"{prefix}.{leaf}", (module.shared * shape[-2], shape[-1]), (slice(routed, None), part))
+            else:
+                yield Piece(f"{prefix}.{leaf}", (shape[-2], module.shared * shape[-1]), (slice(routed, None),), True)
+    elif isinstance(module, Linear):
+        axis, sizes = module.parts or (0, shape[:1])
+        outputs, inputs = math.prod(shape[: module.output_rank]), shape[module.output_rank :]
+        start = 0
+        for prefix, size in zip(prefixes(*steps), sizes, strict=True):
+            rows = outputs // shape[axis] * size
+            place = (*[slice(None)] * axis, slice(start, start + size))
+            yield Piece(f"{prefix}.{leaf}", (rows, math.prod(inputs)) if inputs else (rows,), place)
+            start += size
+    elif leaf == "weight":
+        yield Piece(f"{prefixes(*steps)[0]}.{leaf}", shape, ())
+    else:
+        yield Piece(prefixes(*path)[0], shape, ())
+
+
+def published_names(model: Decoder, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The tensors as the hub's checkpoints name them: other spellings replaced, and stacked experts taken apart."""
+    published: dict[str, StoredTensor] = {}
+    for stored_name, stored in tensors.items():
+        for old, new in model.other_spellings.items():
+            stored_name = stored_name.replace(old, new)
+        for name, tensor in _unstacked(stored_name, stored):
+            if published.setdefault(name, tensor) is not tensor:
+                raise CheckpointError(f"The checkpoint holds {name} twice, in two layouts. Keep only one of them.")
+    return published
+
+
+def _unstacked(name: str, stored: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    match = _STACKED.fullmatch(name)
+    parts = match[2].split("_") if match else []
+    if not match or len(stored.shape) != 3 or stored.shape[1] % len(parts) or not stored.nbytes:
+        yield name, stored
+        return
+    experts, rows, columns = stored.shape
+    one = dataclasses.replace(stored, shape=(rows // len(parts), columns))
+    for index in range(experts * len(parts)):
+        expert, part = divmod(index, len(parts))
+        yield (
+            f"{match[1]}.{expert}.{parts[part]}_proj.weight",
+            dataclasses.replace(one, offset=one.offset + index * one.nbytes),
+        )

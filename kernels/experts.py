@@ -1,0 +1,97 @@
+"""Running each token through its experts, in plain XLA. No token is dropped, and an expert that nobody chose is not read.
+
+The (token, expert) pairs are sorted by expert, and each expert's run is padded to whole *tiles* of rows. A tile then
+needs one expert's weights, and a grouped matmul is a list of ordinary ones.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxserve.kernels.matmul import dense
+from jaxserve.kernels.paged import spread
+from jaxserve.kernels.routing import NO_EXPERT
+
+
+class Groups(NamedTuple):
+    rows: Int[Array, " tiles*tile_rows"]
+    """The token in each sorted row; -1 in a tile's padding, and anything in an unused tile."""
+    tile_experts: Int[Array, " tiles"]
+    """Used tiles come first, and the rest have `NO_EXPERT`."""
+    places: Int[Array, "tokens choices"]
+    """The sorted row of each pair; -1 for an expert that is not here."""
+
+
+def count_tiles(pairs: int, experts: int, tile_rows: int) -> int:
+    """The most tiles that any routing can need."""
+    return min(pairs, (pairs + experts * (tile_rows - 1)) // tile_rows)
+
+
+def sort_pairs(chosen: Int[Array, "tokens choices"], experts: int, tile_rows: int) -> Groups:
+    flat = chosen.ravel()
+    here = (flat >= 0) & (flat < experts)
+    keys = jnp.where(here, flat, experts)
+    sizes = jnp.bincount(keys, length=experts + 1)[:experts]
+    tiles = -(-sizes // tile_rows)
+    padding_before = (jnp.cumsum(tiles) - tiles) * tile_rows - (jnp.cumsum(sizes) - sizes)
+    places = jnp.where(here, jnp.argsort(jnp.argsort(keys)) + padding_before[keys], -1).astype(jnp.int32)
+
+    owner, index = spread(tiles, count_tiles(len(flat), experts, tile_rows))
+    tokens = jnp.arange(len(flat), dtype=jnp.int32) // chosen.shape[1]
+    rows = (
+        jnp.full(len(owner) * tile_rows, -1, jnp.int32).at[places].set(tokens, mode="drop", wrap_negative_indices=False)
+    )
+    return Groups(rows, jnp.where(index < tiles[owner], owner, NO_EXPERT), places.reshape(chosen.shape))
+
+
+def grouped_matmul(
+    x: Float[Array, "rows inputs"],
+    weights: Float[Array, "experts *gated outputs inputs"],
+    groups: Groups,
+    *,
+    gather: bool,
+) -> Float[Array, "tiles*tile_rows outputs"]:
+    """Each tile times its expert's weights. With `gather`, `x` is in the tokens' order, and not yet in the sorted one.
+
+    Weights `[experts, 2, outputs, inputs]` are a gate and its values, and give `silu(gate) * values`. What a version
+    leaves in padding rows and unused tiles is its own affair.
+    """
+
+    def multiply(tile: Array, expert: Array) -> Array:
+        y = dense(tile[None], weights[expert], jnp.float32)[0]
+        return (jax.nn.silu(y[:, 0]) * y[:, 1] if weights.ndim == 4 else y).astype(x.dtype)
+
+    def skip(tile: Array, _: Array) -> Array:
+        return jnp.zeros((len(tile), weights.shape[-2]), x.dtype)
+
+    tiles = (x[groups.rows] if gather else x).reshape(len(groups.tile_experts), -1, x.shape[1])
+    # Rematerialised, or a gradient would keep a copy of an expert's weights for every tile.
+    one_tile = jax.checkpoint(lambda tile, expert: jax.lax.cond(expert >= 0, multiply, skip, tile, expert))
+    return jax.lax.map(lambda pair: one_tile(*pair), (tiles, groups.tile_experts)).reshape(-1, weights.shape[-2])
+
+
+def experts(
+    x: Float[Array, "tokens hidden"],
+    gate_up: Float[Array, "experts 2 width hidden"],
+    down: Float[Array, "experts hidden width"],
+    chosen: Int[Array, "tokens choices"],
+    weights: Float[Array, "tokens choices"],
+) -> Float[Array, "tokens hidden"]:
+    """The weighted sum of each token's experts. An id outside these experts adds nothing. Differentiable."""
+    # Tiles no taller than the average run keep the padding below the real work.
+    tile_rows = min(1 << max(chosen.size // len(down), 1).bit_length() - 1, 256)
+    return run_experts(x, gate_up, down, sort_pairs(chosen, len(down), tile_rows), weights, grouped_matmul)
+
+
+def run_experts(
+    x: Array, gate_up: Array, down: Array, groups: Groups, weights: Array, matmul: Callable[..., Array]
+) -> Array:
+    y = matmul(matmul(x, gate_up, groups, gather=True), down, groups, gather=False)
+    # A sum of slices is one fused pass, where a reduction over the choices would store them first.
+    total = jnp.zeros(x.shape, jnp.float32)
+    for places, weight in zip(groups.places.T, weights.T, strict=True):
+        total += jnp.where(places[:, None] >= 0, y[jnp.maximum(places, 0)], 0) * weight[:, None]
+    return total.astype(x.dtype)

@@ -1,0 +1,147 @@
+"""Absorbed MLA for many heads, where it is bound by the tensor cores. See `jaxserve.kernels.latent_attention`.
+
+A block takes one work item of one token, and 64 heads. Their 64 x 512 results do not fit one warpgroup's registers, so
+each of the two holds half of the columns. Both compute the scores, which keeps them independent of each other.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.mosaic import hopper
+from jaxserve.kernels.mosaic.hopper import ROWS
+from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.triton.splits import merge_splits
+from jaxserve.kernels.work_plan import plan_work, result_types
+
+_KEYS, _STAGES = 64, 2
+
+
+def declines(architecture: str, q_latent: Array, pool: Array) -> str | None:
+    _, heads, rank = q_latent.shape
+    if heads % ROWS or pool.shape[1] % _KEYS or rank not in (128, 256, 512) or pool.shape[2] != rank + 64:
+        return f"{heads} heads over pages of {pool.shape[1:]} are not whole tiles"
+    return hopper.declines(architecture, pool.dtype)
+
+
+def absorbed_attention(
+    q_latent: Array,
+    q_rope: Array,
+    pool: Array,
+    batch: PagedBatch,
+    *,
+    scale: float,
+    prefix_only: bool,
+    tile: Mapping[str, int],
+) -> Partial:
+    tokens, heads, rank = q_latent.shape
+    _, page_size, width = pool.shape
+    shares = 0 if prefix_only else pl.cdiv(tile["programs"], heads // ROWS)
+    plan = plan_work(batch, tokens, 1, _KEYS, shares, prefix_only=prefix_only)
+
+    def body(*refs: Any) -> None:
+        q_latent, q_rope, pool, table, items, out, partial, log_sums, q, kv, q_ready, filled, drained = refs
+        index = jax.lax.axis_index("item")
+        my_heads = pl.ds(jax.lax.axis_index("heads") * ROWS, ROWS)
+        token, size, table_row, begin, end, splits = (items[index, column] for column in (0, 1, 3, 4, 5, 6))
+        steps = jax.lax.div(jnp.maximum(end - begin, 0) + _KEYS - 1, _KEYS)
+
+        def copy() -> None:
+            @pl.when(steps > 0)
+            def _() -> None:
+                plgpu.copy_gmem_to_smem(q_latent.at[token, my_heads], q.at[:, :rank], q_ready)
+                plgpu.copy_gmem_to_smem(q_rope.at[token, my_heads], q.at[:, rank:], q_ready)
+
+            @pl.loop(0, steps)
+            def _(step: Array) -> None:
+                stage, key = jax.lax.rem(step, _STAGES), begin + step * _KEYS
+                page = table[table_row, jax.lax.div(key, page_size)]
+                pl.when(step >= _STAGES)(lambda: plgpu.barrier_wait(drained.at[stage]))
+                plgpu.copy_gmem_to_smem(
+                    pool.at[page, pl.ds(jax.lax.rem(key, page_size), _KEYS)], kv.at[stage], filled.at[stage]
+                )
+
+            hopper.drain(drained, steps, _STAGES)
+
+        def multiply(half: Array) -> None:
+            columns = pl.ds(half * (rank // 2), rank // 2)
+            pl.when(steps > 0)(lambda: plgpu.barrier_wait(q_ready))
+
+            def one_block(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                top, total, acc = state
+                stage, left = jax.lax.rem(step, _STAGES), end - begin - step * _KEYS
+                plgpu.barrier_wait(filled.at[stage])
+
+                def score(scores: Any) -> Array:
+                    plgpu.wgmma(scores, q, kv.at[stage].transpose((1, 0)))
+                    return scores[...]
+
+                scores = pl.run_scoped(score, plgpu.ACC((ROWS, _KEYS), jnp.float32)) * (scale * math.log2(math.e))
+                scores = jnp.where(_iota((ROWS, _KEYS), 1) < left, scores, -jnp.inf)
+                pl.when(left < _KEYS)(lambda: _zero_rows(kv.at[stage], half * (rank // 2), rank // 2, left))
+                new_top = jnp.maximum(top, scores.max(1))
+                weights, decay = jnp.exp2(scores - _per_row(new_top, _KEYS)), jnp.exp2(top - new_top)
+                narrow = weights.astype(kv.dtype)
+                acc = pl.run_state(lambda acc: plgpu.wgmma(acc, narrow, kv.at[stage, :, columns]))(
+                    plgpu.ACC.init(acc * _per_row(decay, rank // 2))
+                )
+                plgpu.barrier_arrive(drained.at[stage])
+                return new_top, total * decay + weights.sum(1), acc
+
+            zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+            empty = plgpu.layout_cast(jnp.zeros((ROWS, rank // 2), jnp.float32), plgpu.Layout.WGMMA)
+            top, total, acc = jax.lax.fori_loop(0, steps, one_block, (zeros - 1e30, zeros, empty))
+            total = jnp.where(total == 0, 1.0, total)
+            result = acc * _per_row(1 / total, rank // 2)
+
+            @pl.when(splits == 1)
+            def _() -> None:
+                out[token, my_heads, columns] = result.astype(out.dtype)
+
+            @pl.when(splits > 1)
+            def _() -> None:
+                partial[index, 0, my_heads, columns] = result
+
+            @pl.when(half == 0)
+            def _() -> None:
+                log_sums[(index, 0, my_heads) if shares else (token, my_heads)] = top + jnp.log(total) / math.log(2)
+
+        pl.when(size > 0)(lambda: hopper.specialize(multiply, copy))
+
+    scratch = (
+        hopper.shared((ROWS, width), pool.dtype),
+        hopper.shared((_STAGES, _KEYS, width), pool.dtype),
+        plgpu.Barrier(num_arrivals=2),
+        plgpu.Barrier(num_barriers=_STAGES),
+        plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+    )
+    grid = {"item": len(plan.items), "heads": heads // ROWS}
+    run = hopper.kernel(body, result_types(q_latent, plan, 1, shares), scratch, grid)
+    out, partial, log_sums = run(q_latent, q_rope, pool, batch.page_table, plan.items)
+    return Partial(merge_splits(plan, partial, log_sums, out) if shares else out, log_sums)
+
+
+def _zero_rows(block: Any, first_column: Array, columns: int, kept: Array) -> None:
+    """A copy brings in a whole block, whose stale rows may hold NaN; and 0 * NaN is NaN.
+
+    The other warpgroup may be reading these rows for its scores, but it masks those scores whatever they are.
+    """
+    for offset in range(0, columns, 64):
+        part = block.at[:, pl.ds(first_column + offset, 64)]
+        part[...] = jnp.where(_iota((_KEYS, 64), 0) < kept, part[...], jnp.zeros((), block.dtype))
+    plgpu.commit_smem()
+
+
+def _iota(shape: tuple[int, int], axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+def _per_row(values: Array, columns: int) -> Array:
+    return jax.lax.broadcast_in_dim(values, (ROWS, columns), (0,))

@@ -1,0 +1,59 @@
+"""What the Hopper kernels share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+ROWS = 64
+"""The height of one warpgroup's matrix instruction."""
+
+
+def declines(architecture: str, dtype: DTypeLike) -> str | None:
+    if architecture != "sm_90":
+        return f"it needs Hopper (sm_90), and this GPU is {architecture}"
+    return None if dtype in (jnp.bfloat16, jnp.float16) else f"it needs a 16-bit type, and this is {jnp.dtype(dtype)}"
+
+
+def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory in the layout that TMA writes and the tensor cores read."""
+    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
+
+
+def specialize(multiply: Callable[[jax.Array], None], copy: Callable[[], None]) -> None:
+    """Runs `multiply(0)`, `multiply(1)` and `copy()` on the three warpgroups, and gives the first two most registers."""
+    group = jax.lax.axis_index("warpgroup")
+
+    @pl.when(group < 2)
+    def _() -> None:
+        plgpu.set_max_registers(232, action="increase")
+        multiply(group)
+
+    @pl.when(group == 2)
+    def _() -> None:
+        plgpu.set_max_registers(40, action="decrease")
+        copy()
+
+
+def drain(drained: Any, steps: jax.Array, stages: int) -> None:
+    """Waits for the last uses of the ring, so that no barrier is left with an arrival that nobody saw."""
+    pl.loop(jnp.maximum(steps - stages, 0), steps)(
+        lambda step: plgpu.barrier_wait(drained.at[jax.lax.rem(step, stages)])
+    )
+
+
+def kernel(body: Callable[..., None], out_type: Any, scratch: Any, grid: dict[str, int]) -> Callable[..., Any]:
+    return plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types=scratch,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        num_threads=3,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
+    )

@@ -1,0 +1,81 @@
+"""The tuned version of each op: it looks up a tile for the problem's size, and runs the kernel that the tile names.
+
+An entry with `"kernel": "mosaic"` is passed over where that kernel declines; all others run Triton. Each function takes
+the arguments of its reference, and a `Tuning`.
+"""
+
+import functools
+from typing import Any
+
+from jaxtyping import Array
+
+from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.experts import Groups, run_experts
+from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
+from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
+from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.triton import experts as triton_experts
+from jaxserve.kernels.triton import latent_attention, routing
+from jaxserve.kernels.triton import paged_attention as triton_attention
+from jaxserve.kernels.tuning import Tuning
+
+
+def declines(op: str, **shape: int) -> str | None:
+    """Why no kernel can run `op` at these sizes, if none can."""
+    if op == "paged_attention" and shape["head_dim"] > 256:
+        return f"head size {shape['head_dim']} is above 256"
+    if op in ("absorbed_attention", "expanded_attention"):
+        for name, size in shape.items():
+            most = 512 if name == "rank" else 128
+            if not 16 <= size <= most or size & (size - 1):
+                return f"{name} is {size}, and not a power of two from 16 to {most}"
+    return None
+
+
+def _phase(q: Array, batch: PagedBatch) -> str:
+    return "decode" if len(q) <= len(batch.counts) else "prefill"
+
+
+def paged_attention(q: Array, pool: Array, batch: PagedBatch, *, tuning: Tuning, **options: Any) -> Array:
+    tile = tuning.tile(f"paged_attention.{_phase(q, batch)}", head_bytes=q.shape[-1] * q.dtype.itemsize)
+    return triton_attention.paged_attention(q, pool, batch, tile=tile, **options)
+
+
+def absorbed_attention(
+    q_latent: Array,
+    q_rope: Array,
+    pool: Array,
+    batch: PagedBatch,
+    *,
+    scale: float,
+    prefix_only: bool = False,
+    tuning: Tuning,
+) -> Partial:
+    mosaic = not mosaic_attention.declines(tuning.architecture, q_latent, pool)
+    table = f"absorbed_attention.{_phase(q_latent, batch)}"
+    tile = tuning.tile(table, mosaic, value_bytes=pool.dtype.itemsize, heads=q_latent.shape[1])
+    kernel = mosaic_attention if "kernel" in tile else latent_attention
+    return kernel.absorbed_attention(q_latent, q_rope, pool, batch, scale=scale, prefix_only=prefix_only, tile=tile)
+
+
+def expanded_attention(q_plain: Array, *arguments: Any, scale: float, tuning: Tuning) -> Array:
+    tile = tuning.tile("expanded_attention", value_bytes=q_plain.dtype.itemsize)
+    return latent_attention.expanded_attention(q_plain, *arguments, scale=scale, tile=tile)
+
+
+def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
+    return routing.route(*arguments)
+
+
+def experts(x: Array, gate_up: Array, down: Array, chosen: Array, weights: Array, *, tuning: Tuning) -> Array:
+    groups, matmul = group_pairs(chosen, [gate_up, down], tuning)
+    return run_experts(x, gate_up, down, groups, weights, matmul)
+
+
+def group_pairs(chosen: Array, matrices: list[Array], tuning: Tuning) -> tuple[Groups, Any]:
+    """The pairs sorted into tiles, and the grouped matmul for tiles of that height."""
+    count = len(matrices[0])
+    mosaic = not any(mosaic_matmul.declines(tuning.architecture, matrix) for matrix in matrices)
+    tile = tuning.tile("experts", mosaic, value_bytes=matrices[0].dtype.itemsize, rows_each=-(-chosen.size // count))
+    kernel, rows = (mosaic_matmul, mosaic_matmul.TILE_ROWS) if "kernel" in tile else (triton_experts, tile["block_m"])
+    return triton_experts.sort_pairs(chosen, count, rows), functools.partial(kernel.grouped_matmul, tile=tile)

@@ -1,0 +1,71 @@
+"""Splitting attention over the context, so that a few long requests still fill the GPU.
+
+A *work item* is one tile of queries against one stretch of keys. A tile with several items leaves a normalised partial
+result and a log-sum for each, which `triton.splits.merge_splits` combines. The plan depends only on the batch, so XLA
+computes it once for all layers.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxserve.kernels.paged import PagedBatch, cut_tiles, first_visible, spread
+
+
+class Plan(NamedTuple):
+    items: Int[Array, "items 8"]
+    """First token, tokens, first position, page-table row, first key, end key, the tile's splits, and a filler."""
+    tiles: Int[Array, "tiles 4"]
+    """First token, tokens, first item, splits."""
+
+
+def plan_work(
+    batch: PagedBatch,
+    tokens: int,
+    tile_tokens: int,
+    block: int,
+    shares: int,
+    window: int | None = None,
+    prefix_only: bool = False,
+) -> Plan:
+    """Cuts all keys to be read into about `shares` equal stretches of whole blocks. 0 splits nothing."""
+    # One more row takes the padding tokens. It has no keys, so the kernel writes zeros for it.
+    counts = jnp.append(batch.counts, tokens - batch.counts.sum())
+    tiles = cut_tiles(counts, jnp.append(batch.lengths, 0), tokens, tile_tokens)
+    begin = first_visible(tiles.position, window) // block
+    end = jnp.append(batch.lengths - batch.counts, 0)[tiles.row] if prefix_only else tiles.position + tiles.size
+    end = jnp.where(tiles.size > 0, jnp.maximum(end, 0), 0)
+    blocks = jnp.maximum(-(-end // block) - begin, 0)
+
+    splits = jnp.maximum(blocks // jnp.maximum(-(-blocks.sum() // shares), 1), 1) if shares else jnp.ones_like(blocks)
+    splits = jnp.where(tiles.size > 0, splits, 0)
+    tile, index = spread(splits, len(splits) + shares)
+
+    def edge(index: Array) -> Array:
+        return (begin[tile] + blocks[tile] * index // jnp.maximum(splits[tile], 1)) * block
+
+    items = (
+        tiles.start[tile],
+        jnp.where(index < splits[tile], tiles.size[tile], 0),
+        tiles.position[tile],
+        jnp.append(batch.table_rows, 0)[tiles.row[tile]],
+        edge(index),
+        jnp.minimum(edge(index + 1), end[tile]),
+        splits[tile],
+        index,
+    )
+    return Plan(jnp.stack(items, 1), jnp.stack((tiles.start, tiles.size, jnp.cumsum(splits) - splits, splits), 1))
+
+
+def result_types(q: Array, plan: Plan, tile_tokens: int, shares: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """A kernel's outputs: the result, the partial ones, and log-sums for each item or, if none is split, each token."""
+    heads, dim = math.prod(q.shape[1:-1]), q.shape[-1]
+    parts = (len(plan.items) if shares else 1, tile_tokens, heads)
+    return (
+        jax.ShapeDtypeStruct(q.shape, q.dtype),
+        jax.ShapeDtypeStruct((*parts, dim), jnp.float32),
+        jax.ShapeDtypeStruct(parts if shares else (len(q), heads), jnp.float32),
+    )

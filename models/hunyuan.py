@@ -1,0 +1,66 @@
+"""Hunyuan V3 (Hy3)."""
+
+from dataclasses import replace
+
+from jax.typing import DTypeLike
+
+from jaxserve.kernels.routing import Routing
+from jaxserve.models.config import Settings
+from jaxserve.models.layers.attention import Attention, AttentionConfig
+from jaxserve.models.layers.decoder import Decoder, DecoderConfig, DecoderLayer
+from jaxserve.models.layers.mlp import GatedMLP
+from jaxserve.models.layers.moe import MoE, MoEConfig, expert_names
+
+
+class HunyuanV3(Decoder):
+    tensor_names = {
+        **Decoder.tensor_names,
+        **expert_names(router="router.gate", bias="expert_bias", shared="shared_mlp"),
+    }
+    # transformers' names in memory, which it saves with `save_original_format=False`.
+    other_spellings = {
+        ".mlp.gate.": ".mlp.router.gate.",
+        ".mlp.e_score_correction_bias": ".mlp.expert_bias",
+        ".mlp.shared_experts.": ".mlp.shared_mlp.",
+    }
+
+    @classmethod
+    def from_config(cls, config: Settings, dtype: DTypeLike) -> "HunyuanV3":
+        config = config.with_defaults(
+            rope_theta=11_158_840.0, rms_norm_eps=1e-5, head_dim=128, num_nextn_predict_layers=1
+        )
+        config.expect(moe_router_use_sigmoid=True, expert_hidden_dim=config.integer("moe_intermediate_size"))
+        attention = AttentionConfig.from_config(config)
+        decoder = DecoderConfig.from_config(config, attention.rope)
+        if config.flag("qk_norm", True):
+            attention = replace(attention, qk_norm_eps=decoder.norm_eps)
+        routing = Routing(
+            experts=config.integer("num_experts"),
+            top_k=config.integer("num_experts_per_tok"),
+            sigmoid=True,
+            normalize=config.flag("route_norm", True),
+            scale=config.number("router_scaling_factor", 2.826),
+        )
+        biased, shared = (
+            config.flag("moe_router_enable_expert_bias", True),
+            config.integer("num_shared_experts", 1, minimum=0),
+        )
+        moe = MoEConfig.from_config(config, routing, biased=biased, shared=shared)
+
+        def layer(kind: str) -> DecoderLayer:
+            mlp = (
+                MoE(moe, dtype)
+                if kind == "sparse"
+                else GatedMLP(decoder.hidden_size, config.integer("intermediate_size"), dtype)
+            )
+            return DecoderLayer(decoder, Attention(attention, dtype), mlp, dtype)
+
+        return cls(decoder, [layer(kind) for kind in _mlp_kinds(config, decoder.num_layers)], dtype)
+
+
+def _mlp_kinds(config: Settings, layers: int) -> list[str]:
+    dense = config.integer("first_k_dense_replace", 1, minimum=0)
+    kinds = config.values.get("mlp_layer_types", ["dense" if index < dense else "sparse" for index in range(layers)])
+    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in ("dense", "sparse") for kind in kinds):
+        raise config.refuse("mlp_layer_types", f"a list of dense or sparse for each of the {layers} layers")
+    return kinds

@@ -1,0 +1,114 @@
+"""Multi-head latent attention (MLA): a token's keys and values are projections of one small cached vector."""
+
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxserve.kernels.attention import dense_attention
+from jaxserve.kernels.matmul import precision_of
+from jaxserve.kernels.ops import Need
+from jaxserve.models.config import Settings
+from jaxserve.models.layers.context import CacheSpec, Context
+from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.norm import RMSNorm
+from jaxserve.models.layers.rope import Rope
+from jaxserve.sharding import latent_attention as sharded
+
+_INNER_EPS = 1e-6  # DeepSeek's code uses this for the two inner norms, whatever `rms_norm_eps` says.
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    hidden_size: int
+    heads: int
+    query_rank: int | None
+    rank: int
+    plain_dim: int
+    """The part of a query or a key that is not rotated."""
+    rope_dim: int
+    value_dim: int
+    rope: Rope
+
+    @classmethod
+    def from_config(cls, config: Settings) -> "LatentConfig":
+        heads, rope_dim = config.integer("num_attention_heads"), config.integer("qk_rope_head_dim")
+        config.expect(attention_bias=False, num_key_value_heads=heads, partial_rotary_factor=1)
+        return cls(
+            hidden_size=config.integer("hidden_size"),
+            heads=heads,
+            query_rank=config.integer("q_lora_rank") if "q_lora_rank" in config else None,
+            rank=config.integer("kv_lora_rank"),
+            plain_dim=config.integer("qk_nope_head_dim"),
+            rope_dim=rope_dim,
+            value_dim=config.integer("v_head_dim"),
+            rope=replace(Rope.from_config(config, rope_dim), interleaved=config.flag("rope_interleave", True)),
+        )
+
+    @property
+    def scale(self) -> float:
+        return (self.plain_dim + self.rope_dim) ** -0.5 * self.rope.score_gain
+
+    def expands(self, tokens: int, rows: int) -> bool:
+        """Whether a step is mostly prefill, and long enough that cheaper scores repay making full keys and values."""
+        head = self.plain_dim + self.value_dim
+        return tokens > rows and tokens / 2 * (2 * self.rank - head) > self.rank * head
+
+
+class LatentAttention(nnx.Module):
+    def __init__(self, config: LatentConfig, dtype: DTypeLike) -> None:
+        self.config = c = config
+        entry = c.rank + c.rope_dim
+        self.cache_spec = CacheSpec((entry,), (None,))
+        self.needs = (
+            Need.of("absorbed_attention", rank=c.rank, rope_dim=c.rope_dim),
+            Need.of("expanded_attention", plain_dim=c.plain_dim, rope_dim=c.rope_dim, value_dim=c.value_dim),
+        )
+        self.values_per_token = c.heads * (2 * c.rank + 2 * c.plain_dim + c.rope_dim + 3 * c.value_dim)
+        hidden, query = {"embed": c.hidden_size}, {"heads": c.heads, "_dim": c.plain_dim + c.rope_dim}
+        if c.query_rank is None:
+            self.q = Linear(hidden, query, dtype)
+            self.kv_down = Linear(hidden, {"_latent": entry}, dtype)
+        else:
+            self.down = Linear(
+                hidden, {"_latent": c.query_rank + entry}, dtype, parts=("_latent", (c.query_rank, entry))
+            )
+            self.q_norm = RMSNorm(c.query_rank, _INNER_EPS, dtype)
+            self.q_up = Linear({"_latent": c.query_rank}, query, dtype)
+        self.kv_norm = RMSNorm(c.rank, _INNER_EPS, dtype)
+        self.kv_up = Linear({"_latent": c.rank}, {"heads": c.heads, "_dim": c.plain_dim + c.value_dim}, dtype)
+        self.out = Linear({"heads": c.heads, "_dim": c.value_dim}, hidden, dtype)
+
+    def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, Array | None]:
+        """Returns the result and, when there is a cache, the updated pool."""
+        c = self.config
+        if c.query_rank is None:
+            q, entry = self.q(x, ctx), self.kv_down(x, ctx)
+        else:
+            q, entry = jnp.split(self.down(x, ctx), [c.query_rank], axis=-1)
+            q = self.q_up(self.q_norm(q), ctx)
+        q_plain, q_rope = q[..., : c.plain_dim], c.rope(q[..., c.plain_dim :], ctx)
+        latent, k_rope = self.kv_norm(entry[..., : c.rank]), c.rope(entry[..., c.rank :], ctx)
+
+        if ctx.cache is None or ctx.layout is None:
+            k_plain, v = jnp.split(self.kv_up(latent, ctx), [c.plain_dim], axis=-1)
+            k = jnp.concatenate((k_plain, jnp.broadcast_to(k_rope[:, :, None], q_rope.shape)), axis=-1)
+            q = jnp.concatenate((q_plain, q_rope), axis=-1)[:, :, :, None]
+            return self.out(dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale)[:, :, :, 0], ctx), None
+
+        batch, exact = ctx.cache.batch, precision_of(x.dtype)
+        pool = sharded.store(ctx.layout, ctx.cache.pool, jnp.concatenate((latent, k_rope), axis=-1), batch)
+        expands = c.expands(x.shape[1], batch.counts.shape[1])
+        # Absorbed: the key projection moves onto the queries, and the value projection onto the result.
+        to_keys, to_values = jnp.split(self.kv_up.weight[...], [c.plain_dim], axis=1)
+        q_latent = jnp.einsum("bthd,hdr->bthr", q_plain, to_keys, precision=exact)
+        cached = sharded.absorbed(
+            ctx.layout, ctx.ops, q_latent, q_rope, pool, batch, scale=c.scale, prefix_only=expands
+        )
+        mixed = jnp.einsum("bthr,hdr->bthd", cached.out, to_values, precision=exact)
+        if expands:
+            arguments = (q_plain, q_rope, self.kv_up(latent, ctx), k_rope, cached._replace(out=mixed), batch)
+            mixed = sharded.expanded(ctx.layout, ctx.ops, *arguments, scale=c.scale)
+        return self.out(mixed, ctx), pool

@@ -1,0 +1,42 @@
+"""MLA on each device's own group and heads. Every device of a group holds the group's whole latent cache."""
+
+import functools
+from typing import Any
+
+from jaxtyping import Array
+
+from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.ops import Ops
+from jaxserve.kernels.paged import PagedBatch, write_pool
+from jaxserve.sharding.mesh import Layout, for_one_group
+
+_WHOLE, _BY_HEADS = ("groups",), ("groups", None, "heads")
+
+
+def store(layout: Layout, pool: Array, entries: Array, batch: PagedBatch) -> Array:
+    def on_device(pool: Array, entries: Array, batch: PagedBatch) -> Array:
+        return write_pool(pool, *for_one_group(entries, batch))
+
+    return layout.map(on_device, [_WHOLE] * 3, _WHOLE)(pool, entries, batch)
+
+
+def absorbed(
+    layout: Layout, ops: Ops, q_latent: Array, q_rope: Array, pool: Array, batch: PagedBatch, **options: Any
+) -> Partial:
+    """`log_sum` is there only with `prefix_only`."""
+
+    def on_device(q_latent: Array, q_rope: Array, pool: Array, batch: PagedBatch) -> tuple[Array, Array | None]:
+        out, log_sum = ops["absorbed_attention"](
+            *for_one_group(q_latent, q_rope), pool, *for_one_group(batch), **options
+        )
+        return out[None], log_sum[None] if options["prefix_only"] else None
+
+    run: Any = layout.map(on_device, (_BY_HEADS, _BY_HEADS, _WHOLE, _WHOLE), _BY_HEADS)
+    return Partial(*run(q_latent, q_rope, pool, batch))
+
+
+def expanded(layout: Layout, ops: Ops, *arguments: Any, scale: float) -> Array:
+    """Takes the arguments of `expanded_attention`, each with a leading axis of groups."""
+    op = functools.partial(ops["expanded_attention"], scale=scale)
+    inputs = (_BY_HEADS, _BY_HEADS, _BY_HEADS, _WHOLE, _BY_HEADS, _WHOLE)
+    return layout.map(lambda *local: op(*for_one_group(*local))[None], inputs, _BY_HEADS)(*arguments)

@@ -1,0 +1,166 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from jaxserve.kernels import experts, routing
+from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
+from jaxserve.kernels.ops import Ops
+from jaxserve.kernels.routing import Routing
+from jaxserve.kernels.tuning import Tuning
+from tests.kernels.harness import lower_for_hopper, relative_error
+
+OPS = ("experts", "route")
+MOSAIC = {"kernel": "mosaic", "programs": 3}
+ROUTINGS = {
+    "V2-Lite": Routing(64, 6, always=2),
+    "V2": Routing(160, 6, groups=8, top_groups=3, scale=16.0),
+    "V3": Routing(256, 8, sigmoid=True, groups=8, top_groups=4, group_rank=2, normalize=True, scale=2.5, always=1),
+    "Hy3": Routing(192, 8, sigmoid=True, normalize=True, scale=2.826, always=1),
+    "odd": Routing(15, 1, sigmoid=True, groups=3, top_groups=1, group_rank=2),
+}
+
+
+def route_one(logits, bias, rule):
+    """The routing formula for one token, written with Python's sorting."""
+    p = 1 / (1 + np.exp(-logits)) if rule.sigmoid else np.exp(logits) / np.exp(logits).sum()
+    groups = np.array_split(np.arange(rule.experts), rule.groups)
+    groups.sort(key=lambda members: -sum(sorted((p + bias)[members])[-rule.group_rank :]))
+    chosen = sorted(np.concatenate(groups[: rule.top_groups]), key=lambda expert: -(p + bias)[expert])[: rule.top_k]
+    weights = p[chosen] / (p[chosen].sum() if rule.normalize else 1) * rule.scale
+    return [*chosen, *range(rule.experts, rule.experts + rule.always)], [*weights, *[1] * rule.always]
+
+
+def check_route(route, rule):
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(9, rule.experts)).astype(np.float32)
+    # Negative, so that masking the dropped groups with 0 would choose from them.
+    bias = random.normal(-2, 0.3, rule.experts).astype(np.float32) if rule.sigmoid else None
+    chosen, weights = jax.jit(lambda *arrays: route(*arrays, rule))(logits, bias, np.arange(9) < 8)
+    want = [route_one(row.astype(np.float64), 0 if bias is None else bias, rule) for row in logits[:8]]
+    np.testing.assert_array_equal(chosen[:8], [ids for ids, _ in want])
+    np.testing.assert_allclose(weights[:8], [shares for _, shares in want], rtol=1e-5)
+    assert (chosen[8] == -1).all()
+
+
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_route_reference(name):
+    check_route(routing.route, ROUTINGS[name])
+
+
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_route_triton(name, kernel_dtype, tuning):
+    check_route(Ops(OPS, tuning)["route"], ROUTINGS[name])
+
+
+def choices(kind, tokens, count, random):
+    chosen = np.array([random.permutation(count)[:2] for _ in range(tokens)], np.int32)
+    if kind == "one expert":
+        return np.full((tokens, 1), count - 2, np.int32)
+    if kind == "empty and absent experts":
+        return np.where(chosen % 3 == 0, -1, np.where(chosen == 1, count + 3, chosen))
+    return chosen * 0 - 1 if kind == "all padding" else chosen
+
+
+def check_experts(op, kind, tokens, hidden, width, dtype, tolerance, count=6):
+    random = np.random.default_rng(0)
+    chosen = choices(kind, tokens, count, random)
+    shapes = ((tokens, hidden), (count, 2, width, hidden), (count, hidden, width))
+    x, gate_up, down = ((random.normal(size=s) * (s[-1] ** -0.5 if len(s) > 2 else 1)).astype(dtype) for s in shapes)
+    weights, want = random.uniform(0.1, 2, chosen.shape).astype(np.float32), np.zeros(x.shape)
+    for expert in range(count):
+        rows, slots = np.nonzero(chosen == expert)
+        a, (gate, up), out = (
+            torch.tensor(np.asarray(array, np.float64)) for array in (x[rows], gate_up[expert], down[expert])
+        )
+        want[rows] += weights[rows, slots, None] * ((torch.nn.functional.silu(a @ gate.T) * (a @ up.T)) @ out.T).numpy()
+        if not len(rows):
+            gate_up[expert] = down[expert] = np.nan  # An expert that nobody chose must not be read.
+    assert relative_error(jax.jit(op)(x, gate_up, down, chosen, weights), want) < tolerance
+
+
+CASES = [  # routing, tokens, hidden size, width
+    ("spread", 1, 128, 64),
+    ("spread", 37, 72, 40),
+    ("spread", 150, 200, 136),
+    ("one expert", 131, 64, 48),
+    ("empty and absent experts", 45, 64, 48),
+    ("all padding", 8, 64, 48),
+    ("spread", 1100, 64, 32),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_experts_reference(case):
+    check_experts(experts.experts, *case, jnp.float32, 1e-5)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_experts_triton(case, kernel_dtype, tuning):
+    check_experts(Ops(OPS, tuning)["experts"], *case, *kernel_dtype)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [("one expert", 131, 256, 128), ("empty and absent experts", 45, 256, 256), ("all padding", 8, 256, 128)],
+    ids=str,
+)
+def test_experts_mosaic(case, kernel_dtype, tuning):
+    check_experts(Ops(OPS, tuning.with_tile("experts", **MOSAIC))["experts"], *case, *kernel_dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["spread", "one expert", "empty and absent experts"])
+def test_experts_at_deepseek_v2_lites_size(kind, tuning):
+    check_experts(Ops(OPS, tuning)["experts"], kind, 3001, 2048, 1408, jnp.bfloat16, 1e-2)
+
+
+def test_the_references_work_grows_with_the_experts_chosen():
+    for tokens in (1, 16, 1000):
+        chosen = np.array([np.random.default_rng(token).permutation(64)[:6] for token in range(tokens)])
+        weights = np.zeros((64, 2, 1, 1), np.float32)
+        seen = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(experts, "run_experts", lambda *arguments, seen=seen: seen.append(arguments[3]))
+            experts.experts(np.zeros((tokens, 1)), weights, weights[:, 0], chosen, chosen)
+        rows, tile_experts, _ = seen[0]
+        assert set(tile_experts.tolist()) - {-1} == set(chosen.ravel())
+        assert len(rows) <= 2 * chosen.size
+
+
+def expert_types(tokens):
+    floats = (
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((tokens, 2048), (66, 2, 1408, 2048), (66, 2048, 1408))
+    )
+    return *floats, jax.ShapeDtypeStruct((tokens, 8), jnp.int32), jax.ShapeDtypeStruct((tokens, 8), jnp.float32)
+
+
+@pytest.mark.parametrize(("capability", "tokens"), [(90, 1), (90, 256), (80, 1), (80, 4096)])
+def test_experts_triton_compiles(compile_for, capability, tokens):
+    built = compile_for(
+        capability, Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))["experts"], *expert_types(tokens)
+    )
+    assert ["mma" in kernel.asm["ptx"] for kernel in built] == [False, True, True]
+
+
+@pytest.mark.parametrize("name", ["V2-Lite", "V3"])
+def test_route_compiles(compile_for, name):
+    rule = ROUTINGS[name]
+    assert (
+        len(
+            compile_for(
+                90,
+                lambda logits, bias: Ops(OPS)["route"](logits, bias, np.ones(8, bool), rule),
+                np.zeros((8, rule.experts), np.float32),
+                np.zeros(rule.experts, np.float32),
+            )
+        )
+        == 1
+    )
+
+
+def test_experts_mosaic_lowers_and_declines_other_gpus(monkeypatch):
+    op = Ops(OPS, Tuning.for_architecture("sm_90").with_tile("experts", **MOSAIC))["experts"]
+    assert lower_for_hopper(monkeypatch, op, *expert_types(4096)).count("@mosaic_gpu") == 2
+    assert "needs Hopper (sm_90), and this GPU is sm_80" in mosaic_matmul.declines("sm_80", expert_types(1)[1])

@@ -1,0 +1,162 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.ops import Ops
+from jaxserve.kernels.tuning import Tuning
+from tests.kernels.batches import BATCHES, abstract_batch, paged_batch
+from tests.kernels.harness import lower_for_hopper, relative_error
+
+SCALE = 0.07
+OPS = ("absorbed_attention", "expanded_attention")
+MOSAIC = {"kernel": "mosaic", "programs": 8}
+
+
+def attend(q, k, v, first_position, end=None):
+    """PyTorch in float64, for `[heads, tokens, dim]`: the result and log2 of the softmax's denominator."""
+    q, k, v = (torch.tensor(np.asarray(array, np.float64)) for array in (q, k[:, :end], v[:, :end]))
+    mask = torch.arange(k.shape[1]) <= first_position + torch.arange(q.shape[1])[:, None]
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=SCALE)
+    log_sum = (q @ k.mT * SCALE).masked_fill(~mask, -torch.inf).logsumexp(-1) / np.log(2)
+    return out.transpose(0, 1).numpy(), log_sum.T.numpy()
+
+
+def check_absorbed(ops, name, heads, rank, page_size, prefix_only, dtype, tolerance):
+    random = np.random.default_rng(0)
+    pool, batch, contexts = paged_batch(random, name, page_size, (rank + 64,), dtype)
+    q = random.normal(size=(len(batch.addresses), heads, rank + 64)).astype(dtype)
+    run = jax.jit(functools.partial(ops["absorbed_attention"], scale=SCALE, prefix_only=prefix_only))
+    got = run(q[..., :rank], q[..., rank:], pool, batch)
+
+    want, log_sums = np.zeros(got.out.shape), np.full(q.shape[:2], -1e4)
+    for start, new, entries in contexts:
+        if end := len(entries) - new * prefix_only:
+            rows = slice(start, start + new)
+            want[rows], log_sums[rows] = attend(
+                q[rows].swapaxes(0, 1), entries[None], entries[None, :, :rank], len(entries) - new, end
+            )
+    assert relative_error(got.out, want) < tolerance
+    if prefix_only:
+        np.testing.assert_allclose(np.maximum(got.log_sum, -1e4), log_sums, atol=1e-3)
+
+
+ABSORBED = [  # batch, heads, rank, page size, prefix only
+    ("one long decode", 16, 512, 64, False),
+    ("uneven decodes", 128, 128, 16, False),
+    ("short runs among decodes", 16, 128, 64, False),
+    ("short runs among decodes", 5, 32, 1, False),
+    ("mixed", 16, 64, 64, False),
+    ("mixed", 16, 64, 24, True),
+    ("prefill", 3, 32, 64, True),
+]
+
+
+@pytest.mark.parametrize("case", ABSORBED, ids=str)
+def test_absorbed_reference(case):
+    check_absorbed(Ops(), *case, jnp.float32, 1e-5)
+
+
+@pytest.mark.parametrize("case", ABSORBED, ids=str)
+def test_absorbed_triton(case, kernel_dtype, tuning):
+    check_absorbed(Ops(OPS, tuning), *case, *kernel_dtype)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("one long decode", 64, 512, 128, False),
+        ("uneven decodes", 128, 128, 64, False),
+        ("short runs among decodes", 64, 128, 64, True),
+    ],
+    ids=str,
+)
+def test_absorbed_mosaic(case, kernel_dtype, tuning):
+    check_absorbed(Ops(OPS, tuning.with_tile("absorbed_attention.decode", **MOSAIC)), *case, *kernel_dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "prefix_only"), [("short runs among decodes", False), ("mixed", True)])
+def test_absorbed_at_deepseek_v3s_size(name, prefix_only, tuning):
+    check_absorbed(Ops(OPS, tuning), name, 128, 512, 64, prefix_only, jnp.bfloat16, 1e-2)
+
+
+def check_expanded(ops, name, dtype, tolerance):
+    """Keys 192 wide and values 128 wide. The prefix's part comes from the oracle, and the whole must match it."""
+    random, heads = np.random.default_rng(0), 3
+    _, batch, contexts = paged_batch(random, name, 16, (heads * 256 + 64,), dtype)
+    tokens = len(batch.addresses)
+    q = random.normal(size=(tokens, heads, 192)).astype(dtype)
+    new_entries = np.full((tokens, heads * 256 + 64), np.nan)
+    want, prefix, log_sums = (
+        np.zeros((tokens, heads, 128)),
+        np.zeros((tokens, heads, 128)),
+        np.full((tokens, heads), -1e30),
+    )
+    for start, new, entries in contexts:
+        rows, cached = slice(start, start + new), len(entries) - new
+        kv = entries[:, :-64].reshape(-1, heads, 256).swapaxes(0, 1)
+        k, v = np.dstack((kv[..., :128], np.tile(entries[:, -64:], (heads, 1, 1)))), kv[..., 128:]
+        new_entries[rows], want[rows] = entries[cached:], attend(q[rows].swapaxes(0, 1), k, v, cached)[0]
+        if cached:
+            prefix[rows], log_sums[rows] = attend(q[rows].swapaxes(0, 1), k, v, cached, cached)
+    kv, k_rope = new_entries[:, :-64].reshape(tokens, heads, 256).astype(dtype), new_entries[:, -64:].astype(dtype)
+    run = jax.jit(functools.partial(ops["expanded_attention"], scale=SCALE))
+    got = run(q[..., :128], q[..., 128:], kv, k_rope, Partial(prefix.astype(dtype), log_sums.astype(np.float32)), batch)
+    assert relative_error(got, want) < tolerance
+
+
+@pytest.mark.parametrize("name", list(BATCHES)[2:])
+def test_expanded_reference(name):
+    check_expanded(Ops(), name, jnp.float32, 1e-5)
+
+
+@pytest.mark.parametrize("name", list(BATCHES)[2:])
+def test_expanded_triton(name, kernel_dtype, tuning):
+    check_expanded(Ops(OPS, tuning), name, *kernel_dtype)
+
+
+def absorbed_types(tokens, heads, page_size):
+    shapes = ((tokens, heads, 512), (tokens, heads, 64), (100, page_size, 576))
+    return *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes), abstract_batch(tokens)
+
+
+@pytest.mark.parametrize(
+    ("capability", "heads", "tokens"), [(90, 16, 8), (90, 16, 512), (90, 128, 8), (80, 16, 8), (80, 128, 512)]
+)
+def test_absorbed_triton_compiles(compile_for, capability, heads, tokens):
+    op = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))["absorbed_attention"]
+    built = compile_for(
+        capability, functools.partial(op, scale=SCALE, prefix_only=tokens > 8), *absorbed_types(tokens, heads, 16)
+    )
+    assert "mma" in built[0].asm["ptx"]
+
+
+@pytest.mark.parametrize("capability", [90, 80])
+def test_expanded_triton_compiles(compile_for, capability):
+    op = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))["expanded_attention"]
+    *arrays, out = (
+        jax.ShapeDtypeStruct((512, *shape), jnp.bfloat16)
+        for shape in ((16, 128), (16, 64), (16, 256), (64,), (16, 128))
+    )
+    prefix = Partial(out, jax.ShapeDtypeStruct((512, 16), jnp.float32))
+    assert (
+        "mma"
+        in compile_for(capability, functools.partial(op, scale=SCALE), *arrays, prefix, abstract_batch(512))[0].asm[
+            "ptx"
+        ]
+    )
+
+
+@pytest.mark.parametrize("prefix_only", [False, True])
+def test_absorbed_mosaic_lowers(prefix_only, monkeypatch):
+    op = Ops(OPS, Tuning.for_architecture("sm_90").with_tile("absorbed_attention.decode", **MOSAIC))[
+        "absorbed_attention"
+    ]
+    assert "mosaic_gpu" in lower_for_hopper(
+        monkeypatch, functools.partial(op, scale=SCALE, prefix_only=prefix_only), *absorbed_types(8, 128, 64)
+    )
