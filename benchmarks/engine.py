@@ -49,7 +49,8 @@ def measure_jaxserve(shape: str, names: list[str], runs: int, shrink: int, optio
     with runners.dummy_engine(SHAPES[shape], **options) as engine:
         warmup, info = engine.warmup(), engine.get_server_info()
         print(
-            f"{info['device_kind']}, {info['dtype']}, kernels {info['kernels']}, cache of {info['max_total_tokens']:,} tokens"
+            f"{info['device_kind']}, {info['dtype']}, kernels {info['kernels']}, cache of "
+            f"{info['max_total_tokens']:,} tokens"
         )
         print(
             f"warmup(): {warmup['programs']} programs, {info['compilations']} compiled, {warmup['seconds']:.1f} s",

@@ -169,7 +169,9 @@ class MatmulCase:
 
 @dataclass(frozen=True)
 class ExpertsCase:
-    """The whole op at DeepSeek-V2-Lite's sizes: sorting, both matmuls and the sum, for six routed and two shared experts."""
+    """The whole op at DeepSeek-V2-Lite's sizes: sorting, both matmuls and the sum, for six routed and two
+    shared experts.
+    """
 
     tokens: int
 

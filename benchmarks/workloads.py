@@ -73,7 +73,10 @@ def offline(requests: int = 256, shrink: int = 1, **sampling: float) -> Workload
 
 
 def workloads(shrink: int = 1, *, for_transformers: bool = False) -> dict[str, Workload]:
-    """`shrink` divides every length, for a dry run. A padded batch of all 256 offline requests does not fit in 80 GB."""
+    """`shrink` divides every length, for a dry run.
+
+    A padded batch of all 256 offline requests does not fit in 80 GB.
+    """
     requests = 64 if for_transformers else 256
     return {
         **{f"decode-{batch}": decode(batch, 896 // shrink, 256 // shrink) for batch in (1, 64, 256)},

@@ -1,4 +1,4 @@
-"""Running each token through its experts, in plain XLA. No token is dropped, and an expert that nobody chose is not read.
+"""Running each token through its experts, in plain XLA. No token is dropped, and no unchosen expert is read.
 
 The (token, expert) pairs are sorted by expert, and each expert's run is padded to whole *tiles* of rows. A tile then
 needs one expert's weights, and a grouped matmul is a list of ordinary ones.

@@ -44,7 +44,9 @@ def expanded_attention(
     *,
     scale: float,
 ) -> Float[Array, "tokens heads value_dim"]:
-    """Causal attention among this step's own tokens, with full keys and values, merged with that over their prefixes."""
+    """Causal attention among this step's own tokens, with full keys and values, merged with that over their
+    prefixes.
+    """
     heads, plain_dim = q_plain.shape[1:]
     starts = jnp.cumsum(batch.counts) - batch.counts
 

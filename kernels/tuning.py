@@ -1,7 +1,7 @@
 """Tile sizes and compiler options per device, read from `tuning.json`. `benchmarks/tune.py` finds them.
 
-The file maps an architecture such as "sm_90" to its tables, which come before the "default" ones. A table is a list of entries; the first
-whose `up_to` bounds all hold for the problem is used.
+The file maps an architecture such as "sm_90" to its tables, which come before the "default" ones. A table is a list of
+entries; the first whose `up_to` bounds all hold for the problem is used.
 """
 
 import functools

@@ -31,7 +31,7 @@ class Settings:
         return value
 
     def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
-        value = self.values.get(key, default)
+        value: Any = self.values.get(key, default)
         if type(value) not in (int, float) or not 0 <= value < 1e38 or (value == 0 and not allow_zero):
             raise self.refuse(key, "a positive number")
         return math.fabs(value)

@@ -19,7 +19,9 @@ def mix_experts(
     gate_up: Array,
     down: Array,
 ) -> tuple[Array, Array]:
-    """For `x` `[batch, tokens, hidden]`: the weighted sum of each token's experts, and the routed ones that it chose."""
+    """For `x` `[batch, tokens, hidden]`: the weighted sum of each token's experts, and the routed ones that
+    it chose.
+    """
 
     def on_device(
         x: Array, logits: Array, present: Array, bias: Array | None, gate_up: Array, down: Array

@@ -39,7 +39,10 @@ ALL_LOGPROBS = {"return_logprob": True, "logprob_start_len": 0}
 
 
 def randomized(config, seed=0):
-    """A transformers model with every parameter random. Fresh ones have neutral norms and zero biases, which hide bugs."""
+    """A transformers model with every parameter random.
+
+    Fresh ones have neutral norms and zero biases, which hide bugs.
+    """
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():
@@ -83,7 +86,9 @@ def logprobs_of(result):
 
 
 def assert_follows_oracle(model, prompt, result, tolerance=1e-4):
-    """A greedy result with its output logprobs and all or none of the prompt's, against one uncached pass of transformers."""
+    """A greedy result with its output logprobs and all or none of the prompt's, against one uncached pass of
+    transformers.
+    """
     ids = prompt + result["output_ids"]
     want = oracle_logprobs(model, ids[:-1])
     assert result["output_ids"] == want[len(prompt) - 1 :].argmax(-1).tolist()

@@ -53,7 +53,8 @@ class Checkpoint:
             smaller = "dtype='bfloat16', " if model.dtype == jnp.float32 else ""
             raise CheckpointError(
                 f"{self.source.name} needs {gigabytes(needed)} for its weights in {model.dtype}, but the "
-                f"{device.device_kind} device has {gigabytes(free)} free. Use {smaller}a smaller model or a larger device."
+                f"{device.device_kind} device has {gigabytes(free)} free. Use {smaller}a smaller model or a "
+                "larger device."
             )
         return model
 

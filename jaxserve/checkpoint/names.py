@@ -47,7 +47,7 @@ def pieces_of(model: Decoder, path: tuple[Any, ...], shape: tuple[int, ...]) -> 
         routed = shape[0] - module.shared
         for part, prefix in enumerate(prefixes(*steps[:-1], "experts", steps[-1])):
             for expert in range(routed):
-                place = (expert, part) if module.parts else (expert,)
+                place: tuple[slice | int, ...] = (expert, part) if module.parts else (expert,)
                 yield Piece(f"{prefix.replace('#', str(expert))}.{leaf}", shape[-2:], place)
         for part, prefix in enumerate(prefixes(*steps[:-1], "shared", steps[-1]) if module.shared else ()):
             if module.parts:

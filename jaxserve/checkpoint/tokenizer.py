@@ -20,7 +20,8 @@ class Tokenizer:
 
         if not source.has("tokenizer.json"):
             raise CheckpointError(
-                f"{source.name} has no tokenizer.json. Pass tokenizer_path, or skip_tokenizer_init=True to work with ids."
+                f"{source.name} has no tokenizer.json. Pass tokenizer_path, or skip_tokenizer_init=True to work "
+                "with ids."
             )
         [path] = source.fetch(["tokenizer.json"])
         try:

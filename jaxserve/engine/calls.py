@@ -39,7 +39,10 @@ class Mailbox:
             self._wake()
 
     def take(self, waker: Callable[[], object]) -> list[tuple[int, Progress]] | None:
-        """The news, which is empty once all is read. None if there is none yet; `waker` is then called when there is."""
+        """The news, which is empty once all is read.
+
+        None if there is none yet; `waker` is then called when there is.
+        """
         with self._lock:
             if not self._unfinished or (self._eager and self._latest):
                 news, self._latest = sorted(self._latest.items()), {}

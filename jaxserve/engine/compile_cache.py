@@ -54,8 +54,9 @@ class CompileCache:
             stored = path.read_bytes()
             if hashlib.sha256(stored[32:]).digest() != stored[:32]:
                 raise ValueError("its checksum is wrong")
+            code, inputs, outputs = pickle.loads(stored[32:])
             program = serialize_executable.deserialize_and_load(
-                *pickle.loads(stored[32:]), backend=self._devices[0].client, execution_devices=self._devices
+                code, inputs, outputs, backend=self._devices[0].client, execution_devices=self._devices
             )
         except Exception as error:
             logger.info("Compiling again, since %s cannot be loaded: %s", path, error)

@@ -102,7 +102,10 @@ class Engine:
         stream: bool = False,
         **options: Any,
     ) -> Any:
-        """`generate` for one conversation of OpenAI-style messages, or a list of them. It runs to the end by default."""
+        """`generate` for one conversation of OpenAI-style messages, or a list of them.
+
+        It runs to the end by default.
+        """
         options |= {"sampling_params": sampling_params}
         return self._run(self._prepare(self._intake.chat(messages, tools, chat_template_kwargs), stream, options))
 

@@ -118,4 +118,6 @@ FIXED_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "is_embedding": ((False,), "this version has no embedding models"),
     "reasoning_parser": ((), "this version does not separate reasoning from the answer"),
 }
-"""SGLang's keywords that select nothing here: the values that describe what jaxserve does anyway, and why others fail."""
+"""SGLang's keywords that select nothing here: the values that describe what jaxserve does anyway, and why
+others fail.
+"""

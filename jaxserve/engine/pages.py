@@ -99,8 +99,8 @@ class PageCache:
     def attach(self, holder: Holder, reusable: int, chunk: int, reserve: int) -> int | None:
         """Gives `holder` its longest cached prefix of at most `reusable` tokens, and returns that length.
 
-        Returns None, and changes nothing, unless the rest of its tokens would fit too, `chunk` at a time, with `reserve`
-        pages to spare.
+        Returns None, and changes nothing, unless the rest of its tokens would fit too, `chunk` at a time, with
+        `reserve` pages to spare.
         """
         hit = self._match(holder, reusable // self.page_size) if self._reuse else 0
         found = [
@@ -138,7 +138,9 @@ class PageCache:
         return True
 
     def confirm(self, holder: Holder, length: int) -> None:
-        """The first `length` tokens are stored and sound: caches their full pages, and lets go of those no window sees."""
+        """The first `length` tokens are stored and sound: caches their full pages, and lets go of those no
+        window sees.
+        """
         full = length // self.page_size
         if full > holder.published and self._reuse and holder.epoch == self._epoch:
             self._extend_keys(holder, full)

@@ -44,7 +44,8 @@ class Programs:
             model.config.hidden_size,
             model.dtype,
         )
-        weights, self._structure = jax.tree.flatten(model)
+        weights = jax.tree.leaves(model)
+        self._structure: Any = jax.tree.structure(model)
         self._weights = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in weights]
         # The structure holds every module's class and static attributes.
         self._description = repr((self._structure, ops, limits))
@@ -55,7 +56,7 @@ class Programs:
         self._groups = layout.mesh.shape["data"]
         slots = limits.max_running + 1
         pages = {kind.window: kind.pages + 1 for kind in limits.kinds}
-        pools = [
+        pools: list[Any] = [
             jax.ShapeDtypeStruct(
                 (self._groups * pages[spec.window], limits.page_size, *spec.shape),
                 model.dtype,

@@ -127,7 +127,7 @@ class Request(Sequence):
         if text is None and self.text is not None:
             self.text.push(ids[:-1] if ids and ids[-1] in self.stop_ids and not self.params.no_stop_trim else ids)
             text = self.text.final()
-        meta = {
+        meta: dict[str, Any] = {
             "id": self.result_id,
             "finish_reason": progress.finish_reason,
             "prompt_tokens": self.prompt_length,

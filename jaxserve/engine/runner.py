@@ -115,7 +115,8 @@ class Runner:
     def _run_trunk(self, step: Step[Request], tokens: int) -> trunk.TrunkOutput:
         buffer = np.zeros(sum(trunk.buffer_sizes(self._limits, tokens)), np.int32)
         views = trunk.split_buffer(buffer, self._limits, tokens)
-        heads, offset = [], 0
+        heads: list[int] = []
+        offset = 0
         for request, start, size, _ in step.rows:
             if start < request.prefill_end:
                 views.ids[offset : offset + size] = request.tokens[start : start + size]

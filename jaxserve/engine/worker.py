@@ -50,12 +50,13 @@ class Worker:
                     raise InvalidArgumentError(f"rid {request.rid!r} belongs to a running request. Use another.")
             if self._max_queued is not None and self.queued >= self._max_queued:
                 raise QueueFullError(
-                    f"{self.queued} requests are waiting, and max_queued_requests is {self._max_queued}. Try again later."
+                    f"{self.queued} requests are waiting, and max_queued_requests is {self._max_queued}. "
+                    "Try again later."
                 )
             for request in requests:
                 self._live.setdefault(request.rid, set()).add(request)
                 self._mailboxes[request] = mailbox
-            self._commands.put(lambda: [self.scheduler.add(request) for request in requests])
+            self._for_each(self.scheduler.add, requests)
 
     def abort(self, rid: str) -> None:
         with self._lock:
@@ -66,7 +67,7 @@ class Worker:
         if requests := [request for request in requests if not request.ended]:
             for request in requests:
                 request.cancelled = True
-            self._commands.put(lambda: [self._abort(request, "Aborted by the caller.") for request in requests])
+            self._for_each(lambda request: self._abort(request, "Aborted by the caller."), requests)
 
     def run[T](self, function: Callable[[], T]) -> T:
         """Runs `function` on the worker's thread, between two steps."""
@@ -89,6 +90,10 @@ class Worker:
         self._commands.put(lambda: setattr(self, "_stopping", True))
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _for_each(self, action: Callable[[Request], object], requests: list[Request]) -> None:
+        """One command, so that no step comes between two of the requests."""
+        self._commands.put(lambda: list(map(action, requests)))
 
     def _check_running(self) -> None:
         if self._error is not None:

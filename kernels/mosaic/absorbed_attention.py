@@ -21,12 +21,12 @@ from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton.splits import merge_splits
 from jaxserve.kernels.work_plan import plan_work, result_types
 
-_KEYS, _STAGES = 64, 2
+_KEYS, _ROPE, _STAGES = 64, 64, 2
 
 
 def declines(architecture: str, q_latent: Array, pool: Array) -> str | None:
     _, heads, rank = q_latent.shape
-    if heads % ROWS or pool.shape[1] % _KEYS or rank not in (128, 256, 512) or pool.shape[2] != rank + 64:
+    if heads % ROWS or pool.shape[1] % _KEYS or rank not in (128, 256, 512) or pool.shape[2] != rank + _ROPE:
         return f"{heads} heads over pages of {pool.shape[1:]} are not whole tiles"
     return hopper.declines(architecture, pool.dtype)
 
@@ -42,12 +42,13 @@ def absorbed_attention(
     tile: Mapping[str, int],
 ) -> Partial:
     tokens, heads, rank = q_latent.shape
-    _, page_size, width = pool.shape
+    page_size, span = pool.shape[1], rank // 2
     shares = 0 if prefix_only else pl.cdiv(tile["programs"], heads // ROWS)
     plan = plan_work(batch, tokens, 1, _KEYS, shares, prefix_only=prefix_only)
 
     def body(*refs: Any) -> None:
-        q_latent, q_rope, pool, table, items, out, partial, log_sums, q, kv, q_ready, filled, drained = refs
+        q_latent, q_rope, pool, table, items, out, partial, log_sums, q, q_tail, kv, k_tail = refs[:-4]
+        q_ready, q_free, filled, drained = refs[-4:]
         index = jax.lax.axis_index("item")
         my_heads = pl.ds(jax.lax.axis_index("heads") * ROWS, ROWS)
         token, size, table_row, begin, end, splits = (items[index, column] for column in (0, 1, 3, 4, 5, 6))
@@ -56,22 +57,24 @@ def absorbed_attention(
         def copy() -> None:
             @pl.when(steps > 0)
             def _() -> None:
-                plgpu.copy_gmem_to_smem(q_latent.at[token, my_heads], q.at[:, :rank], q_ready)
-                plgpu.copy_gmem_to_smem(q_rope.at[token, my_heads], q.at[:, rank:], q_ready)
+                for half in range(2):
+                    plgpu.copy_gmem_to_smem(q_latent.at[token, my_heads, pl.ds(half * span, span)], q.at[half], q_ready)
+                plgpu.copy_gmem_to_smem(q_rope.at[token, my_heads], q_tail, q_ready)
 
             @pl.loop(0, steps)
             def _(step: Array) -> None:
                 stage, key = jax.lax.rem(step, _STAGES), begin + step * _KEYS
                 page = table[table_row, jax.lax.div(key, page_size)]
                 pl.when(step >= _STAGES)(lambda: plgpu.barrier_wait(drained.at[stage]))
-                plgpu.copy_gmem_to_smem(
-                    pool.at[page, pl.ds(jax.lax.rem(key, page_size), _KEYS)], kv.at[stage], filled.at[stage]
-                )
+                keys, arrived = pl.ds(jax.lax.rem(key, page_size), _KEYS), filled.at[stage]
+                for half in range(2):
+                    plgpu.copy_gmem_to_smem(pool.at[page, keys, pl.ds(half * span, span)], kv.at[stage, half], arrived)
+                plgpu.copy_gmem_to_smem(pool.at[page, keys, pl.ds(rank, _ROPE)], k_tail.at[stage], arrived)
 
             hopper.drain(drained, steps, _STAGES)
 
         def multiply(half: Array) -> None:
-            columns = pl.ds(half * (rank // 2), rank // 2)
+            columns = pl.ds(half * span, span)
             pl.when(steps > 0)(lambda: plgpu.barrier_wait(q_ready))
 
             def one_block(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -80,30 +83,37 @@ def absorbed_attention(
                 plgpu.barrier_wait(filled.at[stage])
 
                 def score(scores: Any) -> Array:
-                    plgpu.wgmma(scores, q, kv.at[stage].transpose((1, 0)))
+                    for queries, keys in (*((q.at[h], kv.at[stage, h]) for h in range(2)), (q_tail, k_tail.at[stage])):
+                        plgpu.wgmma(scores, queries, keys.transpose((1, 0)))
                     return scores[...]
 
                 scores = pl.run_scoped(score, plgpu.ACC((ROWS, _KEYS), jnp.float32)) * (scale * math.log2(math.e))
                 scores = jnp.where(_iota((ROWS, _KEYS), 1) < left, scores, -jnp.inf)
-                pl.when(left < _KEYS)(lambda: _zero_rows(kv.at[stage], half * (rank // 2), rank // 2, left))
+                pl.when(left < _KEYS)(lambda: _zero_rows(kv.at[stage, half], left))
                 new_top = jnp.maximum(top, scores.max(1))
                 weights, decay = jnp.exp2(scores - _per_row(new_top, _KEYS)), jnp.exp2(top - new_top)
                 narrow = weights.astype(kv.dtype)
-                acc = pl.run_state(lambda acc: plgpu.wgmma(acc, narrow, kv.at[stage, :, columns]))(
-                    plgpu.ACC.init(acc * _per_row(decay, rank // 2))
+                acc = pl.run_state(lambda acc: plgpu.wgmma(acc, narrow, kv.at[stage, half]))(
+                    plgpu.ACC.init(acc * _per_row(decay, span))
                 )
                 plgpu.barrier_arrive(drained.at[stage])
                 return new_top, total * decay + weights.sum(1), acc
 
             zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-            empty = plgpu.layout_cast(jnp.zeros((ROWS, rank // 2), jnp.float32), plgpu.Layout.WGMMA)
+            empty = plgpu.layout_cast(jnp.zeros((ROWS, span), jnp.float32), plgpu.Layout.WGMMA)
             top, total, acc = jax.lax.fori_loop(0, steps, one_block, (zeros - 1e30, zeros, empty))
             total = jnp.where(total == 0, 1.0, total)
-            result = acc * _per_row(1 / total, rank // 2)
+            result = acc * _per_row(1 / total, span)
 
             @pl.when(splits == 1)
             def _() -> None:
-                out[token, my_heads, columns] = result.astype(out.dtype)
+                # The result leaves through the queries' memory, once neither warpgroup reads them.
+                plgpu.barrier_arrive(q_free)
+                plgpu.barrier_wait(q_free)
+                q.at[half][...] = result.astype(out.dtype)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(q.at[half], out.at[token, my_heads, columns])
+                plgpu.wait_smem_to_gmem(0)
 
             @pl.when(splits > 1)
             def _() -> None:
@@ -116,10 +126,14 @@ def absorbed_attention(
         pl.when(size > 0)(lambda: hopper.specialize(multiply, copy))
 
     scratch = (
-        hopper.shared((ROWS, width), pool.dtype),
-        hopper.shared((_STAGES, _KEYS, width), pool.dtype),
+        # Each half is its own array, since a warpgroup cannot slice tiled columns at an offset known only at run time.
+        hopper.shared((2, ROWS, span), pool.dtype),
+        hopper.shared((ROWS, _ROPE), pool.dtype),
+        hopper.shared((_STAGES, 2, _KEYS, span), pool.dtype),
+        hopper.shared((_STAGES, _KEYS, _ROPE), pool.dtype),
+        plgpu.Barrier(num_arrivals=3),
         plgpu.Barrier(num_arrivals=2),
-        plgpu.Barrier(num_barriers=_STAGES),
+        plgpu.Barrier(num_arrivals=3, num_barriers=_STAGES),
         plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
     )
     grid = {"item": len(plan.items), "heads": heads // ROWS}
@@ -128,13 +142,13 @@ def absorbed_attention(
     return Partial(merge_splits(plan, partial, log_sums, out) if shares else out, log_sums)
 
 
-def _zero_rows(block: Any, first_column: Array, columns: int, kept: Array) -> None:
+def _zero_rows(block: Any, kept: Array) -> None:
     """A copy brings in a whole block, whose stale rows may hold NaN; and 0 * NaN is NaN.
 
     The other warpgroup may be reading these rows for its scores, but it masks those scores whatever they are.
     """
-    for offset in range(0, columns, 64):
-        part = block.at[:, pl.ds(first_column + offset, 64)]
+    for offset in range(0, block.shape[1], 64):
+        part = block.at[:, pl.ds(offset, 64)]
         part[...] = jnp.where(_iota((_KEYS, 64), 0) < kept, part[...], jnp.zeros((), block.dtype))
     plgpu.commit_smem()
 

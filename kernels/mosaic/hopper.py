@@ -21,11 +21,12 @@ def declines(architecture: str, dtype: DTypeLike) -> str | None:
 
 def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory in the layout that TMA writes and the tensor cores read."""
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
+    transforms = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def specialize(multiply: Callable[[jax.Array], None], copy: Callable[[], None]) -> None:
-    """Runs `multiply(0)`, `multiply(1)` and `copy()` on the three warpgroups, and gives the first two most registers."""
+    """Runs `multiply(0)`, `multiply(1)` and `copy()` on the three warpgroups. The first two get most registers."""
     group = jax.lax.axis_index("warpgroup")
 
     @pl.when(group < 2)
@@ -55,5 +56,11 @@ def kernel(body: Callable[..., None], out_type: Any, scratch: Any, grid: dict[st
         grid_names=tuple(grid),
         num_threads=3,
         thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=0,
+            # The kernels state their layouts. The default mode infers them, and finds none for the attention kernel.
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
     )

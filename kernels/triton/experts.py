@@ -43,14 +43,14 @@ def sort_pairs_kernel(
     if size > 0:
         place = first_tile * TILE_ROWS
         padding = place + size + tl.arange(0, TILE_ROWS)
-        tl.store(rows + padding, -1, routed & (padding < end_tile * TILE_ROWS))
+        tl.store(rows + padding, -1, padding < tl.where(routed, end_tile * TILE_ROWS, 0))
         for done in range(0, PAIRS, BLOCK):
             pair = done + lane
             ids = tl.load(chosen + pair, pair < PAIRS, -1)
             mine = (tl.where((ids >= 0) & (ids < EXPERTS), ids, EXPERTS) == expert) & (pair < PAIRS)
             row = place + tl.cumsum(mine.to(tl.int32), 0) - 1
             tl.store(places + pair, tl.where(routed, row, -1), mine)
-            tl.store(rows + row, pair // CHOICES, mine & routed)
+            tl.store(rows + row, pair // CHOICES, mine & (ids >= 0) & (ids < EXPERTS))
             place += tl.sum(mine.to(tl.int32))
 
 
@@ -117,7 +117,10 @@ def grouped_matmul_kernel(
 
 
 def grouped_matmul(x: Array, weights: Array, groups: Groups, *, gather: bool, tile: Mapping[str, int]) -> Array:
-    """The same function as `jaxserve.kernels.experts.grouped_matmul`. `block_n` counts a gate's rows and its values'."""
+    """The same function as `jaxserve.kernels.experts.grouped_matmul`.
+
+    `block_n` counts a gate's rows and its values'.
+    """
     *_, n, k = weights.shape
     gated = weights.ndim == 4
     block_n = tile["block_n"] // (1 + gated)

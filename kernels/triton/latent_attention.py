@@ -55,8 +55,9 @@ def absorbed_attention_kernel(
     rows = ((start + token) * HEADS + heads).to(tl.int64)
     real = (token < size) & (heads < HEADS)
     ranks, ropes = tl.arange(0, RANK)[None, :], tl.arange(0, ROPE)[None, :]
-    queries = tl.load(q_latent + rows[:, None] * RANK + ranks, (real & (end > 0))[:, None], 0.0)
-    rope_queries = tl.load(q_rope + rows[:, None] * ROPE + ropes, (real & (end > 0))[:, None], 0.0)
+    has_keys = ((token < tl.where(end > 0, size, 0)) & real)[:, None]
+    queries = tl.load(q_latent + rows[:, None] * RANK + ranks, has_keys, 0.0)
+    rope_queries = tl.load(q_rope + rows[:, None] * ROPE + ropes, has_keys, 0.0)
 
     top = tl.full([BLOCK_M], NO_SCORE, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)

@@ -1,8 +1,8 @@
 """Paged grouped-query attention for decode, prefill and batches that mix them.
 
-A program takes one work item (`work_plan.py`) and one KV head. The rows of its query tile are (token, head of the group)
-pairs, so a key is read once for the whole group. Steps that are mostly decode use a short tile and split long contexts;
-steps that are mostly prefill use a tall one.
+A program takes one work item (`work_plan.py`) and one KV head. The rows of its query tile are (token, head of the
+group) pairs, so a key is read once for the whole group. Steps that are mostly decode use a short tile and split long
+contexts; steps that are mostly prefill use a tall one.
 """
 
 import math

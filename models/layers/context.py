@@ -22,7 +22,10 @@ class CacheSpec:
 
 
 class LayerCache(NamedTuple):
-    """One layer's pool and the step's view of it. The batch has a leading axis of groups, whose pages lie end to end."""
+    """One layer's pool and the step's view of it.
+
+    The batch has a leading axis of groups, whose pages lie end to end.
+    """
 
     pool: Array
     batch: PagedBatch

@@ -14,7 +14,10 @@ from jaxserve.models.layers.params import declare
 from jaxserve.sharding.linear import project
 
 type Dims = Mapping[str, int]
-"""Sizes by logical axis, in order. A name that starts with an underscore only describes the axis, which is not split."""
+"""Sizes by logical axis, in order.
+
+A name that starts with an underscore only describes the axis, which is not split.
+"""
 
 
 class Linear(nnx.Module):

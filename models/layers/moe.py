@@ -77,7 +77,10 @@ class MoE(nnx.Module):
 
 
 def expert_names(*, router: str, bias: str, shared: str) -> dict[str, str | tuple[str, ...]]:
-    """The block's entries for a family's table, from the three names under `mlp` that vary. `#` is an expert's number."""
+    """The block's entries for a family's table, from the three names under `mlp` that vary.
+
+    `#` is an expert's number.
+    """
     ours, theirs = "layers.*.mlp", "model.layers.*.mlp"
     names: dict[str, str | tuple[str, ...]] = {
         f"{ours}.router": f"{theirs}.{router}",

@@ -29,7 +29,9 @@ class Rope:
 
     @classmethod
     def from_config(cls, config: Settings, head_dim: int, *, theta: float = 10_000.0, max_length: int = 2048) -> "Rope":
-        """Reads either spelling: `rope_theta` with `rope_scaling`, or the single `rope_parameters` of transformers 5."""
+        """Reads either spelling: `rope_theta` with `rope_scaling`, or the single `rope_parameters` of
+        transformers 5.
+        """
         rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
         outer = config.section("rope_parameters")
         max_length = config.integer("max_position_embeddings", max_length)

@@ -102,7 +102,7 @@ def test_no_weights_come_to_a_full_disk_or_for_a_model_too_big(hub, monkeypatch)
         jaxserve.load_model("org/open", json_model_override_args={"vocab_size": 2**30})
     usage = shutil.disk_usage(".")._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(jaxserve.CheckpointError, match="of disk.*HF_HOME"):
+    with pytest.raises(jaxserve.CheckpointError, match=r"of disk.*HF_HOME"):
         jaxserve.load_model("org/open")
     assert hub.downloads == [(FIRST, "config.json")]
 

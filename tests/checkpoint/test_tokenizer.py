@@ -61,8 +61,8 @@ def test_tools_and_variables_reach_a_given_template(tiny, smol_folder, tmp_path)
 
 
 def test_a_missing_or_damaged_tokenizer(tiny_copy):
-    with pytest.raises(jaxserve.CheckpointError, match="no tokenizer.json.*skip_tokenizer_init"):
+    with pytest.raises(jaxserve.CheckpointError, match=r"no tokenizer.json.*skip_tokenizer_init"):
         jaxserve.Engine(tiny_copy)
     (tiny_copy / "tokenizer.json").write_text('{"version"')
-    with pytest.raises(jaxserve.CheckpointError, match="tokenizer.json is damaged"):
+    with pytest.raises(jaxserve.CheckpointError, match=r"tokenizer.json is damaged"):
         jaxserve.Engine(tiny_copy)

@@ -164,7 +164,7 @@ def test_options_that_sglang_scripts_pass(tiny):
     }
     with cpu_engine(tiny[0], context_length=20, **options) as engine:
         assert engine.get_server_info()["chunked_prefill_size"] == 512
-        with pytest.raises(ValueError, match="20 tokens, but the context holds 20.*context_length"):
+        with pytest.raises(ValueError, match=r"20 tokens, but the context holds 20.*context_length"):
             engine.generate(input_ids=[1] * 20)
 
 

@@ -48,7 +48,7 @@ def test_generated_tokens_are_reused_unless_the_cache_is_off(tiny):
 
 def test_a_request_larger_than_the_pool(engine):
     long, fitting = random_prompts([200, 100])
-    with pytest.raises(ValueError, match="200 tokens, but the cache holds 128.*max_total_tokens"):
+    with pytest.raises(ValueError, match=r"200 tokens, but the cache holds 128.*max_total_tokens"):
         engine.generate(None, greedy(1), long)
     first, second = engine.generate(None, greedy(100), [fitting, [1]])
     assert first["meta_info"]["finish_reason"] == {"type": "length", "length": 28}

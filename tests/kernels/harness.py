@@ -100,7 +100,10 @@ def compile_for(monkeypatch):
 
 
 def lower_for_hopper(monkeypatch, function, *types):
-    """The program's text, with its Mosaic kernels lowered. Its Triton kernels, which have their own tests, are left out."""
+    """The program's text, with its Mosaic kernels lowered.
+
+    Its Triton kernels, which have their own tests, are left out.
+    """
 
     def placeholder(kernel, inputs, *, updated=(), outputs=(), **_):
         return [*updated, *(jnp.zeros(out.shape, out.dtype) for out in outputs)]
