@@ -37,36 +37,41 @@ def measure_start(shape: str) -> float:
     return in_own_process(first_token_time, shape) - started
 
 
-def distinct_experts(engine: Any, batch: int = 64) -> list[int]:
-    """How many experts each layer uses in the last of a few decode steps. Lopsided routing would flatter the times."""
-    prompts = np.random.default_rng(0).integers(0, engine.model.config.vocab_size, (batch, 64))
-    results = engine.generate(None, {"temperature": 0, "max_new_tokens": 64}, prompts, return_routed_experts=True)
+def distinct_experts(engine: Any, shrink: int) -> list[int]:
+    """How many experts each layer uses in the last step of `decode-64`. Lopsided routing would flatter the times."""
+    prompts = np.random.default_rng(0).integers(0, engine.model.config.vocab_size, (64, 896 // shrink))
+    results = engine.generate(
+        None, {"temperature": 0, "max_new_tokens": 256 // shrink + 1}, prompts, return_routed_experts=True
+    )
     last = np.stack([result["meta_info"]["routed_experts"][-1] for result in results], axis=1)
     return [len(np.unique(layer)) for layer in last if layer.min() >= 0]
 
 
-def measure_jaxserve(shape: str, names: list[str], runs: int, shrink: int, options: dict[str, Any]) -> dict[str, float]:
-    with runners.dummy_engine(SHAPES[shape], **options) as engine:
-        warmup, info = engine.warmup(), engine.get_server_info()
+def measure_jaxserve(names: list[str], arguments: argparse.Namespace) -> dict[str, float]:
+    shape = arguments.shape
+    with runners.dummy_engine(SHAPES[shape], **arguments.options) as engine:
+        info = engine.get_server_info()
         print(
             f"{info['device_kind']}, {info['dtype']}, kernels {info['kernels']}, cache of "
             f"{info['max_total_tokens']:,} tokens"
         )
-        print(
-            f"warmup(): {warmup['programs']} programs, {info['compilations']} compiled, {warmup['seconds']:.1f} s",
-            flush=True,
-        )
         timer = Timer(runners.engine_generate(engine), SHAPES[shape]["vocab_size"])
-        timer([8] * 64, [4] * 64)
-        if engine.model.experts_per_token:
-            print(f"distinct experts a layer at batch 64: {distinct_experts(engine)}", flush=True)
+        if not arguments.lazy:
+            print("warmup(): {programs} programs in {seconds:.1f} s".format(**engine.warmup()), flush=True)
+            timer([8] * 64, [4] * 64)
         figures = {}
         for name in names:
-            values = [workloads(shrink)[name].measure(timer) for _ in range(runs)]
+            workload = workloads(arguments.shrink)[name]
+            if arguments.lazy:
+                workload.measure(timer)
+            programs = engine.get_server_info()["programs"]
+            values = [workload.measure(timer) for _ in range(arguments.runs)]
+            if engine.get_server_info()["programs"] != programs:
+                raise RuntimeError(f"A program was compiled while {name} was timed")
             print(f"jaxserve {name}: {', '.join(f'{value:.5g}' for value in values)}", file=sys.stderr, flush=True)
             figures[name] = statistics.median(values)
-        if engine.get_server_info()["compilations"] != info["compilations"]:
-            raise RuntimeError("A program was compiled after warmup()")
+        if engine.model.experts_per_token:
+            print(f"distinct experts a layer at batch 64: {distinct_experts(engine, arguments.shrink)}", flush=True)
         return figures
 
 
@@ -101,6 +106,7 @@ def main() -> None:
     )
     parser.add_argument("--runs", type=int, default=3, help="jaxserve's figure is the median of this many.")
     parser.add_argument("--shrink", type=int, default=1, help="Divides every length, for a dry run.")
+    parser.add_argument("--lazy", action="store_true", help="Run each row once untimed, in place of warmup().")
     parser.add_argument("--options", type=json.loads, default={}, help="Engine keywords, as a JSON object.")
     arguments = parser.parse_args()
     shape, shrink = arguments.shape, arguments.shrink
@@ -115,7 +121,7 @@ def main() -> None:
             os.environ.clear()
             os.environ.update(before)
         print(f"start: {rows[0][2]:.1f} s, then {rows[1][2]:.1f} s", file=sys.stderr, flush=True)
-    ours = in_own_process(measure_jaxserve, shape, names, arguments.runs, shrink, arguments.options) if names else {}
+    ours = in_own_process(measure_jaxserve, names, arguments) if names else {}
     peer_names = names if arguments.peer is None else arguments.peer
     theirs = in_own_process(measure_transformers, shape, peer_names, shrink) if peer_names else {}
     costs, table = Costs.of(SHAPES[shape]), workloads(shrink)

@@ -13,10 +13,11 @@ import numpy as np
 
 from benchmarks.shapes import BYTES_PER_SECOND, FLOPS_PER_SECOND
 from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.experts import sort_pairs
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch
 
-LAUNCHES = 8
+LAUNCHES = 16
 PAGE_SIZE = 64
 
 
@@ -26,24 +27,32 @@ def microseconds(launch_all: Callable[[], object], wait: Callable[[Any], object]
     times = []
     for _ in range(3):
         started = time.perf_counter()
-        for _ in range(12):
+        for _ in range(6):
             last = launch_all()
         wait(last)
-        times.append((time.perf_counter() - started) / (12 * LAUNCHES) * 1e6)
+        times.append((time.perf_counter() - started) / (6 * LAUNCHES) * 1e6)
     return statistics.median(times)
 
 
-@functools.cache
 def random_array(*shape: int, std: float = 1.0) -> jax.Array:
     return jax.random.normal(jax.random.key(sum(shape), impl="rbg"), shape, jnp.bfloat16) * std
 
 
-def repeated(op: Callable[..., jax.Array], first: jax.Array | list[jax.Array], *rest: Any) -> Callable[[], Any]:
-    """Compiles `LAUNCHES` calls of `op` into one program, which shares their planning as the layers of a step do."""
-    # Separate first arguments, so that XLA cannot merge the calls.
-    firsts = first if isinstance(first, list) else [first.copy() for _ in range(LAUNCHES)]
-    program = jax.jit(lambda firsts, *rest: [op(first, *rest) for first in firsts]).lower(firsts, *rest).compile()
-    return lambda: program(firsts, *rest)
+def launch_arguments(case: Any, ops: Ops) -> tuple[Any, ...]:
+    """Each launch gets its own first argument, so that XLA cannot merge the calls."""
+    first, *rest = case.arguments(ops)
+    return first if isinstance(first, list) else [first.copy() for _ in range(LAUNCHES)], *rest
+
+
+def compile_launches(case: Any, ops: Ops) -> jax.stages.Compiled:
+    """`LAUNCHES` calls in one program, which shares their planning as the layers of a step do. Needs no data."""
+    types = jax.eval_shape(lambda: launch_arguments(case, ops))
+    call = jax.jit(functools.partial(case.call, ops))  # Lowered once, not once a launch.
+    return jax.jit(lambda firsts, *rest: [call(first, *rest) for first in firsts]).lower(*types).compile()
+
+
+def time_launches(program: jax.stages.Compiled, case: Any, ops: Ops) -> float:
+    return microseconds(functools.partial(program, *launch_arguments(case, ops)), jax.block_until_ready)
 
 
 @dataclass(frozen=True)
@@ -66,15 +75,12 @@ class AttentionCase:
         arrays = (np.full(rows, self.new), self.contexts, np.arange(rows), table, np.zeros(rows * self.new))
         return PagedBatch(*(jnp.asarray(array, jnp.int32) for array in arrays))
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self, ops: Ops) -> tuple[Any, ...]:
         q = random_array(len(self.contexts) * self.new, self.kv_heads, self.group, self.dim)
         return q, random_array(self.page_table().size, PAGE_SIZE, self.kv_heads, 2, self.dim), self.batch()
 
-    def call(self, ops: Ops) -> Callable[..., jax.Array]:
-        return lambda *arguments: ops["paged_attention"](*arguments, scale=self.dim**-0.5)
-
-    def prepare(self, ops: Ops) -> Callable[[], Any]:
-        return repeated(self.call(ops), *self.arguments())
+    def call(self, ops: Ops, *arguments: Any) -> jax.Array:
+        return ops["paged_attention"](*arguments, scale=self.dim**-0.5)
 
     @property
     def pairs(self) -> float:
@@ -93,12 +99,12 @@ class AttentionCase:
 class AbsorbedCase(AttentionCase):
     """MLA at its published sizes, with `group` heads."""
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self, ops: Ops) -> tuple[Any, ...]:
         queries = (random_array(len(self.contexts) * self.new, self.group, dim) for dim in (512, 64))
         return *queries, random_array(self.page_table().size, PAGE_SIZE, 576), self.batch()
 
-    def call(self, ops: Ops) -> Callable[..., jax.Array]:
-        return lambda *arguments: ops["absorbed_attention"](*arguments, scale=192**-0.5).out
+    def call(self, ops: Ops, *arguments: Any) -> jax.Array:
+        return ops["absorbed_attention"](*arguments, scale=192**-0.5).out
 
     @property
     def flops(self) -> float:
@@ -113,7 +119,7 @@ class AbsorbedCase(AttentionCase):
 class ExpandedCase(AttentionCase):
     """MLA's prefill with `group` heads and no prefix."""
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self, ops: Ops) -> tuple[Any, ...]:
         tokens = sum(self.contexts)
         prefix = Partial(jnp.zeros((tokens, self.group, 128), jnp.bfloat16), jnp.full((tokens, self.group), -1e30))
         return (
@@ -123,8 +129,8 @@ class ExpandedCase(AttentionCase):
             self.batch(),
         )
 
-    def call(self, ops: Ops) -> Callable[..., jax.Array]:
-        return lambda *arguments: ops["expanded_attention"](*arguments, scale=192**-0.5)
+    def call(self, ops: Ops, *arguments: Any) -> jax.Array:
+        return ops["expanded_attention"](*arguments, scale=192**-0.5)
 
     @property
     def flops(self) -> float:
@@ -147,14 +153,19 @@ class MatmulCase:
     def chosen(self) -> np.ndarray:
         return np.random.default_rng(0).integers(0, self.experts, (self.rows, 1), np.int32)
 
-    def prepare(self, ops: Ops) -> Callable[[], Any]:
-        from jaxserve.kernels.tuned import group_pairs
+    def kernel(self, ops: Ops) -> tuple[int, Callable[..., jax.Array]]:
+        from jaxserve.kernels.tuned import choose_matmul
 
+        weights: Any = jax.ShapeDtypeStruct((self.experts, self.outputs, self.inputs), jnp.bfloat16)
+        return choose_matmul(self.rows, [weights], ops.tuning)
+
+    def arguments(self, ops: Ops) -> tuple[Any, ...]:
+        groups = jax.jit(sort_pairs, static_argnums=(1, 2))(self.chosen(), self.experts, self.kernel(ops)[0])
         weights = random_array(self.experts, self.outputs, self.inputs, std=0.02)
-        groups, matmul = group_pairs(jnp.asarray(self.chosen()), [weights], ops.tuning)
-        return repeated(
-            functools.partial(matmul, gather=False), random_array(len(groups.rows), self.inputs), weights, groups
-        )
+        return random_array(len(groups.rows), self.inputs), weights, groups
+
+    def call(self, ops: Ops, *arguments: Any) -> jax.Array:
+        return self.kernel(ops)[1](*arguments, gather=False)
 
     @property
     def flops(self) -> float:
@@ -179,19 +190,14 @@ class ExpertsCase:
         routed = np.random.default_rng(0).random((self.tokens, 64)).argsort()[:, :6]
         return np.hstack((routed, np.tile([64, 65], (self.tokens, 1)))).astype(np.int32)
 
-    def prepare(self, ops: Ops) -> Callable[[], Any]:
-        x, gate_up, down = (
-            random_array(self.tokens, 2048),
-            random_array(66, 2, 1408, 2048, std=0.02),
-            random_array(66, 2048, 1408, std=0.02),
-        )
+    def arguments(self, ops: Ops) -> tuple[Any, ...]:
         # Each launch has other experts, or those of a single token would stay in L2.
-        variants = [jnp.asarray((self.chosen() + 8 * launch) % 66) for launch in range(LAUNCHES)]
+        chosen = [jnp.asarray((self.chosen() + 8 * launch) % 66) for launch in range(LAUNCHES)]
+        weights = (random_array(*shape, std=0.02) for shape in ((66, 2, 1408, 2048), (66, 2048, 1408)))
+        return chosen, random_array(self.tokens, 2048), *weights
 
-        def op(chosen: jax.Array, *arrays: jax.Array) -> jax.Array:
-            return ops["experts"](*arrays, chosen, jnp.ones(chosen.shape))
-
-        return repeated(op, variants, x, gate_up, down)
+    def call(self, ops: Ops, chosen: jax.Array, *arrays: jax.Array) -> jax.Array:
+        return ops["experts"](*arrays, chosen, jnp.ones(chosen.shape))
 
     @property
     def flops(self) -> float:

@@ -16,8 +16,10 @@ from benchmarks.kernel_cases import (
     AttentionCase,
     ExpandedCase,
     MatmulCase,
+    compile_launches,
     limit_microseconds,
     microseconds,
+    time_launches,
 )
 from benchmarks.report import figure, print_table
 from jaxserve.kernels.ops import Ops
@@ -61,8 +63,8 @@ def main() -> None:
     rows = []
     for name in arguments.only:
         op, case, rivals = CASES[name]
-        program = case.prepare(Ops((op,), Tuning.for_device(device)))
-        ours = microseconds(program, jax.block_until_ready)
+        ops = Ops((op,), Tuning.for_device(device))
+        ours = time_launches(compile_launches(case, ops), case, ops)
         theirs = "; ".join(f"{rival} {figure(time_peer(build, case))}" for rival, build in rivals.items())
         rows.append([name, ours, case.flops / ours / 1e6, limit_microseconds(case), theirs])
     print(device.device_kind)

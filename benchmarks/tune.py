@@ -6,11 +6,12 @@ import json
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from benchmarks.compat import allow_older_triton
 from benchmarks.kernel_cases import (
@@ -19,9 +20,9 @@ from benchmarks.kernel_cases import (
     ExpandedCase,
     ExpertsCase,
     MatmulCase,
+    compile_launches,
     limit_microseconds,
-    microseconds,
-    random_array,
+    time_launches,
 )
 from benchmarks.report import print_table
 from jaxserve.kernels.ops import Ops
@@ -76,14 +77,16 @@ SEARCHES = {name: search for dim in (64, 128, 256) for name, search in attention
         "absorbed_attention.decode",
         {"value_bytes": 2, "heads": 32},
         absorbed_cases(16),
-        grid(block_m=(16,), block_n=(32, 64), warps=(4, 8), stages=(3, 5), programs=(128, 256)),
+        grid(kernel=("mosaic",), programs=(132,))
+        + grid(block_m=(16,), block_n=(32, 64), warps=(4,), stages=(3, 5), programs=(264,))
+        + grid(block_m=(16,), block_n=(64,), warps=(8,), stages=(5,), programs=(132,)),
     ),
     "mla-decode-128": Search(
         "absorbed_attention.decode",
         {"value_bytes": 2},
         absorbed_cases(128),
-        grid(kernel=("mosaic",), programs=(128, 256))
-        + grid(block_m=(32, 64), block_n=(64,), warps=(8,), stages=(2, 3), programs=(128,)),
+        grid(kernel=("mosaic",), programs=(132,))
+        + grid(block_m=(64,), block_n=(64,), warps=(8,), stages=(2, 3), programs=(132,)),
     ),
     "mla-prefill": Search(
         "expanded_attention",
@@ -96,7 +99,7 @@ SEARCHES = {name: search for dim in (64, 128, 256) for name, search in attention
         "experts",
         {"value_bytes": 2, "rows_each": 16},
         {"1 token": ExpertsCase(1), "64 tokens": ExpertsCase(64), "384 rows": MatmulCase(384)},
-        grid(block_m=(16,), block_n=(32, 64, 128), block_k=(128, 256), warps=(4,), stages=(3, 5)),
+        grid(block_m=(16,), block_n=(64, 128), block_k=(128, 256), warps=(4,), stages=(3, 4)),
     ),
     "experts-some": Search(
         "experts",
@@ -115,28 +118,24 @@ SEARCHES = {name: search for dim in (64, 128, 256) for name, search in attention
 }
 
 
-def start_worker(lock: Any) -> None:
-    global gpu_lock
-    allow_older_triton()
-    gpu_lock = lock
+def candidate_ops(search: Search, tile: dict[str, Any]) -> Ops:
+    return Ops((search.table.split(".")[0],), Tuning.for_device(jax.devices()[0]).with_tile(search.table, **tile))
 
 
-def time_candidate(name: str, tile: dict[str, Any]) -> list[float]:
-    """Runs in a worker. Workers compile side by side, and take turns to be timed."""
-    search, times = SEARCHES[name], []
-    ops = Ops((search.table.split(".")[0],), Tuning.for_device(jax.devices()[0]).with_tile(search.table, **tile))
+def compile_candidate(search: Search, tile: dict[str, Any]) -> list[Any]:
+    """Runs in a worker process."""
+    return [serialize(compile_launches(case, candidate_ops(search, tile))) for case in search.cases.values()]
+
+
+def time_candidate(search: Search, tile: dict[str, Any], job: Future[list[Any]]) -> list[float]:
     try:
-        for case in search.cases.values():
-            program = case.prepare(ops)
-            jax.block_until_ready(program())
-            with gpu_lock:
-                times.append(microseconds(program, jax.block_until_ready))
+        return [
+            time_launches(deserialize_and_load(*stored), case, candidate_ops(search, tile))
+            for stored, case in zip(job.result(), search.cases.values(), strict=True)
+        ]
     except Exception as error:  # Mostly a tile that needs more shared memory than there is.
-        print(f"{name} {tile} failed: {str(error)[:300]}", file=sys.stderr)
+        print(f"{search.table} {tile} failed: {str(error)[:300]}", file=sys.stderr)
         return [np.inf] * len(search.cases)
-    finally:
-        random_array.cache_clear()
-    return times
 
 
 def ranked(search: Search, times: np.ndarray) -> list[dict[str, Any]]:
@@ -186,18 +185,19 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=4, help="Processes that compile side by side.")
     arguments = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(arguments.workers, context, start_worker, (context.Lock(),)) as workers:
+    allow_older_triton()
+    searches = {name: SEARCHES[name] for name in arguments.only}
+    with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn"), allow_older_triton) as workers:
         jobs = {
-            name: [workers.submit(time_candidate, name, tile) for tile in SEARCHES[name].candidates]
-            for name in arguments.only
+            name: [(tile, workers.submit(compile_candidate, search, tile)) for tile in search.candidates]
+            for name, search in searches.items()
         }
-        for name, futures in jobs.items():
-            times = np.array([future.result() for future in futures])
-            print(f"\n{name}")
-            best = ranked(SEARCHES[name], times)
-            if arguments.write:
-                store(Tuning.for_device(jax.devices()[0]).architecture, SEARCHES[name], best)
+    # Nothing is timed until the workers have ended: they would take the processor from the launches.
+    for name, search in searches.items():
+        print(f"\n{name}")
+        best = ranked(search, np.array([time_candidate(search, *job) for job in jobs[name]]))
+        if arguments.write:
+            store(Tuning.for_device(jax.devices()[0]).architecture, search, best)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,13 @@ the arguments of its reference, and a `Tuning`.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from jaxtyping import Array
 
 from jaxserve.kernels.attention import Partial
-from jaxserve.kernels.experts import Groups, run_experts
+from jaxserve.kernels.experts import run_experts
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
@@ -68,14 +69,14 @@ def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
 
 
 def experts(x: Array, gate_up: Array, down: Array, chosen: Array, weights: Array, *, tuning: Tuning) -> Array:
-    groups, matmul = group_pairs(chosen, [gate_up, down], tuning)
-    return run_experts(x, gate_up, down, groups, weights, matmul)
+    tile_rows, matmul = choose_matmul(chosen.size, [gate_up, down], tuning)
+    return run_experts(x, gate_up, down, triton_experts.sort_pairs(chosen, len(down), tile_rows), weights, matmul)
 
 
-def group_pairs(chosen: Array, matrices: list[Array], tuning: Tuning) -> tuple[Groups, Any]:
-    """The pairs sorted into tiles, and the grouped matmul for tiles of that height."""
+def choose_matmul(pairs: int, matrices: list[Array], tuning: Tuning) -> tuple[int, Callable[..., Array]]:
+    """The height of a tile, and the grouped matmul for it."""
     count = len(matrices[0])
     mosaic = not any(mosaic_matmul.declines(tuning.architecture, matrix) for matrix in matrices)
-    tile = tuning.tile("experts", mosaic, value_bytes=matrices[0].dtype.itemsize, rows_each=-(-chosen.size // count))
+    tile = tuning.tile("experts", mosaic, value_bytes=matrices[0].dtype.itemsize, rows_each=-(-pairs // count))
     kernel, rows = (mosaic_matmul, mosaic_matmul.TILE_ROWS) if "kernel" in tile else (triton_experts, tile["block_m"])
-    return triton_experts.sort_pairs(chosen, count, rows), functools.partial(kernel.grouped_matmul, tile=tile)
+    return rows, functools.partial(kernel.grouped_matmul, tile=tile)

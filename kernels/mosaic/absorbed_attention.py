@@ -1,7 +1,8 @@
-"""Absorbed MLA for many heads, where it is bound by the tensor cores. See `jaxserve.kernels.latent_attention`.
+"""Absorbed MLA on TMA copies and the tensor cores. See `jaxserve.kernels.latent_attention`.
 
 A block takes one work item of one token, and 64 heads. Their 64 x 512 results do not fit one warpgroup's registers, so
-each of the two holds half of the columns. Both compute the scores, which keeps them independent of each other.
+each of the two holds half of the columns. Both compute the scores, which keeps them independent of each other. With
+fewer heads the other rows multiply whatever shared memory holds, and are not stored.
 """
 
 import math
@@ -26,7 +27,12 @@ _KEYS, _ROPE, _STAGES = 64, 64, 2
 
 def declines(architecture: str, q_latent: Array, pool: Array) -> str | None:
     _, heads, rank = q_latent.shape
-    if heads % ROWS or pool.shape[1] % _KEYS or rank not in (128, 256, 512) or pool.shape[2] != rank + _ROPE:
+    if (
+        heads % (ROWS if heads > ROWS else 8)
+        or pool.shape[1] % _KEYS
+        or rank not in (128, 256, 512)
+        or pool.shape[2] != rank + _ROPE
+    ):
         return f"{heads} heads over pages of {pool.shape[1:]} are not whole tiles"
     return hopper.declines(architecture, pool.dtype)
 
@@ -43,14 +49,16 @@ def absorbed_attention(
 ) -> Partial:
     tokens, heads, rank = q_latent.shape
     page_size, span = pool.shape[1], rank // 2
-    shares = 0 if prefix_only else pl.cdiv(tile["programs"], heads // ROWS)
+    rows = min(heads, ROWS)
+    shares = 0 if prefix_only else pl.cdiv(tile["programs"], heads // rows)
     plan = plan_work(batch, tokens, 1, _KEYS, shares, prefix_only=prefix_only)
 
     def body(*refs: Any) -> None:
         q_latent, q_rope, pool, table, items, out, partial, log_sums, q, q_tail, kv, k_tail = refs[:-4]
         q_ready, q_free, filled, drained = refs[-4:]
         index = jax.lax.axis_index("item")
-        my_heads = pl.ds(jax.lax.axis_index("heads") * ROWS, ROWS)
+        first_head = jax.lax.axis_index("heads") * ROWS
+        my_heads = pl.ds(first_head, rows)
         token, size, table_row, begin, end, splits = (items[index, column] for column in (0, 1, 3, 4, 5, 6))
         steps = jax.lax.div(jnp.maximum(end - begin, 0) + _KEYS - 1, _KEYS)
 
@@ -58,8 +66,9 @@ def absorbed_attention(
             @pl.when(steps > 0)
             def _() -> None:
                 for half in range(2):
-                    plgpu.copy_gmem_to_smem(q_latent.at[token, my_heads, pl.ds(half * span, span)], q.at[half], q_ready)
-                plgpu.copy_gmem_to_smem(q_rope.at[token, my_heads], q_tail, q_ready)
+                    source = q_latent.at[token, my_heads, pl.ds(half * span, span)]
+                    plgpu.copy_gmem_to_smem(source, q.at[half, :rows], q_ready)
+                plgpu.copy_gmem_to_smem(q_rope.at[token, my_heads], q_tail.at[:rows], q_ready)
 
             @pl.loop(0, steps)
             def _(step: Array) -> None:
@@ -103,25 +112,22 @@ def absorbed_attention(
             empty = plgpu.layout_cast(jnp.zeros((ROWS, span), jnp.float32), plgpu.Layout.WGMMA)
             top, total, acc = jax.lax.fori_loop(0, steps, one_block, (zeros - 1e30, zeros, empty))
             total = jnp.where(total == 0, 1.0, total)
-            result = acc * _per_row(1 / total, span)
 
-            @pl.when(splits == 1)
-            def _() -> None:
-                # The result leaves through the queries' memory, once neither warpgroup reads them.
-                plgpu.barrier_arrive(q_free)
-                plgpu.barrier_wait(q_free)
-                q.at[half][...] = result.astype(out.dtype)
-                plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(q.at[half], out.at[token, my_heads, columns])
-                plgpu.wait_smem_to_gmem(0)
-
-            @pl.when(splits > 1)
-            def _() -> None:
-                partial[index, 0, my_heads, columns] = result
+            # The result leaves through the queries' memory, once neither warpgroup reads them.
+            plgpu.barrier_arrive(q_free)
+            plgpu.barrier_wait(q_free)
+            q.at[half][...] = (acc * _per_row(1 / total, span)).astype(out.dtype)
+            plgpu.commit_smem()
+            result = q.at[half, :rows]
+            pl.when(splits == 1)(lambda: plgpu.copy_smem_to_gmem(result, out.at[token, my_heads, columns]))
+            pl.when(splits > 1)(lambda: plgpu.copy_smem_to_gmem(result, partial.at[index, 0, my_heads, columns]))
 
             @pl.when(half == 0)
             def _() -> None:
-                log_sums[(index, 0, my_heads) if shares else (token, my_heads)] = top + jnp.log(total) / math.log(2)
+                place = (index, 0) if shares else (token,)
+                log_sums[*place, pl.ds(first_head, ROWS)] = top + jnp.log(total) / math.log(2)
+
+            plgpu.wait_smem_to_gmem(0)
 
         pl.when(size > 0)(lambda: hopper.specialize(multiply, copy))
 
@@ -136,10 +142,11 @@ def absorbed_attention(
         plgpu.Barrier(num_arrivals=3, num_barriers=_STAGES),
         plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
     )
-    grid = {"item": len(plan.items), "heads": heads // ROWS}
-    run = hopper.kernel(body, result_types(q_latent, plan, 1, shares), scratch, grid)
-    out, partial, log_sums = run(q_latent, q_rope, pool, batch.page_table, plan.items)
-    return Partial(merge_splits(plan, partial, log_sums, out) if shares else out, log_sums)
+    out, partial, log_sums = result_types(q_latent, plan, 1, shares)
+    types = (out, partial.update(dtype=out.dtype), log_sums.update(shape=(*log_sums.shape[:-1], max(heads, ROWS))))
+    run = hopper.kernel(body, types, scratch, {"item": len(plan.items), "heads": heads // rows})
+    result, parts, sums = run(q_latent, q_rope, pool, batch.page_table, plan.items)
+    return Partial(merge_splits(plan, parts, sums, result) if shares else result, sums[..., :heads])
 
 
 def _zero_rows(block: Any, kept: Array) -> None:

@@ -15,7 +15,7 @@ from jaxtyping import Array
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import launch
-from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows, merge_splits, store_result
+from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows, merge_splits, read_item, store_result
 from jaxserve.kernels.work_plan import plan_work, result_types
 
 
@@ -42,11 +42,7 @@ def absorbed_attention_kernel(
     BLOCK_N: tl.constexpr,
 ):
     index = tl.num_programs(1) - 1 - tl.program_id(1)
-    item = items + index * 8
-    start, size, position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    table = page_table + tl.load(item + 3) * TABLE_WIDTH
-    begin, end = tl.multiple_of(tl.load(item + 4), BLOCK_N), tl.load(item + 5)
-    splits = tl.load(item + 6) if SPLIT else 1
+    start, size, position, table, begin, end, splits = read_item(items, index, page_table, TABLE_WIDTH, BLOCK_N, SPLIT)
     if size == 0:
         return
 

@@ -12,6 +12,15 @@ NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
+def read_item(items, index, page_table, TABLE_WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr):
+    """A work item's first token, tokens, first position, page list, first key, end key, and its tile's splits."""
+    item = items + index * 8
+    table = page_table + tl.load(item + 3) * TABLE_WIDTH
+    begin, end = tl.multiple_of(tl.load(item + 4), BLOCK_N), tl.load(item + 5)
+    return tl.load(item), tl.load(item + 1), tl.load(item + 2), table, begin, end, tl.load(item + 6) if SPLIT else 1
+
+
+@triton.jit
 def entry_rows(table, first_key, live, PAGE: tl.constexpr, BLOCK_N: tl.constexpr):
     """Pool rows of a block of keys, in 64 bits: a pool can hold more than 2**31 values."""
     if PAGE % BLOCK_N == 0:
@@ -54,6 +63,7 @@ def merge_splits_kernel(
     log_sums,
     out,
     HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -71,13 +81,14 @@ def merge_splits_kernel(
             acc = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
             for done in range(0, splits, BLOCK_SPLITS):
                 split = done + tl.arange(0, BLOCK_SPLITS)[:, None]
-                rows = ((first_item + split) * TILE_TOKENS + token) * HEADS + heads[None, :]
+                part = (first_item + split) * TILE_TOKENS + token
+                rows = part * HEADS + heads[None, :]
                 live = (split < splits) & (heads < HEADS)[None, :]
-                sums = tl.load(log_sums + rows, live, NO_SCORE)
+                sums = tl.load(log_sums + part * PADDED_HEADS + heads[None, :], live, NO_SCORE)
                 parts = tl.load(partial + rows[:, :, None] * DIM + dims, live[:, :, None] & (dims < DIM), 0.0)
                 new_top = tl.maximum(top, tl.max(sums, 0))
                 weights, decay = tl.exp2(sums - new_top[None, :]), tl.exp2(top - new_top)
-                acc = acc * decay[:, None] + tl.sum(parts * weights[:, :, None], 0)
+                acc = acc * decay[:, None] + tl.sum(parts.to(tl.float32) * weights[:, :, None], 0)
                 total = total * decay + tl.sum(weights, 0)
                 top = new_top
             target = out + ((start + token) * HEADS + heads)[:, None] * DIM + dims
@@ -87,7 +98,7 @@ def merge_splits_kernel(
 def merge_splits(
     plan: Plan,
     partial: Float[Array, "items tile_tokens heads dim"],
-    log_sums: Float[Array, "items tile_tokens heads"],
+    log_sums: Float[Array, "items tile_tokens padded_heads"],
     out: Float[Array, "tokens ... dim"],
 ) -> Float[Array, "tokens ... dim"]:
     """Fills in the rows of `out` whose tiles were split."""
@@ -101,6 +112,7 @@ def merge_splits(
         updated=(out,),
         grid=(len(plan.tiles), triton.cdiv(heads, block_heads)),
         HEADS=heads,
+        PADDED_HEADS=log_sums.shape[-1],
         TILE_TOKENS=tile_tokens,
         DIM=dim,
         BLOCK_HEADS=block_heads,

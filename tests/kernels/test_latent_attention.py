@@ -1,4 +1,5 @@
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +64,7 @@ def test_absorbed_reference(case):
 
 @pytest.mark.parametrize("case", ABSORBED, ids=str)
 def test_absorbed_triton(case, kernel_dtype, tuning):
-    check_absorbed(Ops(OPS, tuning), *case, *kernel_dtype)
+    check_absorbed(Ops(OPS, replace(tuning, architecture="no Mosaic")), *case, *kernel_dtype)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,8 @@ def test_absorbed_triton(case, kernel_dtype, tuning):
         ("one long decode", 64, 512, 128, False),
         ("uneven decodes", 128, 128, 64, False),
         ("short runs among decodes", 64, 128, 64, True),
+        ("uneven decodes", 16, 512, 64, False),
+        ("short runs among decodes", 24, 128, 64, True),
     ],
     ids=str,
 )
@@ -153,10 +156,11 @@ def test_expanded_triton_compiles(compile_for, capability):
 
 
 @pytest.mark.parametrize("prefix_only", [False, True])
-def test_absorbed_mosaic_lowers(prefix_only, monkeypatch):
+@pytest.mark.parametrize("heads", [16, 128])
+def test_absorbed_mosaic_lowers(heads, prefix_only, monkeypatch):
     op = Ops(OPS, Tuning.for_architecture("sm_90").with_tile("absorbed_attention.decode", **MOSAIC))[
         "absorbed_attention"
     ]
     assert "mosaic_gpu" in lower_for_hopper(
-        monkeypatch, functools.partial(op, scale=SCALE, prefix_only=prefix_only), *absorbed_types(8, 128, 64)
+        monkeypatch, functools.partial(op, scale=SCALE, prefix_only=prefix_only), *absorbed_types(8, heads, 64)
     )
