@@ -146,11 +146,11 @@ class Costs:
     def of(cls, config: dict[str, Any]) -> "Costs":
         import jax
 
-        from jaxserve.models.config import Settings
-        from jaxserve.models.layers.moe import FUSION_KEY, MoE
+        from jaxserve.models.config import Arrangement, Settings
+        from jaxserve.models.layers.moe import MoE
         from jaxserve.models.registry import build_model
 
-        model = build_model(Settings(config | {FUSION_KEY: True}), jax.numpy.bfloat16)
+        model = build_model(Settings(config, arrangement=Arrangement(fuse_shared=False)), jax.numpy.bfloat16)
         blocks = [layer.mlp for layer in model.layers if isinstance(layer.mlp, MoE)]
         routed = sum(block.gate_up.weight.size + block.down.weight.size for block in blocks)
         return cls(

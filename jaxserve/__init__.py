@@ -8,6 +8,7 @@ from jaxserve.errors import CheckpointError, EngineError, InvalidArgumentError, 
 if TYPE_CHECKING:
     from jaxserve.checkpoint.load import load_model
     from jaxserve.engine.engine import Engine
+    from jaxserve.engine.memory_plan import plan_memory
     from jaxserve.engine.sampling_params import SamplingParams
     from jaxserve.models.forward import forward
 
@@ -22,6 +23,7 @@ __all__ = [
     "SamplingParams",
     "forward",
     "load_model",
+    "plan_memory",
 ]
 
 # Imported on first use, so that `--help` and a bad flag do not wait for JAX.
@@ -30,6 +32,7 @@ _LAZY = {
     "SamplingParams": "jaxserve.engine.sampling_params",
     "forward": "jaxserve.models.forward",
     "load_model": "jaxserve.checkpoint.load",
+    "plan_memory": "jaxserve.engine.memory_plan",
 }
 
 

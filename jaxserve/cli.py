@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import json
 import logging
 import os
@@ -63,6 +64,8 @@ def run(main: Callable[[], int]) -> int:
     logging.getLogger("jaxserve").addHandler(handler)
     logging.getLogger("jaxserve").propagate = False
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would note that PyTorch is missing.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write any character, and not every terminal can show it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return main()
     except JaxserveError as error:

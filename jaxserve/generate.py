@@ -60,7 +60,8 @@ def main(argv: list[str] | None = None) -> int:
         raise InvalidArgumentError("--system goes through the chat template, so it cannot be used with --raw.")
     if "chat_template" in arguments and arguments.raw:
         raise InvalidArgumentError("--raw uses no chat template, so it cannot be used with --chat-template.")
-    prompt = None if arguments.interactive else _read_prompt(arguments)
+    # Other ranks never get past the engine's constructor, so they need no prompt.
+    prompt = None if arguments.interactive or getattr(arguments, "node_rank", 0) else _read_prompt(arguments)
 
     with jaxserve.Engine(**cli.given(arguments, EngineOptions)) as engine:
         params = _sampling_defaults(engine.get_server_info()["generation_config"], flags) | flags

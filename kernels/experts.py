@@ -79,10 +79,14 @@ def experts(
     down: Float[Array, "experts hidden width"],
     chosen: Int[Array, "tokens choices"],
     weights: Float[Array, "tokens choices"],
+    sets: int = 1,
 ) -> Float[Array, "tokens hidden"]:
-    """The weighted sum of each token's experts. An id outside these experts adds nothing. Differentiable."""
+    """The weighted sum of each token's experts. An id outside these experts adds nothing. Differentiable.
+
+    `sets` says that these are one of so many sets of experts. It only guides the choice of tiles.
+    """
     # Tiles no taller than the average run keep the padding below the real work.
-    tile_rows = min(1 << max(chosen.size // len(down), 1).bit_length() - 1, 256)
+    tile_rows = min(1 << max(chosen.size // sets // len(down), 1).bit_length() - 1, 256)
     return run_experts(x, gate_up, down, sort_pairs(chosen, len(down), tile_rows), weights, grouped_matmul)
 
 

@@ -68,8 +68,10 @@ def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
     return routing.route(*arguments)
 
 
-def experts(x: Array, gate_up: Array, down: Array, chosen: Array, weights: Array, *, tuning: Tuning) -> Array:
-    tile_rows, matmul = choose_matmul(chosen.size, [gate_up, down], tuning)
+def experts(
+    x: Array, gate_up: Array, down: Array, chosen: Array, weights: Array, sets: int = 1, *, tuning: Tuning
+) -> Array:
+    tile_rows, matmul = choose_matmul(chosen.size // sets, [gate_up, down], tuning)
     return run_experts(x, gate_up, down, triton_experts.sort_pairs(chosen, len(down), tile_rows), weights, matmul)
 
 

@@ -3,47 +3,63 @@
 import json
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxserve.errors import CheckpointError
 
 _REMEDY = "Correct the file, or override the key with json_model_override_args."
 
 
+class Arrangement(NamedTuple):
+    """How to lay out the weights. It never changes what a model computes."""
+
+    shares: int = 1
+    """The devices that split the heads and the vocabulary."""
+    fuse_shared: bool = True
+    """Store a shared MLP as more experts, which every token takes."""
+
+
 class Settings:
     """One JSON object of a config. A null counts as absent; a key with no default is required."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.values = {key: value for key, value in values.items() if value is not None}
+    def __init__(self, values: Mapping[str, Any], prefix: str = "", arrangement: Arrangement | None = None) -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
         self._prefix = prefix
+        self.arrangement = arrangement or Arrangement()
+        self.read: set[str] = set()
+        """The keys that were asked for, whether or not they are there."""
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
+        return self._values.get(key, default)
 
     def __contains__(self, key: str) -> bool:
-        return key in self.values
+        return self.get(key) is not None
 
     def refuse(self, key: str, expected: str) -> CheckpointError:
-        found = f"is {self.values[key]!r}" if key in self else "is missing"
+        found = f"is {self.get(key)!r}" if key in self else "is missing"
         return CheckpointError(f"config.json: {self._prefix}{key} {found}, but must be {expected}. {_REMEDY}")
 
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if type(value) is not int or not minimum <= value < 2**31:
             raise self.refuse(key, f"an integer of at least {minimum} and below 2**31")
         return value
 
     def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
-        value: Any = self.values.get(key, default)
+        value: Any = self.get(key, default)
         if type(value) not in (int, float) or not 0 <= value < 1e38 or (value == 0 and not allow_zero):
             raise self.refuse(key, "a positive number")
         return math.fabs(value)
 
     def flag(self, key: str, default: bool) -> bool:
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if not isinstance(value, bool):
             raise self.refuse(key, "true or false")
         return value
 
     def choice(self, key: str, supported: Collection[str], default: str | None = None) -> str:
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if not isinstance(value, str) or value not in supported:
             raise self.refuse(key, f"one of {', '.join(supported)}")
         return value
@@ -51,14 +67,16 @@ class Settings:
     def expect(self, **only: Any) -> None:
         """Refuses any of these keys that is there with another value than the one supported."""
         for key, value in only.items():
-            if self.values.get(key, value) != value:
+            if self.get(key, value) != value:
                 raise self.refuse(key, json.dumps(value))
 
     def section(self, key: str) -> "Settings":
-        value = self.values.get(key, {})
+        value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.refuse(key, "an object")
         return Settings(value, f"{self._prefix}{key}.")
 
     def with_defaults(self, **defaults: Any) -> "Settings":
-        return Settings({**defaults, **self.values}, self._prefix)
+        settings = Settings({**defaults, **self._values}, self._prefix, self.arrangement)
+        settings.read = self.read
+        return settings

@@ -23,6 +23,8 @@ def forward(
     `attention_mask` is 0 at padding, which may be on either side; the logits there mean nothing. This works under
     `jax.jit` and `nnx.grad`. Traced ids cannot be checked, so there an id outside the vocabulary gives NaN.
     """
+    if not isinstance(model, Decoder):
+        raise InvalidArgumentError(f"model is a {type(model).__name__}, but must be a module from load_model.")
     if (input_ids is None) == (input_embeds is None):
         raise InvalidArgumentError("Pass exactly one of input_ids and input_embeds.")
     if input_embeds is None:

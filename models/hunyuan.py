@@ -19,9 +19,9 @@ class HunyuanV3(Decoder):
     }
     # transformers' names in memory, which it saves with `save_original_format=False`.
     other_spellings = {
-        ".mlp.gate.": ".mlp.router.gate.",
-        ".mlp.e_score_correction_bias": ".mlp.expert_bias",
-        ".mlp.shared_experts.": ".mlp.shared_mlp.",
+        r"\.mlp\.gate\.": ".mlp.router.gate.",
+        r"\.mlp\.e_score_correction_bias": ".mlp.expert_bias",
+        r"\.mlp\.shared_experts\.": ".mlp.shared_mlp.",
     }
 
     @classmethod
@@ -60,7 +60,7 @@ class HunyuanV3(Decoder):
 
 def _mlp_kinds(config: Settings, layers: int) -> list[str]:
     dense = config.integer("first_k_dense_replace", 1, minimum=0)
-    kinds = config.values.get("mlp_layer_types", ["dense" if index < dense else "sparse" for index in range(layers)])
+    kinds = config.get("mlp_layer_types", ["dense" if index < dense else "sparse" for index in range(layers)])
     if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in ("dense", "sparse") for kind in kinds):
         raise config.refuse("mlp_layer_types", f"a list of dense or sparse for each of the {layers} layers")
     return kinds

@@ -19,7 +19,7 @@ FAMILIES: dict[str, type[Decoder]] = {
 
 def build_model(config: Settings, dtype: DTypeLike) -> Decoder:
     """The model that `config` describes, with shapes in place of weights."""
-    names = config.values.get("architectures")
+    names = config.get("architectures")
     if not isinstance(names, list) or not names or not all(isinstance(name, str) for name in names):
         raise config.refuse("architectures", f"a list that names one of {', '.join(FAMILIES)}")
     for name in names:

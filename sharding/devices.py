@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,9 +20,14 @@ class Memory(NamedTuple):
     free: int
     """What JAX can still allocate."""
 
+    @classmethod
+    def least(cls, memories: Iterable[Sequence[int]]) -> "Memory":
+        return cls(*map(min, zip(*memories, strict=True)))
 
-def find_device(name: str | None, gpu_share: float | None = None) -> jax.Device:
-    """The device called `cpu`, `cuda`, `gpu` or `tpu`, with an optional `:index`; JAX's first one for None.
+
+def find_devices(name: str | None, count: int = 1, hosts: int = 1, gpu_share: float | None = None) -> list[jax.Device]:
+    """`count` devices, equally many from each host. `name` is `cpu`, `cuda`, `gpu` or `tpu`, with an optional `:index`
+    of a host's first one; None is JAX's default kind.
 
     JAX fixes its share of a GPU when it starts, at 75% unless told otherwise. If it has not started, and the user has
     not set a share, it is asked for `gpu_share`.
@@ -32,8 +38,10 @@ def find_device(name: str | None, gpu_share: float | None = None) -> jax.Device:
     ask = gpu_share is not None and not any(variable in os.environ for variable in _FRACTION_VARIABLES)
     if ask:
         os.environ[_FRACTION_VARIABLES[0]] = str(gpu_share)
+    backend = match[1] if name else None
     try:
-        devices = jax.local_devices(backend=match[1] if name else None)
+        ranks = [None] if hosts == 1 else range(hosts)
+        by_host = [jax.local_devices(rank, backend) for rank in ranks]
     except RuntimeError as error:
         raise InvalidArgumentError(
             f"device={name!r} is not available ({error}). A GPU needs jaxserve's `cuda` extra and an NVIDIA driver."
@@ -41,14 +49,26 @@ def find_device(name: str | None, gpu_share: float | None = None) -> jax.Device:
     finally:
         if ask:
             del os.environ[_FRACTION_VARIABLES[0]]
-    if (index := int(match[2] or 0)) >= len(devices):
-        raise InvalidArgumentError(f"device is {name!r}, but the highest index here is {len(devices) - 1}.")
-    return devices[index]
+    first, each, fewest = int(match[2] or 0), count // hosts, min(by_host, key=len)
+    if first >= len(fewest):
+        raise InvalidArgumentError(f"device is {name!r}, but the highest index here is {len(fewest) - 1}.")
+    if first + each > len(fewest):
+        more = "set JAX_NUM_CPU_DEVICES" if fewest[0].platform == "cpu" else "add hosts with nnodes"
+        raise InvalidArgumentError(
+            f"tp_size={count} needs {each} devices on a host, but there are {len(fewest) - first} "
+            f"({fewest[0].device_kind}, from index {first}). Lower it, or {more}."
+        )
+    return [device for devices in by_host for device in devices[first : first + each]]
 
 
-def memory_of(device: jax.Device) -> Memory:
-    if device.platform == "cpu":
-        return _host_memory()
+def memory_of(devices: Sequence[jax.Device]) -> Memory:
+    """The least that any of this host's `devices` has. CPU devices share the host's memory."""
+    if devices[0].platform == "cpu":
+        return Memory(*(size // len(devices) for size in _host_memory()))
+    return Memory.least(map(_device_memory, devices))
+
+
+def _device_memory(device: jax.Device) -> Memory:
     jax.device_put(0, device).block_until_ready()  # The allocator takes its region at the first allocation.
     if not (stats := device.memory_stats()) or not stats.get("bytes_limit"):
         raise InvalidArgumentError(

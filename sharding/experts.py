@@ -1,38 +1,73 @@
-"""Routing and experts on each device's share of every expert's width."""
+"""Routing and experts on each device's own experts, and its share of their width.
+
+Every device sees every token, so none is dropped however lopsided the routing is. `_dispatch` and `_combine` are all
+the communication. `ragged_all_to_all` would move fewer bytes between many devices, but a CPU cannot run it, and so
+nothing could test it.
+"""
+
+from typing import NamedTuple
 
 import jax
-from jaxtyping import Array
+import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.routing import Routing
 from jaxserve.sharding.mesh import Layout
 
 
+class ExpertWeights(NamedTuple):
+    bias: Array | None
+    gate_up: Array
+    down: Array
+
+
 def mix_experts(
     layout: Layout | None,
     ops: Ops,
     routing: Routing,
-    x: Array,
+    weights: ExpertWeights,
+    x: Float[Array, "batch tokens hidden"],
     logits: Array,
     present: Array,
-    bias: Array | None,
-    gate_up: Array,
-    down: Array,
+    shared: Float[Array, "parts batch tokens hidden"] | None,
 ) -> tuple[Array, Array]:
-    """For `x` `[batch, tokens, hidden]`: the weighted sum of each token's experts, and the routed ones that
-    it chose.
+    """The weighted sum of each token's experts, and the routed ones that it chose.
+
+    `shared` is the shared MLP's result before its all-reduce, which it then has in common with the experts.
     """
 
     def on_device(
-        x: Array, logits: Array, present: Array, bias: Array | None, gate_up: Array, down: Array
+        x: Array, logits: Array, present: Array, shared: Array | None, bias: Array | None, gate_up: Array, down: Array
     ) -> tuple[Array, Array]:
-        chosen, weights = ops["route"](logits.reshape(present.size, -1), bias, present.ravel(), routing)
-        y = ops["experts"](x.reshape(present.size, -1), gate_up, down, chosen, weights).reshape(x.shape)
-        if layout is not None:
-            y = jax.lax.psum(y, layout.mesh_axes("mlp"))
-        return y, chosen[:, : routing.top_k].reshape(*present.shape, -1)
+        chosen, shares = ops["route"](logits.reshape(present.size, -1), bias, present.ravel(), routing)
+        rows = x.reshape(present.size, -1)
+        own = None if shared is None else shared.reshape(rows.shape)
+        if layout is None:
+            y = ops["experts"](rows, gate_up, down, chosen, shares) + (0 if own is None else own)
+        else:
+            rows, local, shares = _dispatch(layout, rows, chosen, shares, len(down))
+            y = _combine(layout, ops["experts"](rows, gate_up, down, local, shares, layout.shares("experts")), own)
+        return y.reshape(x.shape), chosen[:, : routing.top_k].reshape(*present.shape, -1)
 
-    tokens = ("groups",)
-    inputs = (tokens, tokens, tokens, (), ("experts", None, "mlp"), ("experts", None, "mlp"))
+    tokens, stack = ("groups",), ("experts", None, "expert_mlp")
+    inputs = (tokens, tokens, tokens, ("mlp", "groups"), (), stack, stack)
     run = on_device if layout is None else layout.map(on_device, inputs, tokens)
-    return run(x, logits, present, bias, gate_up, down)
+    return run(x, logits, present, shared, *weights)
+
+
+def _dispatch(layout: Layout, x: Array, chosen: Array, shares: Array, own_experts: int) -> tuple[Array, Array, Array]:
+    """All groups' tokens, with this device's experts numbered from 0. Any other number is then no work."""
+    if groups := layout.mesh_axes("groups"):
+        x, choices = jax.lax.all_gather((x, jnp.stack((chosen, shares.view(jnp.int32)), -1)), groups, tiled=True)
+        chosen, shares = choices[..., 0], choices[..., 1].view(jnp.float32)
+    if sets := layout.mesh_axes("experts"):
+        chosen -= jax.lax.axis_index(sets) * own_experts
+    return x, chosen, shares
+
+
+def _combine(layout: Layout, y: Array, shared: Array | None) -> Array:
+    """Adds up all devices' results, and leaves each group with its own tokens."""
+    if groups := layout.mesh_axes("groups"):
+        y = jax.lax.psum_scatter(y, groups, tiled=True)
+    return jax.lax.psum(y if shared is None else y + shared, layout.mesh_axes("mlp"))

@@ -8,16 +8,23 @@ from jaxserve.sharding.mesh import Axes, Layout
 
 
 def project(
-    layout: Layout, x: Float[Array, "groups tokens *inputs"], weight: Array, outputs: Axes, inputs: Axes
+    layout: Layout,
+    x: Float[Array, "groups tokens *inputs"],
+    weight: Array,
+    outputs: Axes,
+    inputs: Axes,
+    *,
+    add_up: bool = True,
 ) -> Float[Array, "groups tokens *outputs"]:
     """`dense`, with the weight's logical axes. Splitting an input axis costs one all-reduce; an output axis, nothing.
 
     Left to the partitioner, flattening a fused weight for the product would move its shards between devices.
+    Without `add_up`, the result has a new first axis that holds each device's part of the sum.
     """
 
     def on_device(x: Array, weight: Array) -> Array:
-        return jax.lax.psum(dense(x, weight), layout.mesh_axes(*inputs))
+        y = dense(x, weight)
+        return jax.lax.psum(y, layout.mesh_axes(*inputs)) if add_up else y[None]
 
-    return layout.map(on_device, (("groups", None, *inputs), (*outputs, *inputs)), ("groups", None, *outputs))(
-        x, weight
-    )
+    result = (*(() if add_up else inputs[:1]), "groups", None, *outputs)
+    return layout.map(on_device, (("groups", None, *inputs), (*outputs, *inputs)), result)(x, weight)

@@ -1,7 +1,7 @@
 import os
 
 # Before JAX starts: virtual devices for the sharding tests, and room on a GPU for PyTorch and several engines.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax

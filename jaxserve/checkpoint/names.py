@@ -1,20 +1,29 @@
 """Which checkpoint tensors make up which parameter, by the family's table of names."""
 
+import bisect
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxserve.checkpoint.safetensors import StoredTensor
 from jaxserve.errors import CheckpointError
-from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.model import Model
 from jaxserve.models.layers.moe import StackedLinear
 
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+
+
+class Overlap(NamedTuple):
+    """With the tensor seen as an array of `shape`, `target` takes the block that begins at `starts`."""
+
+    target: np.ndarray
+    shape: tuple[int, ...]
+    starts: tuple[int, ...]
 
 
 class Piece(NamedTuple):
@@ -22,7 +31,7 @@ class Piece(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    place: tuple[slice | int, ...]
+    place: tuple[slice, ...]
     by_columns: bool = False
     """The part is a stack of matrices that the tensor holds side by side."""
 
@@ -30,8 +39,23 @@ class Piece(NamedTuple):
         """The part, with its values in the tensor's order."""
         return parameter[self.place].swapaxes(0, 1) if self.by_columns else parameter[self.place]
 
+    def within(self, shape: tuple[int, ...], bounds: Sequence[range], shard: np.ndarray) -> Overlap | None:
+        """What of the tensor lies in `shard`, which holds `bounds` of a parameter of `shape`."""
+        parts = [
+            range(size)[place] for size, place in zip(shape, (*self.place, *[slice(None)] * len(shape)), strict=False)
+        ]
+        starts, places = [], []
+        for part, bound in zip(parts, bounds, strict=True):
+            starts.append(bisect.bisect_left(part, bound.start))
+            if not (inside := part[starts[-1] : bisect.bisect_left(part, bound.stop)]):
+                return None
+            places.append(slice(inside[0] - bound.start, inside[-1] + 1 - bound.start, inside.step))
+        order = [1, 0, *range(2, len(shape))] if self.by_columns else list(range(len(shape)))
+        target = shard[tuple(places)].transpose(order)
+        return Overlap(target, tuple(len(parts[axis]) for axis in order), tuple(starts[axis] for axis in order))
 
-def pieces_of(model: Decoder, path: tuple[Any, ...], shape: tuple[int, ...]) -> Iterator[Piece]:
+
+def pieces_of(model: Model, path: tuple[Any, ...], shape: tuple[int, ...]) -> Iterator[Piece]:
     """The checkpoint tensors that make up the parameter at `path`."""
     *steps, leaf = path
     module: Any = model
@@ -43,38 +67,43 @@ def pieces_of(model: Decoder, path: tuple[Any, ...], shape: tuple[int, ...]) -> 
         numbers = [step for step in steps if isinstance(step, int)]
         return [prefix.replace("*", "{}").format(*numbers) for prefix in ([found] if isinstance(found, str) else found)]
 
+    def one(index: int) -> slice:
+        return slice(index, index + 1)
+
     if isinstance(module, StackedLinear):
         routed = shape[0] - module.shared
         for part, prefix in enumerate(prefixes(*steps[:-1], "experts", steps[-1])):
             for expert in range(routed):
-                place: tuple[slice | int, ...] = (expert, part) if module.parts else (expert,)
+                place: tuple[slice, ...] = (one(expert), one(part)) if module.parts else (one(expert),)
                 yield Piece(f"{prefix.replace('#', str(expert))}.{leaf}", shape[-2:], place)
+        shared = slice(routed, None)
         for part, prefix in enumerate(prefixes(*steps[:-1], "shared", steps[-1]) if module.shared else ()):
             if module.parts:
-                yield Piece(f"{prefix}.{leaf}", (module.shared * shape[-2], shape[-1]), (slice(routed, None), part))
+                yield Piece(f"{prefix}.{leaf}", (module.shared * shape[-2], shape[-1]), (shared, one(part)))
             else:
-                yield Piece(f"{prefix}.{leaf}", (shape[-2], module.shared * shape[-1]), (slice(routed, None),), True)
+                yield Piece(f"{prefix}.{leaf}", (shape[-2], module.shared * shape[-1]), (shared,), True)
     elif isinstance(module, Linear):
         axis, sizes = module.parts or (0, shape[:1])
         outputs, inputs = math.prod(shape[: module.output_rank]), shape[module.output_rank :]
         start = 0
-        for prefix, size in zip(prefixes(*steps), sizes, strict=True):
-            rows = outputs // shape[axis] * size
-            place = (*[slice(None)] * axis, slice(start, start + size))
-            yield Piece(f"{prefix}.{leaf}", (rows, math.prod(inputs)) if inputs else (rows,), place)
+        for prefix, size, copies in zip(prefixes(*steps), sizes, module.copies or [1] * len(sizes), strict=True):
+            rows = outputs // shape[axis] * size // copies
+            for copy in range(copies):
+                place = (*[slice(copy, None, copies), *[slice(None)] * axis][:axis], slice(start, start + size))
+                yield Piece(f"{prefix}.{leaf}", (rows, math.prod(inputs)) if inputs else (rows,), place)
             start += size
-    elif leaf == "weight":
+    elif leaf in ("weight", "bias") and hasattr(module, "weight"):
         yield Piece(f"{prefixes(*steps)[0]}.{leaf}", shape, ())
     else:
         yield Piece(prefixes(*path)[0], shape, ())
 
 
-def published_names(model: Decoder, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+def published_names(model: Model, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The tensors as the hub's checkpoints name them: other spellings replaced, and stacked experts taken apart."""
     published: dict[str, StoredTensor] = {}
     for stored_name, stored in tensors.items():
         for old, new in model.other_spellings.items():
-            stored_name = stored_name.replace(old, new)
+            stored_name = re.sub(old, new, stored_name)
         for name, tensor in _unstacked(stored_name, stored):
             if published.setdefault(name, tensor) is not tensor:
                 raise CheckpointError(f"The checkpoint holds {name} twice, in two layouts. Keep only one of them.")

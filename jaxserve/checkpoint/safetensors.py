@@ -4,10 +4,10 @@ The `safetensors` package is not used for this: its NumPy side has no FP8, and i
 memory or reads a whole tensor for each slice.
 """
 
+import functools
 import json
 import math
-from collections.abc import Iterator
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -44,35 +44,53 @@ class StoredTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def read_into(self, target: np.ndarray, threads: Executor, skip: int = 0) -> None:
-        """Fills `target`, a view of any strides and dtype, with the values from number `skip` on, in small reads."""
-        list(threads.map(lambda piece: self._read(*piece), _pieces(target, skip, _READ_BYTES // self.dtype.itemsize)))
+    def reads(
+        self, target: np.ndarray, shape: tuple[int, ...], starts: tuple[int, ...]
+    ) -> Iterator[Callable[[], None]]:
+        """Small reads that fill `target`, a view of any strides and dtype, with a block of the tensor seen as
+        `shape`.
+        """
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        first = sum(start * stride for start, stride in zip(starts, strides, strict=True))
+        for part in _parts(target, first, strides, _READ_BYTES // self.dtype.itemsize):
+            yield functools.partial(self._read, *part, strides)
 
-    def _read(self, target: np.ndarray, skip: int) -> None:
-        direct = target.dtype == self.dtype and target.flags.c_contiguous
-        buffer = target if direct else np.empty(target.shape, self.dtype)
+    def _read(self, target: np.ndarray, first: int, strides: list[int]) -> None:
+        size, span = self.dtype.itemsize, _span(target, strides)
+        begin = self.offset + first * size
         try:
+            if self.path.stat().st_size < begin + span * size:
+                raise _damaged(self.path, "it became shorter while it was read")
+            if span > target.size:  # Columns. A map reads only the pages that they lie in, with no call for each row.
+                mapped = np.memmap(self.path, np.uint8, "r", begin, span * size)
+                target[...] = np.ndarray(target.shape, self.dtype, mapped, strides=[s * size for s in strides])
+                return
+            direct = target.dtype == self.dtype and target.flags.c_contiguous
+            buffer = target if direct else np.empty(target.shape, self.dtype)
             with self.path.open("rb") as file:
-                file.seek(self.offset + skip * self.dtype.itemsize)
-                count = file.readinto(buffer.reshape(-1).view(np.uint8).data)
+                file.seek(begin)
+                if file.readinto(buffer.reshape(-1).view(np.uint8).data) != buffer.nbytes:
+                    raise _damaged(self.path, "it became shorter while it was read")
         except OSError as error:
             raise _damaged(self.path, str(error)) from None
-        if count != buffer.nbytes:
-            raise _damaged(self.path, "it became shorter while it was read")
         if not direct:
             target[...] = buffer
 
 
-def _pieces(target: np.ndarray, skip: int, limit: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Cuts a view into consecutive views of at most `limit` values, each with the number of values before it."""
-    if target.size <= limit:
-        yield target, skip
-    elif len(target) == 1:
-        yield from _pieces(target[0], skip, limit)
-    else:
-        front, back = np.split(target, [len(target) // 2])
-        yield from _pieces(front, skip, limit)
-        yield from _pieces(back, skip + front.size, limit)
+def _span(target: np.ndarray, strides: list[int]) -> int:
+    """The number of stored values from a block's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(target.shape, strides, strict=True))
+
+
+def _parts(target: np.ndarray, first: int, strides: list[int], limit: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Cuts a view into views that span at most `limit` stored values, each with the number of values before it."""
+    if _span(target, strides) <= limit:
+        yield target, first
+        return
+    axis = next(axis for axis, size in enumerate(target.shape) if size > 1)
+    front, back = np.split(target, [target.shape[axis] // 2], axis)
+    yield from _parts(front, first, strides, limit)
+    yield from _parts(back, first + front.shape[axis] * strides[axis], strides, limit)
 
 
 def open_tensors(source: Source) -> dict[str, StoredTensor]:
@@ -80,8 +98,8 @@ def open_tensors(source: Source) -> dict[str, StoredTensor]:
     if not source.has(_INDEX):
         if not source.has(_SINGLE):
             raise CheckpointError(
-                f"{source.name} has neither {_SINGLE} nor {_INDEX}. Save the weights as safetensors "
-                "(transformers' save_pretrained does), or pass load_format='dummy' for random ones."
+                f"{source.name} has neither {_SINGLE} nor {_INDEX}. Download the weights, save them as "
+                "safetensors (transformers' save_pretrained does), or pass load_format='dummy' for random ones."
             )
         return read_header(source.fetch([_SINGLE])[0])
 

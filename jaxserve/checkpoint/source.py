@@ -13,7 +13,7 @@ from typing import Any
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.sharding.devices import gigabytes
 
-_HUB_TIMEOUT = 20
+_HUB_TIMEOUT = 10
 
 
 class Source:
@@ -59,14 +59,16 @@ class HubSource(Source):
         import huggingface_hub as hub
 
         with _hub_errors(repo):
-            folder = Path(hub.hf_hub_download(repo, first_file, revision=revision)).parent
-        super().__init__(repo, folder)
-        self.commit = folder.name
-        try:
-            info = hub.model_info(repo, revision=self.commit, timeout=_HUB_TIMEOUT)
-            self._listed = {file.rfilename for file in info.siblings or ()}
-        except Exception:  # Offline, in any of the ways that the HTTP client can say so: serve what is cached.
-            self._listed = set()
+            listing = _list_files(repo, revision)
+            cached = hub.hf_hub_download(repo, first_file, revision=revision, local_files_only=listing is None)
+        super().__init__(repo, Path(cached).parent)
+        self.commit = self.folder.name
+        if listing is not None and listing.sha != self.commit:  # The branch moved between the two calls.
+            with _hub_errors(repo):
+                listing = _list_files(repo, self.commit)
+        self._listed = {file.rfilename for file in listing.siblings or ()} if listing else set()
+        if listing is None:
+            self.name = f"The local copy of {repo} (huggingface.co could not be reached)"
 
     def has(self, file: str) -> bool:
         return file in self._listed or super().has(file)
@@ -91,8 +93,27 @@ class HubSource(Source):
                 hub.hf_hub_download(self.name, file, revision=self.commit)
 
 
+def _list_files(repo: str, revision: str | None) -> Any:
+    """None if the hub cannot be reached. This is one try, where a download would retry for half a minute."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    try:
+        return hub.model_info(repo, revision=revision or "main", timeout=_HUB_TIMEOUT)
+    except (errors.RevisionNotFoundError, errors.HFValidationError):
+        raise
+    except errors.RepositoryNotFoundError:  # Also a gated one. A copy that was fetched with a token still serves.
+        if not isinstance(hub.try_to_load_from_cache(repo, "config.json", revision=revision), str):
+            raise
+        return None
+    except Exception:  # Offline, in any of the ways that the HTTP client can say so.
+        return None
+
+
 def open_source(path: str | os.PathLike[str], revision: str | None = None, first_file: str = "config.json") -> Source:
     """A folder if `path` is one, else the hub repository of that name, which must hold `first_file`."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgumentError(f"The model's path is {path!r}, but must be a hub id or a folder.")
     name = os.fspath(path)
     folder = Path(os.path.expanduser(name))
     if name and os.path.isdir(folder):

@@ -1,9 +1,13 @@
 """Text to ids and back, and chat templates. `tokenizer.json` decides; no tokenizer class or checkpoint code is run."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import jinja2
 
 from jaxserve.checkpoint.source import Source
 from jaxserve.errors import CheckpointError, InvalidArgumentError
@@ -20,8 +24,8 @@ class Tokenizer:
 
         if not source.has("tokenizer.json"):
             raise CheckpointError(
-                f"{source.name} has no tokenizer.json. Pass tokenizer_path, or skip_tokenizer_init=True to work "
-                "with ids."
+                f"{source.name} has no tokenizer.json. Pass tokenizer_path or, to work with ids in Python, "
+                "skip_tokenizer_init=True."
             )
         [path] = source.fetch(["tokenizer.json"])
         try:
@@ -58,7 +62,8 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidArgumentError(
-                f"prompt is not valid Unicode: a lone surrogate at index {error.start}."
+                f"prompt is not valid Unicode: a lone surrogate follows {text[: error.start][-20:]!r}. Pass it "
+                "as UTF-8."
             ) from None
         ids = self._ids(text, special=not templated)
         count = len(self._prefix)
@@ -83,11 +88,19 @@ class Tokenizer:
             raise InvalidArgumentError(
                 "This model has no chat template. Pass chat_template, or generate from plain text."
             )
-        options = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
+        options: dict[str, Any] = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
+        options["tokenize"] = False
+        render = functools.partial(self.pretrained.apply_chat_template, messages, **options)
         try:
-            return str(self.pretrained.apply_chat_template(messages, tools=tools, tokenize=False, **options))
+            text = str(render(tools=tools))
         except Exception as error:  # A template can fail in any way that Python can.
             raise InvalidArgumentError(f"The chat template rejected the messages: {error}") from None
+        with contextlib.suppress(jinja2.TemplateError, TypeError):  # A template that needs the tools does use them.
+            if tools and text == render():
+                raise InvalidArgumentError(
+                    "tools has no effect, since the chat template does not use it. Pass a chat_template that does."
+                )
+        return text
 
 
 def _token_text(token: object) -> str | None:

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
+import operator
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,33 +16,51 @@ from tqdm.auto import tqdm
 from jaxserve.checkpoint.names import Piece, pieces_of, published_names
 from jaxserve.checkpoint.safetensors import StoredTensor
 from jaxserve.errors import CheckpointError
-from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.model import Model
 from jaxserve.models.layers.params import parameters, weight_bytes
 from jaxserve.sharding.mesh import Layout
+
+type Bounds = tuple[range, ...]
+"""The indices of a parameter that one device holds."""
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 _REMEDY = "Check that config.json and the weights belong together and that the download is whole."
 
 
-def load_weights(model: Decoder, tensors: Mapping[str, StoredTensor], layout: Layout) -> None:
-    """Checks every name and shape, then reads one parameter at a time, so the host never holds more than one."""
+def load_weights(model: Model, tensors: Mapping[str, StoredTensor], layout: Layout) -> None:
+    """Checks every name and shape, then reads one device's share of one parameter at a time, and only this host's."""
     tensors = published_names(model, tensors)
     plan = [(param, list(pieces_of(model, path, param.shape))) for path, param in parameters(model)]
-    with ThreadPoolExecutor(8, "jaxserve-read") as threads:
-        _check(model, [piece for _, pieces in plan for piece in pieces], tensors, threads)
-        with tqdm(
-            total=weight_bytes(model), desc="Loading", unit="B", unit_scale=True, leave=False, disable=None
-        ) as bar:
-            for param, pieces in plan:
-                host = np.empty(param.shape, param.dtype)
-                for piece in pieces:
-                    tensors[piece.name].read_into(piece.view(host), threads)
-                param.set_value(jax.device_put(host, layout.sharding(*param.logical_axes)).block_until_ready())
-                bar.update(host.nbytes)
-                del host
+    _check(model, [piece for _, pieces in plan for piece in pieces], tensors)
+    bar = tqdm(total=weight_bytes(model), desc="Loading", unit="B", unit_scale=True, leave=False, disable=None)
+
+    def read(param: nnx.Variable, pieces: list[Piece], bounds: Bounds) -> np.ndarray:
+        shard = np.empty([len(bound) for bound in bounds], param.dtype)
+        overlaps = ((piece.name, piece.within(param.shape, bounds, shard)) for piece in pieces)
+        reads = [read for name, overlap in overlaps if overlap for read in tensors[name].reads(*overlap)]
+        list(threads.map(operator.call, reads))
+        return shard
+
+    with ThreadPoolExecutor(8, "jaxserve-read") as threads, bar:
+        for param, pieces in plan:
+            _fill(param, layout, functools.partial(read, param, pieces))
+            bar.update(param.size * param.dtype.itemsize)
 
 
-def _check(model: Decoder, pieces: list[Piece], tensors: Mapping[str, StoredTensor], threads: Executor) -> None:
+def _fill(param: nnx.Variable, layout: Layout, make: Callable[[Bounds], Any]) -> None:
+    """Makes each share that this host's devices own, once, and puts it on those that own it."""
+    sharding = layout.sharding(*param.logical_axes)
+    owners: dict[Bounds, list[jax.Device]] = {}
+    for device, index in sharding.addressable_devices_indices_map(param.shape).items():
+        bounds = tuple(range(size)[part] for size, part in zip(param.shape, index or (), strict=True))
+        owners.setdefault(bounds, []).append(device)
+    shards = []
+    for bounds, devices in owners.items():
+        shards += jax.block_until_ready(jax.device_put([make(bounds)] * len(devices), devices))
+    param.set_value(jax.make_array_from_single_device_arrays(param.shape, sharding, shards))
+
+
+def _check(model: Model, pieces: list[Piece], tensors: Mapping[str, StoredTensor]) -> None:
     if missing := [piece.name for piece in pieces if piece.name not in tensors]:
         raise CheckpointError(f"The checkpoint lacks {_listed(missing)}. {_REMEDY}")
     for piece in pieces:
@@ -56,9 +75,9 @@ def _check(model: Decoder, pieces: list[Piece], tensors: Mapping[str, StoredTens
                 f"{piece.name} is stored as {stored.dtype}, which needs scales. Use a float checkpoint."
             )
     unused = {name for name in tensors.keys() - {piece.name for piece in pieces} if not model.ignores(name)}
-    head, embedding = (f"{model.tensor_names[module]}.weight" for module in ("head", "embed"))
+    head, embedding = (f"{model.tensor_names.get(module)}.weight" for module in ("head", "embed"))
     if head in unused:
-        if not _start_alike(tensors[head], tensors[embedding], threads):
+        if not _start_alike(tensors[head], tensors[embedding]):
             raise CheckpointError(
                 f"config.json ties the head to the embedding, but {head} differs from it. "
                 """To use the stored head, pass json_model_override_args='{"tie_word_embeddings": false}'."""
@@ -68,13 +87,14 @@ def _check(model: Decoder, pieces: list[Piece], tensors: Mapping[str, StoredTens
         raise CheckpointError(f"The model has no place for {_listed(sorted(unused))}. {_REMEDY}")
 
 
-def _start_alike(a: StoredTensor, b: StoredTensor, threads: Executor) -> bool:
+def _start_alike(a: StoredTensor, b: StoredTensor) -> bool:
     """Compares the first million values, which is enough to tell a copy from a separately trained matrix."""
     if a.shape != b.shape:
         return False
     starts = np.empty((2, min(math.prod(a.shape), 1 << 20)), np.float32)
-    a.read_into(starts[0], threads)
-    b.read_into(starts[1], threads)
+    for tensor, start in zip((a, b), starts, strict=True):
+        for read in tensor.reads(start, start.shape, (0,)):
+            read()
     return np.array_equal(starts[0], starts[1], equal_nan=True)
 
 
@@ -84,21 +104,23 @@ def _listed(names: list[str]) -> str:
 
 def randomize_weights(model: nnx.Module, layout: Layout) -> None:
     """Makes random weights on the device, the same each time. Zeros would run faster than real weights do."""
-    for index, (_, param) in enumerate(parameters(model)):
-        draw = _drawer(param.shape, param.dtype, layout.sharding(*param.logical_axes))
-        param.set_value(draw(index, *param.dummy))
+
+    def draw(number: int, param: nnx.Variable, bounds: Bounds) -> jax.Array:
+        seed = hash((number, *(bound.start for bound in bounds))) % 2**31
+        return _draw(tuple(map(len, bounds)), param.dtype, seed, *param.dummy)
+
+    with jax.default_device(layout.local_devices[0]):
+        for number, (_, param) in enumerate(parameters(model)):
+            _fill(param, layout, functools.partial(draw, number, param))
 
 
-@functools.cache
-def _drawer(shape: tuple[int, ...], dtype: np.dtype, sharding: jax.sharding.Sharding) -> Any:
-    def draw(seed: int, mean: float, std: float) -> jax.Array:
-        def block(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-            return (mean + std * jax.random.uniform(key, shape, jnp.float32, -(3**0.5), 3**0.5)).astype(dtype)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draw(shape: tuple[int, ...], dtype: np.dtype, seed: int, mean: float, std: float) -> jax.Array:
+    def block(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return (mean + std * jax.random.uniform(key, shape, jnp.float32, -(3**0.5), 3**0.5)).astype(dtype)
 
-        key = jax.random.key(seed, impl="rbg")  # XLA's own generator, which compiles quickly.
-        if len(shape) < 3 or math.prod(shape) < 2**28:
-            return block(key, shape)
-        # Expert by expert: the random bits of a whole stack would take twice its memory.
-        return jax.lax.map(lambda key: block(key, shape[1:]), jax.random.split(key, shape[0]))
-
-    return jax.jit(draw, out_shardings=sharding)
+    key = jax.random.key(seed, impl="rbg")  # XLA's own generator, which compiles quickly.
+    if len(shape) < 3 or math.prod(shape) < 2**28:
+        return block(key, shape)
+    # Expert by expert: the random bits of a whole stack would take twice its memory.
+    return jax.lax.map(lambda key: block(key, shape[1:]), jax.random.split(key, shape[0]))

@@ -44,7 +44,12 @@ class CompileCache:
         self._warned = False
         device = devices[0]
         settings = [getattr(jax.config, name, None) for name in _JAX_SETTINGS]
-        hardware = (device.device_kind, device.client.platform_version, [d.id for d in devices])
+        hardware = (
+            device.device_kind,
+            device.client.platform_version,
+            [d.id for d in devices],
+            device.client.process_index(),
+        )
         self._environment = repr((_installation(), hardware, settings, os.environ.get("XLA_FLAGS")))
 
     def load(self, description: str) -> jax.stages.Compiled | None:

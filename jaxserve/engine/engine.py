@@ -10,24 +10,21 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, Self
 
-from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.checkpoint.source import open_source
-from jaxserve.checkpoint.tokenizer import Tokenizer
+import jax
+
 from jaxserve.engine import checks
 from jaxserve.engine.calls import Call, Stream
+from jaxserve.engine.follower import follow
+from jaxserve.engine.groups import Groups
 from jaxserve.engine.intake import Intake, Prompts
-from jaxserve.engine.limits import gpu_share, plan_limits
 from jaxserve.engine.options import EngineOptions
+from jaxserve.engine.packing import Packer
 from jaxserve.engine.pages import PageCache
-from jaxserve.engine.runner import Runner
-from jaxserve.engine.scheduler import Scheduler
+from jaxserve.engine.startup import start
 from jaxserve.engine.worker import Worker
-from jaxserve.errors import CheckpointError, EngineError
-from jaxserve.kernels.ops import choose_ops
+from jaxserve.errors import EngineError
 from jaxserve.models.layers.decoder import Decoder
-from jaxserve.models.layers.moe import FUSION_KEY
-from jaxserve.sharding.devices import find_device, memory_of
-from jaxserve.sharding.mesh import Layout
+from jaxserve.sharding.hosts import Cluster, Hosts
 
 
 class Engine:
@@ -35,6 +32,9 @@ class Engine:
 
     `model_path` is a hub id or a folder. The keywords are listed in docs/python.md and by
     `python -m jaxserve.generate --help`.
+
+    With a `node_rank` above 0 the constructor never returns. It runs rank 0's steps until that engine shuts down, and
+    then raises `SystemExit(0)`, so every host can run the same script.
     """
 
     def __init__(self, model_path: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
@@ -42,32 +42,30 @@ class Engine:
         if options.log_level is not None:
             _set_log_level(options.log_level)
 
-        # All that can be refused is settled before the weights are downloaded.
-        checkpoint = Checkpoint(options.model_path, options.revision, options.json_model_override_args)
-        if options.disable_shared_experts_fusion:
-            checkpoint.config[FUSION_KEY] = True
-        self._device = device = find_device(options.device, gpu_share(options))
-        model = checkpoint.build(options.dtype, device)
-        self._limits = limits = plan_limits(model, options, memory_of(device), device.platform == "cpu")
-        ops = choose_ops(model.kernel_needs, device, options.kernel_backend)
-        self._tokenizer = _load_tokenizer(checkpoint, options)
-        generation = checkpoint.generation_config()
-        eos_ids = _eos_ids(generation, checkpoint.config, self._tokenizer, model.config.vocab_size)
+        hosts = Hosts()
+        if options.dist_init_addr is not None:
+            hosts = Cluster(options.nnodes, options.node_rank, options.dist_init_addr, options.dist_timeout)
+        try:
+            model, runner, limits, self._tokenizer, eos_ids, self._facts = start(options, hosts)
+            if hosts.rank:
+                follow(runner, hosts)
+        except BaseException as error:
+            hosts.leave(error)
+            raise
+        if hosts.rank:
+            hosts.leave()
+            raise SystemExit(0)
 
-        layout = Layout.over([device])
-        checkpoint.load(model, layout, options.load_format)
         self._model: Decoder | None = model
-        self._facts = {
-            "dtype": str(model.dtype),
-            "commit": checkpoint.source.commit,
-            "kernels": ops.report(model.kernel_needs),
-            "generation_config": generation,
-        }
+        self._limits = limits
         self._intake = Intake(model, limits, self._tokenizer, eos_ids, options.random_seed)
-        cache = PageCache(limits.kinds, limits.page_size, reuse=not options.disable_radix_cache)
+        reuse = not options.disable_radix_cache
+        caches = [PageCache(limits.kinds, limits.page_size, reuse) for _ in range(options.dp_size)]
         self._worker = Worker(
-            Runner(model, ops, layout, limits),
-            Scheduler(cache, limits.max_running, limits.chunk),
+            Groups(caches, limits.max_running, limits.chunk),
+            Packer(limits, model.config.vocab_size),
+            runner,
+            hosts,
             options.max_queued_requests,
         )
         self._stop = weakref.finalize(self, self._worker.stop)  # Also runs at exit.
@@ -138,42 +136,43 @@ class Engine:
         return await self._async_run(self._intake.chat(messages, tools, chat_template_kwargs), stream, options)
 
     def abort(self, rid: str) -> None:
-        """Ends every sample of this request with `abort`. Does nothing if it has ended."""
+        """Ends with `abort` every sample of this request, or the one sample with this id.
+
+        Does nothing if it has ended.
+        """
         if not isinstance(rid, str):
             raise checks.refuse("rid", rid, "a string")
         self._worker.abort(rid)
 
     def flush_cache(self) -> None:
         """Empties the prefix cache. Running requests go on, and add nothing more to it."""
-        self._worker.run(self._worker.scheduler.cache.flush)
+        self._worker.run(self._worker.groups.flush)
 
     def warmup(self) -> dict[str, Any]:
         """Compiles every program, so that no later request waits for one. Returns their count and the seconds taken."""
         started = time.perf_counter()
-        self._worker.run(self._worker.runner.warm_up)
+        self._worker.warm_up()
         return {"programs": len(self._worker.runner.programs), "seconds": time.perf_counter() - started}
 
     def get_server_info(self) -> dict[str, Any]:
         """The options as resolved, the kernels chosen, and counters. Never waits for the worker."""
-        limits, scheduler, programs = self._limits, self._worker.scheduler, self._worker.runner.programs
-        pools = scheduler.cache.pools
+        limits, groups, programs = self._limits, self._worker.groups, self._worker.runner.programs
+        pools = [pool for scheduler in groups.schedulers for pool in scheduler.cache.pools]
         return {
             **dataclasses.asdict(self._options),
             **self._facts,
-            "device": f"{self._device.platform}:{self._device.id}",
-            "device_kind": self._device.device_kind,
             "context_length": limits.context_length,
             "max_total_tokens": limits.total_tokens,
-            "max_running_requests": limits.max_running,
-            "chunked_prefill_size": limits.chunk,
+            "max_running_requests": limits.max_running * len(groups.schedulers),
+            "chunked_prefill_size": limits.chunk * len(groups.schedulers),
             "page_size": limits.page_size,
             "pages_total": sum(pool.size for pool in pools),
             "pages_in_use": sum(pool.size - pool.available for pool in pools),
             "pages_cached": sum(len(pool.evictable) for pool in pools),
-            "running_requests": len(scheduler.running),
+            "running_requests": groups.running,
             "queued_requests": self._worker.queued,
             "steps": self._worker.steps,
-            "preemptions": scheduler.preemptions,
+            "preemptions": sum(scheduler.preemptions for scheduler in groups.schedulers),
             "programs": len(programs),
             "compilations": programs.compilations,
         }
@@ -185,10 +184,16 @@ class Engine:
 
     @property
     def model(self) -> Decoder:
-        """The Flax module being served, for `jaxserve.forward`."""
+        """The Flax module being served, for `jaxserve.forward`.
+
+        Each read gives a new module over the served arrays, so assigning to it changes nothing here. Do not donate
+        them.
+        """
+        if self._options.nnodes > 1:
+            raise EngineError("With nnodes above 1 the weights lie on several hosts, so there is no model to return.")
         if self._model is None:
             raise EngineError("The engine was shut down. Create a new one, or use jaxserve.load_model.")
-        return self._model
+        return jax.tree.map(lambda array: array, self._model)
 
     @property
     def tokenizer(self) -> Any:
@@ -207,7 +212,7 @@ class Engine:
         self.shutdown()
 
     def __repr__(self) -> str:
-        state = f"{self._facts['dtype']} on {self._device.device_kind}" if self._stop.alive else "shut down"
+        state = f"{self._facts['dtype']} on {self._facts['device_kind']}" if self._stop.alive else "shut down"
         return f"<Engine {self._options.model_path}: {state}, context {self._limits.context_length}>"
 
     def _prepare(self, prompts: Prompts, stream: bool, options: Mapping[str, Any]) -> Call:
@@ -233,24 +238,3 @@ def _set_log_level(level: str) -> None:
     logger.setLevel(level.upper())
     if not logger.hasHandlers():
         logger.addHandler(logging.StreamHandler())
-
-
-def _load_tokenizer(checkpoint: Checkpoint, options: EngineOptions) -> Tokenizer | None:
-    if options.skip_tokenizer_init:
-        return None
-    if options.tokenizer_path in (None, options.model_path):
-        return Tokenizer(checkpoint.source, options.chat_template)
-    return Tokenizer(open_source(options.tokenizer_path or "", first_file="tokenizer.json"), options.chat_template)
-
-
-def _eos_ids(
-    generation: Mapping[str, Any], config: Mapping[str, Any], tokenizer: Tokenizer | None, vocab_size: int
-) -> frozenset[int]:
-    """Every end token that the checkpoint names anywhere. One outside the vocabulary can never be drawn."""
-    ids = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
-    for file, settings in (("generation_config.json", generation), ("config.json", config)):
-        value = settings.get("eos_token_id")
-        ids += [] if value is None else value if isinstance(value, list) else [value]
-        if not all(type(token) is int for token in ids):
-            raise CheckpointError(f"{file}: eos_token_id is {value!r}, but must be an id or a list of ids. Correct it.")
-    return frozenset(token for token in ids if 0 <= token < vocab_size)

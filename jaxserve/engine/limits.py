@@ -1,18 +1,15 @@
 """The engine's sizes, worked out from the options, the model's shapes and free memory before any weight is loaded."""
 
-import logging
-import math
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.pages import PoolKind, window_pages
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.models.layers.decoder import Decoder
-from jaxserve.models.layers.params import weight_bytes
+from jaxserve.models.splitting import weight_bytes_each, weights_need
 from jaxserve.sharding.devices import Memory, gigabytes
-
-logger = logging.getLogger(__name__)
+from jaxserve.sharding.mesh import Layout
 
 DEFAULT_FRACTION = 0.85
 CPU_CACHE_BYTES = 2 * 10**9
@@ -20,6 +17,8 @@ CPU_CACHE_BYTES = 2 * 10**9
 
 @dataclass(frozen=True)
 class Limits:
+    """Of one data-parallel group."""
+
     page_size: int
     kinds: tuple[PoolKind, ...]
     total_tokens: int
@@ -53,8 +52,13 @@ def gpu_share(options: EngineOptions) -> float:
     return round(min((options.mem_fraction_static or DEFAULT_FRACTION) + 0.08, 0.96), 3)
 
 
-def plan_limits(model: Decoder, options: EngineOptions, memory: Memory, on_cpu: bool) -> Limits:
-    declared = model.config.rope.max_length
+class NoRoomError(CheckpointError):
+    """The weights leave no room for a cache and a step. The message lacks the model's name and the remedy."""
+
+
+def plan_limits(model: Decoder, layout: Layout, options: EngineOptions, memory: Memory, on_cpu: bool) -> Limits:
+    """`memory` is one device's, and the limits are one data-parallel group's."""
+    declared, groups = model.config.rope.max_length, layout.groups
     context = options.context_length or declared
     if context > declared:
         raise InvalidArgumentError(
@@ -62,37 +66,32 @@ def plan_limits(model: Decoder, options: EngineOptions, memory: Memory, on_cpu: 
             "max_position_embeddings with json_model_override_args."
         )
     page_size = options.page_size or (16 if on_cpu else 64)
-    max_running = options.max_running_requests or (64 if on_cpu else 256)
-    chunk = options.chunked_prefill_size or (512 if on_cpu else 8192)
-
-    page_bytes: Counter[int | None] = Counter()
-    for spec in model.cache_specs:
-        page_bytes[spec.window] += page_size * math.prod(spec.shape) * model.dtype.itemsize
+    max_running = (options.max_running_requests or 0) // groups or (64 if on_cpu else 256)
+    chunk = max((options.chunked_prefill_size or (512 if on_cpu else 8192)) // groups, 1)
 
     def kinds_with(pages: int) -> tuple[PoolKind, ...]:
         """A window pool stops growing once every request has its window and two steps have their chunks."""
-        return tuple(
-            PoolKind(pages)
-            if window is None
-            else PoolKind(
-                min(pages, max_running * window_pages(window, 1, page_size) + 2 * -(-chunk // page_size)), window
-            )
-            for window in page_bytes
-        )
+
+        def most(window: int) -> int:
+            return max_running * window_pages(window, 1, page_size) + 2 * -(-chunk // page_size)
+
+        windows = dict.fromkeys(spec.window for spec in model.cache_specs)
+        return tuple(PoolKind(pages if window is None else min(pages, most(window)), window) for window in windows)
 
     def size_of(pages: int) -> int:
-        return sum((kind.pages + 1) * page_bytes[kind.window] for kind in kinds_with(pages))
+        return cache_bytes(model, layout, page_size, kinds_with(pages))
 
-    budget = _cache_budget(model, options, memory, on_cpu, _step_bytes(model, max(chunk, max_running), max_running))
+    weights, step = weight_bytes_each(model, layout), step_bytes(model, layout, chunk, max_running)
+    budget = _cache_budget(options, memory, weights, step, CPU_CACHE_BYTES / layout.mesh.size if on_cpu else None)
     fitting = 0
     for bit in reversed(range((2**31 // page_size).bit_length() - 1)):  # Token addresses are 32-bit.
         fitting += 1 << bit if size_of(fitting + (1 << bit)) <= budget else 0
     if not fitting:
-        raise CheckpointError(
-            f"The weights take {gigabytes(weight_bytes(model))} of the {gigabytes(memory.free)} free, which leaves no "
-            "room for a cache and a step. Raise mem_fraction_static, lower chunked_prefill_size, max_running_requests "
-            "or page_size, or use a smaller model."
+        tight = (
+            ", which leaves no room for a cache and a step. Raise mem_fraction_static, or lower chunked_prefill_size "
+            "or max_running_requests"
         )
+        raise NoRoomError(weights_need(model, layout, memory.free) + tight * (weights < memory.free) + ".")
 
     if options.max_total_tokens is None:
         # Free memory wobbles from run to run. Rounding keeps the pools' shapes, and so the compiled programs, the same.
@@ -104,32 +103,34 @@ def plan_limits(model: Decoder, options: EngineOptions, memory: Memory, on_cpu: 
             f"{fitting * page_size} tokens fit. Lower it, or raise mem_fraction_static."
         )
     total = pages * page_size
-    if total < context:
-        logger.log(
-            logging.WARNING if options.max_total_tokens is None else logging.INFO,
-            "The cache holds %d tokens (%s), so the context is cut from %d to that. Raise max_total_tokens for more.",
-            *(total, gigabytes(size_of(pages)), context),
-        )
     return Limits(page_size, kinds_with(pages), total, min(context, total), max_running, min(chunk, total))
 
 
-def _cache_budget(model: Decoder, options: EngineOptions, memory: Memory, on_cpu: bool, step_bytes: int) -> float:
-    weights = weight_bytes(model)
-    most = memory.free - weights - step_bytes
+def cache_bytes(model: Decoder, layout: Layout, page_size: int, kinds: Iterable[PoolKind]) -> int:
+    """On one device, with the spare pages."""
+    pages = {kind.window: kind.pages + 1 for kind in kinds}
+    values = sum(pages[spec.window] * layout.values_each(spec.shape, spec.axes) for spec in model.cache_specs)
+    return values * page_size * model.dtype.itemsize
+
+
+def step_bytes(model: Decoder, layout: Layout, chunk: int, rows: int) -> int:
+    """A generous estimate of a step's activations, its copies of the logits, and the penalty tables."""
+    activations = 2 * max(chunk, rows) * model.values_per_token(layout.groups) * model.dtype.itemsize
+    return activations + 10 * max(rows, 32) * model.config.vocab_size * 4
+
+
+def _cache_budget(options: EngineOptions, memory: Memory, weights: int, step: int, cpu_default: float | None) -> float:
+    most = memory.free - weights - step
     if (fraction := options.mem_fraction_static) is None:
         if options.max_total_tokens is not None:
             return most
-        return min(most, CPU_CACHE_BYTES if on_cpu else DEFAULT_FRACTION * memory.total - weights)
-    if fraction * memory.total - weights > most:
-        remedy = "" if on_cpu else ", or set XLA_PYTHON_CLIENT_MEM_FRACTION higher before JAX first uses the device"
+        return min(most, cpu_default or DEFAULT_FRACTION * memory.total - weights)
+    if fraction * memory.total - weights > most > 0:
+        remedy = (
+            "" if cpu_default else ", or set XLA_PYTHON_CLIENT_MEM_FRACTION higher before JAX first uses the device"
+        )
         raise InvalidArgumentError(
             f"mem_fraction_static={fraction} asks for {gigabytes(fraction * memory.total)}, but JAX has "
-            f"{gigabytes(memory.free)} free and a step needs {gigabytes(step_bytes)} of that. Lower it{remedy}."
+            f"{gigabytes(memory.free)} free and a step needs {gigabytes(step)} of that. Lower it{remedy}."
         )
-    return fraction * memory.total - weights
-
-
-def _step_bytes(model: Decoder, tokens: int, rows: int) -> int:
-    """A generous estimate of a step's activations, its copies of the logits, and the penalty tables."""
-    activations = 2 * tokens * model.values_per_token * model.dtype.itemsize
-    return activations + 10 * max(rows, 32) * model.config.vocab_size * 4
+    return min(fraction * memory.total - weights, most)

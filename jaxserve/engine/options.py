@@ -2,12 +2,16 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxserve.engine import checks
 from jaxserve.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from jaxserve.sharding.mesh import Sizes
 
 
 def _option(default: Any, help: str) -> Any:
@@ -28,7 +32,7 @@ class EngineOptions:
     random_seed: int | None = _option(None, "Seeds the stream from which requests without a seed draw theirs.")
 
     mem_fraction_static: float | None = _option(None, "Share of the device's memory for weights plus cache.")
-    max_total_tokens: int | None = _option(None, "Tokens that the cache holds, over all requests.")
+    max_total_tokens: int | None = _option(None, "Tokens that the cache holds; each group's, with dp_size.")
     max_running_requests: int | None = _option(None, "Most requests in a step. 256 on an accelerator, 64 on a CPU.")
     max_queued_requests: int | None = _option(None, "Refuse new calls while this many requests wait.")
     chunked_prefill_size: int | None = _option(
@@ -42,10 +46,20 @@ class EngineOptions:
     disable_shared_experts_fusion: bool = _option(
         False, "Run shared experts as their own MLP, not among the routed ones."
     )
+
+    tp_size: int = _option(1, "The number of devices, over all hosts. Heads, MLPs and the vocabulary are split.")
+    ep_size: int = _option(1, "Splits the experts into this many sets of devices. It divides tp_size.")
+    dp_size: int = _option(1, "Groups of devices, each with its own requests and cache. It divides tp_size.")
+    enable_dp_attention: bool = _option(False, "Goes with a dp_size above 1.")
+    nnodes: int = _option(1, "The number of hosts. Each runs the same command, with its own node_rank.")
+    node_rank: int = _option(0, "This host's number. Rank 0 takes the requests.")
+    dist_init_addr: str | None = _option(None, "host:port of rank 0, where the hosts meet.")
+    dist_timeout: int = _option(600, "Seconds to wait for all hosts to start.")
+
     log_level: str | None = _option(None, "Level of the `jaxserve` logger: debug, info, warning, error or critical.")
 
     def __post_init__(self) -> None:
-        for name in ("model_path", "revision", "tokenizer_path", "chat_template", "device"):
+        for name in ("model_path", "revision", "tokenizer_path", "chat_template", "device", "dist_init_addr"):
             if not isinstance(getattr(self, name), str | None):
                 raise checks.refuse(name, getattr(self, name), "a string")
         for name in (
@@ -55,6 +69,7 @@ class EngineOptions:
             "max_queued_requests",
             "chunked_prefill_size",
             "page_size",
+            *("tp_size", "ep_size", "dp_size", "nnodes", "dist_timeout"),
         ):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1))
@@ -75,10 +90,47 @@ class EngineOptions:
             if self.skip_tokenizer_init and getattr(self, name) is not None:
                 raise InvalidArgumentError(f"{name} has no use with skip_tokenizer_init=True. Leave one of them out.")
 
+        self._check_parallelism()
+
+    @property
+    def sizes(self) -> "Sizes":
+        from jaxserve.sharding.mesh import Sizes  # Not above, where `--help` would wait for JAX.
+
+        return Sizes(self.tp_size, self.ep_size, self.dp_size)
+
+    def _check_parallelism(self) -> None:
+        self.sizes.checked()
+        object.__setattr__(self, "node_rank", checks.integer("node_rank", self.node_rank, 0, self.nnodes - 1))
+        if checks.flag("enable_dp_attention", self.enable_dp_attention) != (self.dp_size > 1):
+            raise InvalidArgumentError(
+                "enable_dp_attention and a dp_size above 1 go together: pass both or neither. For independent copies "
+                "of a model, run an engine for each."
+            )
+        for name in ("max_running_requests", "chunked_prefill_size"):
+            if (getattr(self, name) or self.dp_size) < self.dp_size:
+                raise checks.refuse(
+                    name, getattr(self, name), f"at least dp_size ({self.dp_size}), among which it is shared"
+                )
+        if self.tp_size % self.nnodes:
+            raise checks.refuse(
+                "nnodes", self.nnodes, f"a divisor of tp_size ({self.tp_size}), which counts all hosts' devices"
+            )
+        if self.nnodes == 1:
+            for name in ("dist_init_addr", "dist_timeout"):
+                if getattr(self, name) != getattr(EngineOptions, name):
+                    raise InvalidArgumentError(f"{name} has no use with nnodes=1. Leave it out, or set nnodes.")
+        elif not (port := re.fullmatch(r"\S+:(\d{1,5})", self.dist_init_addr or "")) or not 0 < int(port[1]) < 2**16:
+            raise checks.refuse("dist_init_addr", self.dist_init_addr, "the host:port of rank 0 when nnodes is above 1")
+
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
         own = [spec.name for spec in dataclasses.fields(cls)]
         given = {}
+        if (groups := keywords.get("attn_dp_size")) is not None:  # SGLang's newer name for these two.
+            alias = {"dp_size": checks.integer("attn_dp_size", groups, 1), "enable_dp_attention": groups > 1}
+            if any(keywords.get(name) not in (None, value) for name, value in alias.items()):
+                raise InvalidArgumentError("attn_dp_size contradicts dp_size or enable_dp_attention. Pass it alone.")
+            keywords = {**keywords, **alias, "attn_dp_size": None}
         for name, value in keywords.items():
             if name not in own and name not in FIXED_OPTIONS:
                 raise checks.unknown("Engine option", name, own)
@@ -95,18 +147,14 @@ class EngineOptions:
         return cls(**given)
 
 
-_ONE_DEVICE = "this version runs on one device"
 _NO_DRAFTS = "this version has no speculative decoding"
 _NO_ADAPTERS = "this version has no LoRA adapters"
 _NO_QUANTIZATION = "this version has no quantized weights or caches"
 
 FIXED_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "trust_remote_code": ((True, False), "it is a boolean, and either way no code from a checkpoint is run"),
+    "attn_dp_size": ((), "it is read as dp_size with enable_dp_attention"),
     "tokenizer_mode": (("auto",), "tokenizer.json is always used"),
-    **dict.fromkeys(("tp_size", "ep_size", "dp_size", "attn_dp_size", "nnodes"), ((1,), _ONE_DEVICE)),
-    "node_rank": ((0,), _ONE_DEVICE),
-    "enable_dp_attention": ((False,), _ONE_DEVICE),
-    "dist_init_addr": ((), _ONE_DEVICE),
     **dict.fromkeys(("quantization", "quantization_param_path"), ((), _NO_QUANTIZATION)),
     "kv_cache_dtype": (("auto",), _NO_QUANTIZATION),
     **dict.fromkeys(

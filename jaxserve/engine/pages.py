@@ -96,13 +96,27 @@ class PageCache:
         self._reuse = reuse
         self._epoch = 0
 
+    def cached(self, holder: Holder, reusable: int) -> int:
+        """The length of the longest cached prefix of at most `reusable` tokens."""
+        return self._match(holder, reusable // self.page_size) * self.page_size if self._reuse else 0
+
+    def is_coming(self, holder: Holder, reusable: int, others: Iterable[Holder]) -> bool:
+        """Whether one of `others`, which are attached, is about to lengthen `holder`'s cached prefix."""
+        index = self.cached(holder, reusable) // self.page_size
+        if not self._reuse or index == reusable // self.page_size:
+            return False
+        key = holder.keys[index]
+        return any(
+            o.published <= index < len(o.keys) and o.keys[index] == key and o.epoch == self._epoch for o in others
+        )
+
     def attach(self, holder: Holder, reusable: int, chunk: int, reserve: int) -> int | None:
         """Gives `holder` its longest cached prefix of at most `reusable` tokens, and returns that length.
 
         Returns None, and changes nothing, unless the rest of its tokens would fit too, `chunk` at a time, with
         `reserve` pages to spare.
         """
-        hit = self._match(holder, reusable // self.page_size) if self._reuse else 0
+        hit = self.cached(holder, reusable) // self.page_size
         found = [
             [pool.page_of[key] for key in holder.keys[self._first_needed(pool, hit * self.page_size) : hit]]
             for pool in self.pools

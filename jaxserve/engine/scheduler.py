@@ -1,9 +1,11 @@
 """Decides what each step runs. Plain Python over integers.
 
-Requests start in order of arrival. Every running request decodes in every step, and prompt chunks fill the rest. The
-scheduler works ahead of the device: it plans a step while the one before is still *in flight*, not yet read.
+Requests start in order of arrival, except that one waits for a prefix that another is computing. Every running request
+decodes in every step, and prompt chunks fill the rest.
+The scheduler works ahead of the device: it plans a step while the one before is still *in flight*, not yet read.
 """
 
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +19,7 @@ class Sequence(Holder):
     """It ends when it has this many tokens."""
     cached_tokens: int | None = None
     """The prefix that its first admission found."""
+    group: int = 0
     slot: int = -1
     prefill_end: int = 0
     """Its length when last admitted. Later tokens are fed from the device, where they were sampled."""
@@ -130,11 +133,17 @@ class Scheduler[S: Sequence]:
             return
         prefill = sum(row.size for row in rows if not row.decodes)
         budget = min(self._chunk - prefill, self._step_tokens - sum(row.size for row in rows))
-        while self.waiting and budget > 0 and self._free_slots:
-            sequence = next(iter(self.waiting))
+        passed = 0
+        # Those that are passed over keep their claim to a slot, which also bounds this loop.
+        for sequence in list(itertools.islice(self.waiting, len(self._free_slots))):
+            if budget <= 0:
+                return
+            if self.cache.is_coming(sequence, sequence.reusable(), self.running):
+                passed += 1
+                continue
             length = len(sequence.tokens)
             # A page in reserve for each running request keeps a newcomer from being preempted at once.
-            hit = self.cache.attach(sequence, sequence.reusable(), self._chunk, reserve=len(self.running))
+            hit = self.cache.attach(sequence, sequence.reusable(), self._chunk, reserve=len(self.running) + passed)
             if hit is None:
                 return
             size = min(length - hit, budget)

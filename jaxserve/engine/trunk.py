@@ -9,7 +9,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -25,6 +24,8 @@ from jaxserve.sharding.mesh import Layout
 
 FROM_SLOT = -1
 """As a row's start: go on from the slot's length, with the slot's last token."""
+PAGE_BLOCK = 2048
+"""Page updates that `assign_pages` takes at once, when it runs as a program of its own."""
 _ROW_WIDTH = 4 + SETTINGS_WIDTH
 
 
@@ -83,7 +84,7 @@ def run_trunk(
     layout: Layout,
 ) -> tuple[State, TrunkOutput]:
     unpack = functools.partial(_unpack, tokens=tokens, limits=limits)
-    step = jax.vmap(unpack)(buffer, state.page_table, state.lengths, last_tokens)
+    step = layout.each_group(unpack)(buffer, state.page_table, state.lengths, last_tokens)
     windows = [kind.window for kind in limits.kinds]
     caches = [
         LayerCache(pool, step.batches[windows.index(spec.window)])
@@ -100,7 +101,7 @@ def run_trunk(
     def padded(rows: Array) -> Array:
         return jnp.pad(rows, ((0, 0), (0, limits.row_buckets[-1] - rows.shape[1]), (0, 0)))
 
-    last_hidden = jax.vmap(take_rows)(hidden, step.last_index)
+    last_hidden = layout.each_group(take_rows)(hidden, step.last_index)
     return State(pools, step.page_table, step.lengths), TrunkOutput(
         hidden, padded(last_hidden), padded(step.controls), experts
     )

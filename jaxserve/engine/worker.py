@@ -8,11 +8,15 @@ from concurrent.futures import Future
 from typing import Any
 
 from jaxserve.engine.calls import Mailbox
+from jaxserve.engine.follower import STOP, WARM_UP
+from jaxserve.engine.groups import Groups
+from jaxserve.engine.packing import Packer
+from jaxserve.engine.reading import QueuedStep
 from jaxserve.engine.request import Request
-from jaxserve.engine.runner import QueuedStep, Runner
+from jaxserve.engine.runner import Runner
 from jaxserve.engine.sampling import NOT_FINITE
-from jaxserve.engine.scheduler import Scheduler
 from jaxserve.errors import EngineError, InvalidArgumentError, QueueFullError
+from jaxserve.sharding.hosts import Hosts
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +24,13 @@ _NOT_FINITE = "The model's logits are not finite. Check the weights; with float1
 
 
 class Worker:
-    """The public methods are for callers' threads. Only the worker's own thread touches the scheduler and runner."""
+    """The public methods are for callers' threads. Only the worker's own thread touches the groups and runner."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler[Request], max_queued: int | None) -> None:
-        self.runner, self.scheduler = runner, scheduler
+    def __init__(
+        self, groups: Groups[Request], packer: Packer, runner: Runner, hosts: Hosts, max_queued: int | None
+    ) -> None:
+        self.groups, self.runner = groups, runner
+        self._packer, self._hosts = packer, hosts
         self.steps = 0
         self._max_queued = max_queued
         # A SimpleQueue may be used from a finalizer, which can run in the middle of any code, on any thread.
@@ -33,13 +40,14 @@ class Worker:
         self._mailboxes: dict[Request, Mailbox] = {}
         self._futures: set[Future[Any]] = set()
         self._error: EngineError | None = None
-        self._stopping = False
+        self._stopping = self._host_lost = False
         self._thread = threading.Thread(target=self._run, name="jaxserve-worker", daemon=True)
         self._thread.start()
+        hosts.on_failure(self._lose_host)
 
     @property
     def queued(self) -> int:
-        return max(len(self._mailboxes) - len(self.scheduler.running), 0)
+        return max(len(self._mailboxes) - self.groups.running, 0)
 
     def submit(self, requests: list[Request], mailbox: Mailbox) -> None:
         """Accepts all of the requests or none."""
@@ -56,11 +64,12 @@ class Worker:
             for request in requests:
                 self._live.setdefault(request.rid, set()).add(request)
                 self._mailboxes[request] = mailbox
-            self._for_each(self.scheduler.add, requests)
+            self._for_each(self.groups.add, requests)
 
     def abort(self, rid: str) -> None:
         with self._lock:
-            self.drop(list(self._live.get(rid, ())))
+            samples = [request for request in self._live.get(rid.rpartition("_")[0], ()) if request.result_id == rid]
+            self.drop(list(self._live.get(rid, samples)))
 
     def drop(self, requests: list[Request]) -> None:
         """Aborts those of `requests` that have not ended. Takes no lock."""
@@ -76,8 +85,9 @@ class Worker:
         def command() -> None:
             result = function()
             with self._lock:
-                self._futures.remove(future)
-            future.set_result(result)
+                if future in self._futures:
+                    self._futures.remove(future)
+                    future.set_result(result)
 
         with self._lock:
             self._check_running()
@@ -85,11 +95,19 @@ class Worker:
             self._commands.put(command)
         return future.result()
 
+    def warm_up(self) -> None:
+        def on_every_host() -> None:
+            self._hosts.send(WARM_UP)
+            self.runner.warm_up()
+
+        self.run(on_every_host)
+
     def stop(self) -> None:
         """Ends every request with `abort`, frees the pools, and waits for the thread."""
         self._commands.put(lambda: setattr(self, "_stopping", True))
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        # Once a host is lost, the thread may be waiting in a collective that will never end.
+        while threading.current_thread() is not self._thread and self._thread.is_alive() and not self._host_lost:
+            self._thread.join(0.1)
 
     def _for_each(self, action: Callable[[Request], object], requests: list[Request]) -> None:
         """One command, so that no step comes between two of the requests."""
@@ -102,20 +120,35 @@ class Worker:
     def _run(self) -> None:
         try:
             self._loop()
-            error = EngineError("The engine was shut down. Create a new one.")
+            self._hosts.send(STOP)
+            self._close(EngineError("The engine was shut down. Create a new one."))
+            self._hosts.leave()
         except BaseException as cause:
             logger.debug("The engine failed.", exc_info=True)
             advice = " Lower mem_fraction_static or chunked_prefill_size." if "RESOURCE_EXHAUSTED" in str(cause) else ""
+            advice += " Another rank may have died. Restart every rank." if self._hosts.count > 1 else ""
             error = EngineError(f"The engine failed, and takes no more calls: {type(cause).__name__}: {cause}{advice}")
             error.__cause__ = cause
-        with self._lock:
-            self._error = error
-        for future in self._futures:
-            future.set_exception(error)
-        for mailbox in set(self._mailboxes.values()):
-            mailbox.fail(error)
-        self._mailboxes.clear()
+            self._close(error)
+            self._hosts.leave(cause)
         self.runner.close()
+
+    def _lose_host(self, error: EngineError) -> None:
+        """Runs on another thread, since this one may be stuck in a step."""
+        self._close(error)
+        self._host_lost = True
+        self._commands.put(self._check_running)
+
+    def _close(self, error: EngineError) -> None:
+        """Ends every waiting call with `error`, and refuses new ones."""
+        with self._lock:
+            self._error = self._error or error
+            futures, mailboxes = self._futures, set(self._mailboxes.values())
+            self._futures, self._mailboxes = set(), {}
+        for future in futures:
+            future.set_exception(error)
+        for mailbox in mailboxes:
+            mailbox.fail(error)
 
     def _loop(self) -> None:
         in_flight: QueuedStep | None = None
@@ -125,54 +158,51 @@ class Worker:
                 self._commands.get()()
                 idle = False
                 continue
-            step = self.scheduler.schedule()
-            ahead = None if step is None else self.runner.dispatch(step)
+            ahead = self._dispatch()
             if in_flight is not None:
                 self._read(in_flight)
-            idle = step is None and in_flight is None
+            idle = ahead is None and in_flight is None
             in_flight = ahead
         if in_flight is not None:
             self._read(in_flight)
-        for request in [*self.scheduler.running, *self.scheduler.waiting]:
+        for request in self.groups.sequences():
             self._abort(request, "The engine was shut down.")
 
-    def _read(self, queued: QueuedStep) -> None:
-        tokens = queued.read_tokens()
-        queued.read_experts()
-        for block in queued.prompt_scores:
-            for request, scores in block.read():
-                if not request.ended:
-                    request.prompt_scores.append(scores)
-        for block in queued.output_scores:
-            for request, scores in block.read():
-                request.output_scores.append(scores)
+    def _dispatch(self) -> QueuedStep | None:
+        if (steps := self.groups.schedule()) is None:
+            return None
+        packed = self._packer.pack(steps)
+        self._hosts.send(packed.input)
+        return QueuedStep(steps, packed, self.runner.dispatch(packed.input))
 
+    def _read(self, queued: QueuedStep) -> None:
         finished = []
-        for row, token in zip(queued.step.rows, tokens, strict=True):
+        for row, token in queued.read():
             request = row.sequence
             if request.ended:
                 continue
             if token == NOT_FINITE:
-                self.scheduler.cache.retract(request)
+                self.groups.retract(request)
                 self._abort(request, _NOT_FINITE)
             elif row.start + row.size >= request.prefill_end:
                 if reason := request.append(token) if row.yields_token else request.length_reason():
-                    self.scheduler.end(request)
+                    self.groups.end(request)
                     finished.append((request, reason))
                 elif request.streams:
                     request.report()
-        self.scheduler.complete(queued.step)
+        self.groups.complete(queued.steps)
         self.steps += 1
         for request, reason in finished:
             self._deliver(request, reason)
 
     def _abort(self, request: Request, message: str) -> None:
         if request in self._mailboxes:
-            self.scheduler.end(request, aborted=True)
+            self.groups.end(request, aborted=True)
             self._deliver(request, {"type": "abort", "message": message})
 
     def _deliver(self, request: Request, reason: dict[str, Any]) -> None:
         with self._lock:
+            self._check_running()
             self._live[request.rid].remove(request)
             if not self._live[request.rid]:
                 del self._live[request.rid]

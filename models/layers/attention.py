@@ -28,6 +28,8 @@ class AttentionConfig:
     rope: Rope
     bias: bool = False
     window: int | None = None
+    kv_copies: int = 1
+    """With fewer KV heads than devices, each becomes this many, which share its queries. `kv_heads` counts them all."""
     qk_norm_eps: float | None = None
     """If given, each head's query and key are normalised before the rotation."""
 
@@ -39,18 +41,22 @@ class AttentionConfig:
             raise config.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
         head_dim = config.integer("head_dim", hidden_size // heads)
         rope = Rope.from_config(config, head_dim)
-        return cls(hidden_size, kv_heads, heads // kv_heads, head_dim, rope, config.flag("attention_bias", False))
+        copies = math.lcm(kv_heads, config.arrangement.shares) // kv_heads
+        bias = config.flag("attention_bias", False)
+        return cls(hidden_size, kv_heads * copies, heads // kv_heads // copies, head_dim, rope, bias, kv_copies=copies)
 
 
 class Attention(nnx.Module):
     def __init__(self, config: AttentionConfig, dtype: DTypeLike) -> None:
         self.config = config
+        self.heads = config.kv_heads * config.group
         self.cache_spec = CacheSpec((config.kv_heads, 2, config.head_dim), ("heads", None, None), config.window)
         self.needs = (Need.of("paged_attention", head_dim=config.head_dim),)
         hidden = {"embed": config.hidden_size}
         # Each KV head sits beside its own queries, so splitting the heads over devices moves no data.
         fused = {"heads": config.kv_heads, "_role": config.group + 2, "_dim": config.head_dim}
-        self.qkv = Linear(hidden, fused, dtype, bias=config.bias, parts=("_role", (config.group, 1, 1)))
+        parts, copies = ("_role", (config.group, 1, 1)), (1, config.kv_copies, config.kv_copies)
+        self.qkv = Linear(hidden, fused, dtype, bias=config.bias, parts=parts, copies=copies)
         self.out = Linear({**fused, "_role": config.group}, hidden, dtype, bias=config.bias)
         self.values_per_token = 2 * math.prod(fused.values())
         if config.qk_norm_eps is not None:

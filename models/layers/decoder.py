@@ -1,6 +1,6 @@
 """The decoder-only language model that every generative family is an instance of."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,16 +9,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxserve.kernels.ops import Need
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context, LayerCache
 from jaxserve.models.layers.linear import Embedding
+from jaxserve.models.layers.model import Model, TensorNames
 from jaxserve.models.layers.moe import MoE
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.rope import Rope
-
-type TensorNames = Mapping[str, str | tuple[str, ...]]
-"""Module path to checkpoint prefix, with `*` for a layer number. A fused module has one prefix for each part."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,8 @@ class DecoderConfig:
     rope: Rope
     draft_layers: int
     """NextN layers, which a checkpoint numbers after the model's own."""
+    shares: int
+    """The devices that split the vocabulary."""
 
     @classmethod
     def from_config(cls, config: Settings, rope: Rope) -> "DecoderConfig":
@@ -42,6 +41,7 @@ class DecoderConfig:
             tied_head=config.flag("tie_word_embeddings", False),
             rope=rope,
             draft_layers=config.integer("num_nextn_predict_layers", 0, minimum=0),
+            shares=config.arrangement.shares,
         )
 
 
@@ -74,7 +74,7 @@ def _run_layer(layer: DecoderLayer, x: Array, ctx: Context) -> tuple[Array, Laye
     return layer(x, ctx)
 
 
-class Decoder(nnx.Module):
+class Decoder(Model):
     """A family subclasses this with `from_config` and with the names of its tensors where they are not Llama's."""
 
     tensor_names: ClassVar[TensorNames] = {
@@ -90,25 +90,17 @@ class Decoder(nnx.Module):
         "norm": "model.norm",
         "head": "lm_head",
     }
-    other_spellings: ClassVar[Mapping[str, str]] = {}
-    """Parts of tensor names that some checkpoints use, and what the table calls them."""
 
     def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer], dtype: DTypeLike) -> None:
         self.config = config
         table = (config.vocab_size, config.hidden_size, dtype)
         head_std = config.hidden_size**-0.5
-        self.embed = Embedding(*table, std=head_std if config.tied_head else 1.0)
+        self.embed = Embedding(*table, std=head_std if config.tied_head else 1.0, shares=config.shares)
         self.layers = nnx.List(layers)
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
-        self.head = None if config.tied_head else Embedding(*table, std=head_std)
-
-    @classmethod
-    def from_config(cls, config: Settings, dtype: DTypeLike) -> "Decoder":
-        """The model with shapes in place of weights."""
-        raise NotImplementedError
+        self.head = None if config.tied_head else Embedding(*table, std=head_std, shares=config.shares)
 
     def ignores(self, tensor: str) -> bool:
-        """Whether a checkpoint may hold this tensor though no parameter takes it."""
         drafts = range(self.config.num_layers, self.config.num_layers + self.config.draft_layers)
         return tensor.endswith("rotary_emb.inv_freq") or any(tensor.startswith(f"model.layers.{n}.") for n in drafts)
 
@@ -125,16 +117,15 @@ class Decoder(nnx.Module):
         """0 for a dense model."""
         return max((layer.mlp.routing.top_k for layer in self.layers if isinstance(layer.mlp, MoE)), default=0)
 
-    @property
-    def values_per_token(self) -> int:
-        """About the most activations that a token has at one time."""
-        blocks = [block for layer in self.layers for block in (layer.attention, layer.mlp)]
-        return max(block.values_per_token for block in blocks) + 4 * self.config.hidden_size
+    def values_per_token(self, groups: int) -> int:
+        """About the most activations that a device has at one time, for each token of its group."""
 
-    @property
-    def kernel_needs(self) -> set[Need]:
-        modules = (node for _, node in nnx.iter_graph(self) if isinstance(node, nnx.Module))
-        return {need for module in modules for need in getattr(module, "needs", ())}
+        def on_one_device(block: Any) -> int:  # Experts take the tokens of all groups.
+            whole = block.values_per_token
+            return whole * groups if isinstance(block, MoE) else whole // self.config.shares
+
+        blocks = [block for layer in self.layers for block in (layer.attention, layer.mlp)]
+        return max(map(on_one_device, blocks)) + 4 * self.config.hidden_size
 
     def __call__(
         self, x: Float[Array, "batch tokens hidden"], ctx: Context, caches: Sequence[LayerCache] | None = None

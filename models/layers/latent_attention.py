@@ -60,6 +60,7 @@ class LatentConfig:
 class LatentAttention(nnx.Module):
     def __init__(self, config: LatentConfig, dtype: DTypeLike) -> None:
         self.config = c = config
+        self.heads = c.heads
         entry = c.rank + c.rope_dim
         self.cache_spec = CacheSpec((entry,), (None,))
         self.needs = (

@@ -30,6 +30,9 @@ class GatedMLP(nnx.Module):
         self.down = Linear({"mlp": width}, hidden, dtype, bias=bias)
 
     def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> Float[Array, "batch tokens hidden"]:
+        return self.down(self.activations(x, ctx), ctx)
+
+    def activations(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> Float[Array, "batch tokens width"]:
         both = self.gate_up(x, ctx)
         gate, up = both[:, :, 0].astype(jnp.float32), both[:, :, 1].astype(jnp.float32)
-        return self.down((ACTIVATIONS[self.activation](gate) * up).astype(x.dtype), ctx)
+        return (ACTIVATIONS[self.activation](gate) * up).astype(x.dtype)

@@ -16,10 +16,7 @@ from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.mlp import GatedMLP
 from jaxserve.models.layers.params import Buffer, declare
-from jaxserve.sharding.experts import mix_experts
-
-FUSION_KEY = "disable_shared_experts_fusion"
-"""Not a key of published configs: the engine's option of this name reaches the block through it."""
+from jaxserve.sharding.experts import ExpertWeights, mix_experts
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class MoEConfig:
         config.expect(hidden_act="silu", mlp_bias=False)
         if routing.top_k > (reachable := routing.experts // routing.groups * routing.top_groups):
             raise config.refuse("num_experts_per_tok", f"at most the {reachable} experts that a token can reach")
-        fuse = not config.flag(FUSION_KEY, False)
+        fuse = config.arrangement.fuse_shared
         width = config.integer("moe_intermediate_size")
         return cls(config.integer("hidden_size"), width, replace(routing, always=shared * fuse), biased, shared, fuse)
 
@@ -55,7 +52,7 @@ class StackedLinear(Linear):
 
 class MoE(nnx.Module):
     def __init__(self, config: MoEConfig, dtype: DTypeLike) -> None:
-        routing, hidden, width = config.routing, {"embed": config.hidden_size}, {"mlp": config.width}
+        routing, hidden, width = config.routing, {"embed": config.hidden_size}, {"expert_mlp": config.width}
         self.routing = routing
         self.needs = (Need.of("route"), Need.of("experts"))
         self.values_per_token = (routing.top_k + config.shared) * (2 * config.hidden_size + config.width)
@@ -71,9 +68,10 @@ class MoE(nnx.Module):
     ) -> tuple[Array, Int[Array, "batch tokens top_k"]]:
         """Returns the result, and the experts that each token chose."""
         logits = dense(x, self.router.weight[...], jnp.float32)
-        weights = (None if self.bias is None else self.bias[...], self.gate_up.weight[...], self.down.weight[...])
-        y, chosen = mix_experts(ctx.layout, ctx.ops, self.routing, x, logits, ctx.present, *weights)
-        return y if self.shared is None else y + self.shared(x, ctx), chosen
+        bias = None if self.bias is None else self.bias[...]
+        weights = ExpertWeights(bias, self.gate_up.weight[...], self.down.weight[...])
+        shared = None if self.shared is None else self.shared.down.unsummed(self.shared.activations(x, ctx), ctx)
+        return mix_experts(ctx.layout, ctx.ops, self.routing, weights, x, logits, ctx.present, shared)
 
 
 def expert_names(*, router: str, bias: str, shared: str) -> dict[str, str | tuple[str, ...]]:

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxserve.sharding.mesh import Axes
+from jaxserve.sharding.mesh import Axes, Layout
 
 
 class Buffer(nnx.Variable):
@@ -30,6 +30,12 @@ def declare(
 def parameters(model: nnx.Module) -> Iterator[tuple[tuple[Any, ...], nnx.Variable]]:
     """Every parameter with its path, such as `("layers", 0, "mlp", "down", "weight")`."""
     return ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable))
+
+
+def parameter_types(model: nnx.Module, layout: Layout) -> list[jax.ShapeDtypeStruct]:
+    """The shapes and shardings of `jax.tree.leaves(model)`."""
+    leaves = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return [jax.ShapeDtypeStruct(p.shape, p.dtype, sharding=layout.sharding(*p.logical_axes)) for p in leaves]
 
 
 def weight_bytes(model: nnx.Module) -> int:

@@ -32,11 +32,11 @@ class Rope:
         """Reads either spelling: `rope_theta` with `rope_scaling`, or the single `rope_parameters` of
         transformers 5.
         """
-        rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+        rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         outer = config.section("rope_parameters")
         max_length = config.integer("max_position_embeddings", max_length)
         rope = rope.with_defaults(
-            rope_type=rope.values.get("type", "default"),
+            rope_type=rope.get("type", "default"),
             rope_theta=outer.number("rope_theta", config.number("rope_theta", theta)),
             partial_rotary_factor=outer.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)),
             original_max_position_embeddings=config.integer("original_max_position_embeddings", max_length),

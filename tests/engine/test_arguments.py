@@ -17,6 +17,7 @@ from jaxserve.engine.sampling import pack_settings
 from jaxserve.models.config import Settings
 from jaxserve.models.registry import build_model
 from jaxserve.sharding.devices import Memory
+from jaxserve.sharding.mesh import Layout, Sizes
 from tests.fixtures import cpu_engine, greedy
 
 NAN = float("nan")
@@ -144,7 +145,19 @@ def test_sampling_parameters_are_refused_by_name_or_usable(values):
         {"revision": "main"},
         {"chat_template": "{{ x }}"},
         {"quantization": "fp8"},
-        {"tp_size": 2},
+        {"tp_size": 16},
+        {"tp_size": 0},
+        {"ep_size": 2},
+        {"ep_size": 2, "tp_size": 2},
+        {"dp_size": 2, "tp_size": 2},
+        {"enable_dp_attention": True},
+        {"attn_dp_size": 2, "dp_size": 4, "tp_size": 4},
+        {"max_running_requests": 1, "attn_dp_size": 2, "tp_size": 2},
+        {"nnodes": 2},
+        {"node_rank": 1},
+        {"dist_init_addr": "localhost:1"},
+        {"dist_init_addr": "no port", "nnodes": 2, "tp_size": 2},
+        {"json_model_override_args": {"max_position_embedding": 9}},
         {"attention_backend": "triton"},
     ],
     ids=str,
@@ -168,12 +181,14 @@ def test_options_that_sglang_scripts_pass(tiny):
             engine.generate(input_ids=[1] * 20)
 
 
-def test_the_cache_is_sized_from_memory(caplog):
+def test_the_cache_is_sized_from_memory():
     model = build_model(Settings(SHAPES["llama-3.1-8b"]), jnp.bfloat16)
     weights, token = 2 * 8_030_261_248, 131_072
 
     def tokens(free, on_cpu=False, **options):
-        return plan_limits(model, EngineOptions(model_path="m", **options), Memory(80e9, free), on_cpu).total_tokens
+        return plan_limits(
+            model, Layout.of(Sizes()), EngineOptions(model_path="m", **options), Memory(80e9, free), on_cpu
+        ).total_tokens
 
     assert 0.96 < tokens(76e9) * token / (0.85 * 80e9 - weights) <= 1
     assert 0.96 < tokens(76e9, mem_fraction_static=0.9) * token / (0.9 * 80e9 - weights) <= 1
@@ -182,6 +197,11 @@ def test_the_cache_is_sized_from_memory(caplog):
         tokens(60e9, mem_fraction_static=0.9)
     with pytest.raises(jaxserve.CheckpointError, match="no room for a cache"):
         tokens(17e9)
-    with caplog.at_level(logging.WARNING, "jaxserve"):
-        assert 1.9e9 < (held := tokens(76e9, on_cpu=True)) * token <= 2e9
-    assert f"holds {held} tokens" in caplog.text and "cut from 131072" in caplog.text
+    assert 1.9e9 < tokens(76e9, on_cpu=True) * token <= 2e9
+
+
+def test_a_context_that_is_cut_gets_a_notice(tiny, caplog, monkeypatch):
+    monkeypatch.setattr("jaxserve.engine.limits.CPU_CACHE_BYTES", 50_000)
+    with caplog.at_level(logging.WARNING, "jaxserve"), cpu_engine(tiny[0]) as engine:
+        assert engine.get_server_info()["context_length"] == 80
+    assert "holds 80 tokens, so the context is cut from 256" in caplog.text

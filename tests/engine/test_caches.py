@@ -81,7 +81,7 @@ def test_a_request_in_flight_puts_nothing_back_after_a_flush(engine, gate):
     gate.close_after(3)
     stream = engine.generate(None, greedy(40), list(range(9)), stream=True)
     gate.wait_until_blocked()
-    engine._worker._commands.put(engine._worker.scheduler.cache.flush)
+    engine._worker._commands.put(engine._worker.groups.flush)
     gate.open()
     list(stream)
     assert wait_until_idle(engine)["pages_cached"] == 0
@@ -111,7 +111,7 @@ class Ministral(Llama):
     @classmethod
     def from_config(cls, config, dtype):
         model = super().from_config(config, dtype)
-        for layer, kind in zip(model.layers, config.values["layer_types"], strict=True):
+        for layer, kind in zip(model.layers, config.get("layer_types"), strict=True):
             if kind == "sliding_attention":
                 layer.attention = Attention(
                     dataclasses.replace(layer.attention.config, window=config.integer("sliding_window")), dtype

@@ -99,16 +99,18 @@ def compile_for(monkeypatch):
     return build
 
 
-def lower_for_hopper(monkeypatch, function, *types):
-    """The program's text, with its Mosaic kernels lowered.
-
-    Its Triton kernels, which have their own tests, are left out.
-    """
+def leave_out_triton(monkeypatch):
+    """For lowering without a GPU plugin. The Triton kernels have their own tests."""
 
     def placeholder(kernel, inputs, *, updated=(), outputs=(), **_):
         return [*updated, *(jnp.zeros(out.shape, out.dtype) for out in outputs)]
 
     monkeypatch.setattr(launch, "launch", placeholder)
+
+
+def lower_for_hopper(monkeypatch, function, *types):
+    """The program's text, with its Mosaic kernels lowered."""
+    leave_out_triton(monkeypatch)
     return jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",)).as_text()
 
 

@@ -1,0 +1,44 @@
+"""`json_model_override_args`: keys that replace those of `config.json`. None is left without effect."""
+
+import difflib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from jaxserve.errors import InvalidArgumentError
+
+_READ_OUTSIDE_THE_MODEL = ("eos_token_id", "quantization_config")
+_ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
+_ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
+
+
+def parse_overrides(overrides: str | Mapping[str, Any] | None) -> Mapping[str, Any]:
+    try:
+        parsed = json.loads(overrides) if isinstance(overrides, str) else overrides
+    except ValueError as error:
+        raise InvalidArgumentError(f"json_model_override_args is not valid JSON: {error}.") from None
+    if not isinstance(parsed, Mapping | None):
+        raise InvalidArgumentError(f"json_model_override_args is {overrides!r}, but must be a JSON object.")
+    return parsed or {}
+
+
+def apply_overrides(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Rope has two spellings, and the file's must not hide an override in the other."""
+    merged = dict(config)
+    for name in _ROPE_SECTIONS:
+        if isinstance(section := config.get(name), dict):
+            if any(name in changes for name in _ROPE_SECTIONS):
+                merged |= {key: section[key] for key in _ROPE_BASICS if key in section} | {name: None}
+            else:
+                merged[name] = {key: changes.get(key, value) for key, value in section.items()}
+    return merged | dict(changes)
+
+
+def check_overrides(changes: Mapping[str, Any], keys_read: Collection[str]) -> None:
+    known = [*keys_read, *_READ_OUTSIDE_THE_MODEL]
+    for key in changes:
+        if key not in known:
+            remedy = "".join(f"Did you mean {near}?" for near in difflib.get_close_matches(str(key), known, 1))
+            raise InvalidArgumentError(
+                f"json_model_override_args sets {key}, which has no effect on this model. {remedy or 'Leave it out.'}"
+            )

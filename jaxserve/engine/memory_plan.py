@@ -1,0 +1,56 @@
+"""What fits on the devices, worked out from the config alone, before any weight is downloaded."""
+
+import math
+import os
+from typing import Any
+
+from jaxserve.checkpoint.load import Checkpoint
+from jaxserve.engine import checks
+from jaxserve.engine.limits import Limits, NoRoomError, cache_bytes, gpu_share, plan_limits, step_bytes
+from jaxserve.engine.options import EngineOptions
+from jaxserve.errors import CheckpointError, JaxserveError
+from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.splitting import weight_bytes_each
+from jaxserve.sharding.devices import Memory
+from jaxserve.sharding.mesh import Layout
+
+_USEFUL_CONTEXT = 4096
+
+
+def fit_model(checkpoint: Checkpoint, options: EngineOptions, memory: Memory, on_cpu: bool) -> tuple[Decoder, Limits]:
+    """The model, with shapes in place of weights, and the engine's sizes. A refusal names a layout that would fit."""
+    splitter = checkpoint.splitter(options.dtype, on_cpu, not options.disable_shared_experts_fusion)
+    model = splitter.build(options.sizes)
+    try:
+        return model, plan_limits(model, Layout.of(options.sizes), options, memory, on_cpu)
+    except NoRoomError as error:
+        problem = f"{checkpoint.source.name} {error}"
+
+    def fits(model: Decoder, layout: Layout) -> bool:
+        try:
+            context = plan_limits(model, layout, options, memory, on_cpu).context_length
+        except JaxserveError:
+            return False
+        return on_cpu or context >= min(options.context_length or model.config.rope.max_length, _USEFUL_CONTEXT)
+
+    raise CheckpointError(f"{problem} {splitter.what_fits(options.sizes, fits)}")
+
+
+def plan_memory(model_path: str | os.PathLike[str], device_bytes: float, **keywords: Any) -> dict[str, int]:
+    """What `Engine(model_path, **keywords)` would put on each GPU of `device_bytes`. It needs only `config.json`.
+
+    Raises the error that the engine would, if the model does not fit.
+    """
+    total = checks.number("device_bytes", device_bytes, 0, 2**62, above=True)
+    options = EngineOptions.parse({"model_path": model_path, **keywords})
+    checkpoint = Checkpoint(options.model_path, options.revision, options.json_model_override_args)
+    model, limits = fit_model(checkpoint, options, Memory(int(total), math.floor(total * gpu_share(options))), False)
+    layout = Layout.of(options.sizes)
+    return {
+        "weight_bytes": weight_bytes_each(model, layout),
+        "cache_bytes": cache_bytes(model, layout, limits.page_size, limits.kinds),
+        "step_bytes": step_bytes(model, layout, limits.chunk, limits.max_running),
+        "max_total_tokens": limits.total_tokens,
+        "tokens_in_all_groups": limits.total_tokens * layout.groups,
+        "context_length": limits.context_length,
+    }

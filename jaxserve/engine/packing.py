@@ -1,0 +1,163 @@
+"""From the groups' scheduled steps to plain arrays and flags: all that any host needs to run the step.
+
+Every array is new, since on a CPU the device may alias it, and has a leading axis of groups.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from jaxserve.engine import sampling, trunk
+from jaxserve.engine.limits import Limits
+from jaxserve.engine.request import Request
+from jaxserve.engine.scheduler import Row, Step
+
+type Scored = list[list[Request | None]]
+"""For each group and each row of a block of logprobs, the request that wants it."""
+
+
+class ScoreInput(TypedDict):
+    top: bool
+    picks: list[np.ndarray]
+
+
+class PromptInput(ScoreInput):
+    indices: np.ndarray
+    targets: np.ndarray
+
+
+class StepInput(TypedDict):
+    tokens: int
+    rows: int
+    buffer: np.ndarray
+    page_blocks: list[np.ndarray]
+    """The pages of long cached prefixes, which do not fit in the buffer."""
+    table_rows: list[list[Any]]
+    """Group, slot, token ids, and those ids' entries in `sampling.Tables`."""
+    adjusts: bool
+    filters: bool
+    greedy: bool
+    experts: bool
+    prompt_scores: list[PromptInput]
+    output_scores: ScoreInput | None
+
+
+class PackedStep(NamedTuple):
+    input: StepInput
+    scored_prompts: list[Scored]
+    scored_outputs: Scored
+
+
+class Packer:
+    def __init__(self, limits: Limits, vocab_size: int) -> None:
+        self._limits, self._vocab_size = limits, vocab_size
+        self._token_buckets, self._row_buckets = limits.token_buckets, limits.row_buckets
+
+    def pack(self, steps: Sequence[Step[Request]]) -> PackedStep:
+        """All groups are padded to the sizes of the busiest."""
+        tokens = _bucket(self._token_buckets, (sum(row.size for row in step.rows) for step in steps))
+        rows = _bucket(self._row_buckets, (len(step.rows) for step in steps))
+        buffer = np.zeros((len(steps), sum(trunk.buffer_sizes(self._limits, tokens))), np.int32)
+        overflow = [self._fill(*pair, tokens) for pair in zip(buffer, steps, strict=True)]
+        requests = [row.sequence for step in steps for row in step.rows]
+        # Samples of one call mostly share their parameters, so look at each set once.
+        params = {id(request.params): request.params for request in requests}.values()
+        adjusts = any(p.adjusts for p in params)
+
+        prompts: list[tuple[PromptInput, Scored]] = []
+        outputs: Scored = []
+        if any(request.logprobs for request in requests):
+            prompts = self._prompt_blocks(steps)
+            outputs = [[r.sequence if r.yields_token and r.sequence.logprobs else None for r in s.rows] for s in steps]
+        step = StepInput(
+            tokens=tokens,
+            rows=rows,
+            buffer=buffer,
+            page_blocks=[_padded(block, trunk.PAGE_BLOCK, 4) for block in _blocks(overflow, trunk.PAGE_BLOCK)],
+            table_rows=[self._table_row(r) for s in steps for r in s.rows if adjusts and _starts_adjusting(r)],
+            adjusts=adjusts,
+            filters=any(p.filters for p in params),
+            greedy=all(p.greedy for p in params),
+            experts=any(request.routed for request in requests),
+            prompt_scores=[block for block, _ in prompts],
+            output_scores=_score_input(outputs, rows) if any(map(any, outputs)) else None,
+        )
+        return PackedStep(step, [scored for _, scored in prompts], outputs)
+
+    def _fill(self, buffer: np.ndarray, step: Step[Request], tokens: int) -> list[tuple[int, int, int, int]]:
+        """Writes one group's buffer. Returns its page updates if they do not fit."""
+        if not step.rows:
+            return []
+        views = trunk.split_buffer(buffer, self._limits, tokens)
+        heads: list[int] = []
+        offset = 0
+        for request, start, size, _ in step.rows:
+            if prefills := start < request.prefill_end:
+                views.ids[offset : offset + size] = request.tokens[start : start + size]
+            heads += (request.slot, size, start if prefills else trunk.FROM_SLOT, request.prompt_length)
+            offset += size
+        views.rows[: len(step.rows), :4] = np.reshape(heads, (-1, 4))
+        views.rows[: len(step.rows), 4:] = [row.sequence.settings for row in step.rows]
+        if len(step.page_updates) > len(views.page_updates):
+            return step.page_updates
+        if step.page_updates:
+            views.page_updates[: len(step.page_updates)] = step.page_updates
+        return []
+
+    def _table_row(self, row: Row[Request]) -> list[Any]:
+        r = row.sequence
+        history, bias = sampling.table_row(r.params, r.tokens, r.prompt_length, r.stop_ids, self._vocab_size)
+        ids = np.flatnonzero((history != 0) | (bias != 0))
+        return [r.group, r.slot, ids, history[ids], bias[ids]]
+
+    def _prompt_blocks(self, steps: Sequence[Step[Request]]) -> list[tuple[PromptInput, Scored]]:
+        """In blocks of rows, so that a long prompt never has a tokens x vocabulary array."""
+        wanted: list[list[tuple[Request, int, int]]] = [[] for _ in steps]
+        for own, step in zip(wanted, steps, strict=True):
+            offset = 0
+            for request, start, size, _ in step.rows:
+                positions = request.positions_to_score(start + size)
+                own += [(request, offset + p - start, request.tokens[p + 1]) for p in positions]
+                offset += size
+        most, blocks = self._row_buckets[-1], []
+        for block in _blocks(wanted, most):
+            size = _bucket(self._row_buckets, map(len, block))
+            requests, indices, targets = ([[entry[n] for entry in own] for own in block] for n in range(3))
+            scores = _score_input(requests, size)
+            blocks.append(
+                (PromptInput(**scores, indices=_padded(indices, most), targets=_padded(targets, size)), requests)
+            )
+        return blocks
+
+
+def _starts_adjusting(row: Row[Request]) -> bool:
+    return row.fresh and row.sequence.params.adjusts
+
+
+def _score_input(scored: Scored, rows: int) -> ScoreInput:
+    options = {(g, i): r.logprobs for g, own in enumerate(scored) for i, r in enumerate(own) if r and r.logprobs}
+    count = -(-max(len(option.ids) for option in options.values()) // sampling.PICK_WIDTH)
+    ids = np.zeros((len(scored), rows, count * sampling.PICK_WIDTH), np.int32)
+    for place, option in options.items():
+        ids[*place, : len(option.ids)] = option.ids
+    return ScoreInput(top=any(o.top for o in options.values()), picks=np.split(ids, count, -1) if count else [])
+
+
+def _bucket(buckets: list[int], sizes: Iterable[int]) -> int:
+    return buckets[bisect.bisect_left(buckets, max(sizes))]
+
+
+def _blocks(groups: Sequence[Sequence[Any]], size: int) -> Iterable[tuple[Sequence[Any], ...]]:
+    """The first `size` entries of every group, then the next, until the longest is done."""
+    return itertools.zip_longest(*(itertools.batched(own, size) for own in groups), fillvalue=())
+
+
+def _padded(groups: Sequence[Sequence[Any]], *shape: int) -> np.ndarray:
+    array = np.zeros((len(groups), *shape), np.int32)
+    for target, own in zip(array, groups, strict=True):
+        if own:
+            target[: len(own)] = own
+    return array

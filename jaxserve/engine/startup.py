@@ -1,0 +1,110 @@
+"""From options to a loaded model and its runner, on every host alike."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+import jaxserve
+from jaxserve.checkpoint.load import Checkpoint
+from jaxserve.checkpoint.source import open_source
+from jaxserve.checkpoint.tokenizer import Tokenizer
+from jaxserve.engine.limits import Limits, gpu_share
+from jaxserve.engine.memory_plan import fit_model
+from jaxserve.engine.options import EngineOptions
+from jaxserve.engine.runner import Runner
+from jaxserve.errors import CheckpointError, InvalidArgumentError
+from jaxserve.kernels.ops import choose_ops
+from jaxserve.models.layers.decoder import Decoder
+from jaxserve.sharding.devices import Memory, find_devices, memory_of
+from jaxserve.sharding.hosts import Hosts
+from jaxserve.sharding.mesh import Layout
+
+logger = logging.getLogger(__name__)
+
+_OWN_TO_EACH_HOST = {
+    *("model_path", "revision", "node_rank", "dist_init_addr", "dist_timeout", "log_level"),
+    *("tokenizer_path", "skip_tokenizer_init", "chat_template", "random_seed", "max_queued_requests"),
+}
+
+
+class Started(NamedTuple):
+    model: Decoder
+    runner: Runner
+    limits: Limits
+    tokenizer: Tokenizer | None
+    eos_ids: frozenset[int]
+    facts: dict[str, Any]
+    """For `get_server_info`."""
+
+
+def start(options: EngineOptions, hosts: Hosts) -> Started:
+    """All that can be refused is settled before the weights are downloaded."""
+    checkpoint = Checkpoint(options.model_path, options.revision, options.json_model_override_args)
+    _check_agreement(options, checkpoint, hosts)
+    layout = Layout.of(options.sizes, find_devices(options.device, options.tp_size, hosts.count, gpu_share(options)))
+    device = layout.local_devices[0]
+    memory = Memory.least(hosts.exchange(list(memory_of(layout.local_devices))))
+    model, limits = fit_model(checkpoint, options, memory, device.platform == "cpu")
+    if limits.context_length < (context := options.context_length or model.config.rope.max_length):
+        logger.log(
+            logging.WARNING if options.max_total_tokens is None else logging.INFO,
+            "The cache holds %d tokens, so the context is cut from %d to that. Raise max_total_tokens for more.",
+            *(limits.total_tokens, context),
+        )
+    ops = choose_ops(model.kernel_needs, device, options.kernel_backend)
+    tokenizer = _load_tokenizer(checkpoint, options) if hosts.rank == 0 else None
+    generation = checkpoint.generation_config()
+    eos_ids = _eos_ids(generation, checkpoint.config, tokenizer, model.config.vocab_size)
+
+    checkpoint.load(model, layout, options.load_format)
+    hosts.exchange("loaded")
+    facts = {
+        "dtype": str(model.dtype),
+        "commit": checkpoint.source.commit,
+        "kernels": ops.report(model.kernel_needs),
+        "generation_config": generation,
+        "device": f"{device.platform}:{device.id}",
+        "device_kind": device.device_kind,
+    }
+    return Started(model, Runner(model, ops, layout, limits), limits, tokenizer, eos_ids, facts)
+
+
+def _check_agreement(options: EngineOptions, checkpoint: Checkpoint, hosts: Hosts) -> None:
+    """Ranks that compile different programs would hang, or add up unrelated numbers."""
+    shared = {name: value for name, value in dataclasses.asdict(options).items() if name not in _OWN_TO_EACH_HOST}
+    shared |= {f"config.json's {key}": value for key, value in checkpoint.config.items()}
+    shared |= {"the version of jaxserve": jaxserve.__version__, "the version of JAX": jax.__version__}
+    commit = "the model's commit"  # A folder has none, and may be a copy of any.
+    ranks = hosts.exchange({name: repr(value) for name, value in shared.items()} | {commit: checkpoint.source.commit})
+    for rank, theirs in enumerate(ranks):
+        for name in sorted(theirs.keys() | ranks[0].keys()):
+            values = (ranks[0].get(name), theirs.get(name))
+            if values[0] != values[1] and (name != commit or all(values)):
+                raise InvalidArgumentError(
+                    f"The ranks disagree: {name} is {values[0]} on rank 0 and {values[1]} on rank {rank}. "
+                    "Start every rank with the same model and options."
+                )
+
+
+def _load_tokenizer(checkpoint: Checkpoint, options: EngineOptions) -> Tokenizer | None:
+    if options.skip_tokenizer_init:
+        return None
+    if options.tokenizer_path in (None, options.model_path):
+        return Tokenizer(checkpoint.source, options.chat_template)
+    return Tokenizer(open_source(options.tokenizer_path or "", first_file="tokenizer.json"), options.chat_template)
+
+
+def _eos_ids(
+    generation: Mapping[str, Any], config: Mapping[str, Any], tokenizer: Tokenizer | None, vocab_size: int
+) -> frozenset[int]:
+    """Every end token that the checkpoint names anywhere. One outside the vocabulary can never be drawn."""
+    ids = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
+    for file, settings in (("generation_config.json", generation), ("config.json", config)):
+        value = settings.get("eos_token_id")
+        ids += [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(token) is int for token in ids):
+            raise CheckpointError(f"{file}: eos_token_id is {value!r}, but must be an id or a list of ids. Correct it.")
+    return frozenset(token for token in ids if 0 <= token < vocab_size)

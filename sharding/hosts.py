@@ -1,0 +1,168 @@
+"""Several hosts as one: joining them, rank 0's messages to the rest, and noticing that one has died.
+
+All of it goes through the key-value store of `jax.distributed`. A broadcast on the devices would queue behind the step
+in flight, and would keep an idle engine's GPUs spinning.
+"""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax.serialization import msgpack_restore, msgpack_serialize
+from jax._src import distributed, xla_bridge
+
+from jaxserve.errors import EngineError, InvalidArgumentError
+
+logger = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 15
+"""A rank that gives no sign of life for this long is taken for dead."""
+_BEAT_SECONDS = 0.5
+_LEFT, _FAILED = "left", "failed: "
+_engine_numbers = itertools.count()  # Processes join once, and may then run one engine after another.
+
+
+class Hosts:
+    """One host, with nobody to tell or to wait for. `Cluster` is several."""
+
+    count, rank = 1, 0
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, in order. It waits for all of them."""
+        return [value]
+
+    def send(self, message: Any) -> None:
+        """From rank 0 to all others. A message is made of dicts, lists, numbers, strings and NumPy arrays."""
+
+    def receive(self) -> Any:
+        raise EngineError("There is no other host to receive from.")
+
+    def on_failure(self, callback: Callable[[EngineError], object]) -> None:
+        """`callback` runs, on any thread, once another rank has failed."""
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """Tells the others that this rank is done, or why it failed."""
+
+
+class Cluster(Hosts):
+    def __init__(self, count: int, rank: int, address: str, timeout: int) -> None:
+        self.count, self.rank = count, rank
+        _join(count, rank, address, timeout)
+        self._store: Any = distributed.global_state.client
+        self._prefix = f"jaxserve/{next(_engine_numbers)}"
+        self._timeout = timeout
+        self._exchanges, self._messages = itertools.count(), itertools.count()
+        self._lock = threading.Lock()
+        self._error: EngineError | None = None
+        self._callbacks: list[Callable[[EngineError], object]] = []
+        self._last_word = ""
+        self._leaving = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="jaxserve-heartbeat", daemon=True)
+        self._heart.start()
+
+    def exchange(self, value: Any) -> list[Any]:
+        folder = f"exchange/{next(self._exchanges)}"
+        self._put(f"{folder}/{self.rank}", msgpack_serialize([value]))
+        return [self._wait_for(f"{folder}/{rank}") for rank in range(self.count)]
+
+    def send(self, message: Any) -> None:
+        number, data = next(self._messages), msgpack_serialize([message])
+        for rank in range(1, self.count):  # A copy each, which its reader can delete.
+            self._put(f"message/{rank}/{number}", data)
+
+    def receive(self) -> Any:
+        message = self._wait_for(key := f"message/{self.rank}/{next(self._messages)}")
+        self._store.key_value_delete(f"{self._prefix}/{key}")
+        return message
+
+    def on_failure(self, callback: Callable[[EngineError], object]) -> None:
+        with self._lock:
+            self._callbacks.append(callback)
+            error = self._error
+        if error is not None:
+            callback(error)
+
+    def leave(self, error: BaseException | None = None) -> None:
+        if not self._leaving.is_set():
+            self._last_word = _LEFT if error is None else f"{_FAILED}{str(error) or type(error).__name__}"
+            self._leaving.set()
+        if threading.current_thread() is not self._heart:
+            self._heart.join(SILENCE_SECONDS)
+
+    def _put(self, key: str, data: bytes) -> None:
+        self._store.key_value_set_bytes(f"{self._prefix}/{key}", data)
+
+    def _wait_for(self, key: str) -> Any:
+        while self._error is None:
+            try:
+                return msgpack_restore(self._store.blocking_key_value_get_bytes(f"{self._prefix}/{key}", 1000))[0]
+            except jax.errors.JaxRuntimeError as error:
+                if not str(error).startswith("DEADLINE_EXCEEDED"):
+                    self._fail("The connection to rank 0 was lost.")
+        raise self._error
+
+    def _beat(self) -> None:
+        """Counts up under this rank's key, and watches the others' counts."""
+        folder = f"{self._prefix}/alive/"
+        # A rank that has not reached this engine yet gets as long as it had to join.
+        heard = dict.fromkeys(range(self.count), ("", time.monotonic() + self._timeout))
+        for beat in itertools.count():
+            leaving = self._leaving.wait(_BEAT_SECONDS if beat else 0)
+            try:
+                self._store.key_value_set(f"{folder}{self.rank}", self._last_word or str(beat), allow_overwrite=True)
+                words = {int(key.rsplit("/", 1)[1]): word for key, word in self._store.key_value_dir_get(folder)}
+            except jax.errors.JaxRuntimeError:
+                return self._fail("The connection to rank 0 was lost.")
+            now = time.monotonic()
+            heard |= {rank: (word, now) for rank, word in words.items() if word != heard[rank][0]}
+            others = {rank: news for rank, news in heard.items() if rank != self.rank and news[0] != _LEFT}
+            for rank, (word, since) in list(others.items()):
+                if word.startswith(_FAILED) or now - since > SILENCE_SECONDS:
+                    silent = f"has been silent for {SILENCE_SECONDS} s."
+                    self._fail(f"Rank {rank} {word if word.startswith(_FAILED) else silent}")
+                    del others[rank]
+            # Rank 0 holds the store, so it stays until the others have read its last word.
+            if leaving and (self.rank or not others):
+                return None
+
+    def _fail(self, reason: str) -> None:
+        with self._lock:
+            if self._error is not None:
+                return
+            self._error = error = EngineError(f"{reason} Restart every rank.")
+            callbacks = list(self._callbacks)
+        for callback in callbacks:
+            callback(error)
+
+
+def _join(count: int, rank: int, address: str, timeout: int) -> None:
+    if jax.distributed.is_initialized():
+        if (joined := (distributed.global_state.num_processes, distributed.global_state.process_id)) != (count, rank):
+            raise InvalidArgumentError(
+                f"nnodes={count} and node_rank={rank}, but this process has joined jax.distributed as rank "
+                f"{joined[1]} of {joined[0]}. Pass those, or start a new process."
+            )
+        return
+    if xla_bridge.backends_are_initialized():
+        raise InvalidArgumentError(
+            "nnodes above 1 must be set before JAX first uses a device. Create the engine first, or call "
+            "jax.distributed.initialize at the start of the program."
+        )
+    # Otherwise JAX would end this process when another dies, and would keep SIGTERM from ending it.
+    jax.config.update("jax_enable_recoverability", True)
+    jax.config.update("jax_enable_preemption_service", False)
+    logger.warning("Rank %d of %d is waiting for the others at %s.", rank, count, address)
+    jax.distributed.initialize(
+        address,
+        count,
+        rank,
+        cluster_detection_method="deactivate",
+        initialization_timeout=timeout,
+        heartbeat_timeout_seconds=SILENCE_SECONDS,
+        shutdown_timeout_seconds=SILENCE_SECONDS,
+        coordinator_bind_address=address if address.startswith(("127.", "localhost:", "[::1]")) else None,
+    )

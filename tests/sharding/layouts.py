@@ -1,0 +1,20 @@
+"""Tiny checkpoints that divide by eight, and the layouts to run them on. Every family belongs in `WIDE`."""
+
+from functools import partial
+
+from tests.fixtures import save_llama
+from tests.models.variants import save_mixture
+
+_HEADS = {"num_attention_heads": 8, "num_hidden_layers": 2}
+_DEEPSEEK = _HEADS | {"num_key_value_heads": 8, "n_routed_experts": 16}
+WIDE = {
+    "llama": partial(save_llama, **_HEADS, attention_bias=True, mlp_bias=True),
+    "deepseek v2": partial(save_mixture, family="DeepseekV2", q_lora_rank=None, stacked=True, **_DEEPSEEK),
+    "deepseek v3": partial(save_mixture, family="DeepseekV3", **_DEEPSEEK),
+    "hunyuan": partial(save_mixture, family="HYV3", num_experts=16, **_HEADS),
+}
+DENSE = ("llama",)
+
+
+def keywords(tp_size, ep_size=1, dp_size=1):
+    return {"tp_size": tp_size, "ep_size": ep_size, "dp_size": dp_size, "enable_dp_attention": dp_size > 1}

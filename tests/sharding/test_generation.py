@@ -1,0 +1,116 @@
+"""Every layout against one device, and one device against transformers."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxserve
+from jaxserve.engine.groups import Groups
+from jaxserve.models.registry import FAMILIES
+from tests.fixtures import ALL_LOGPROBS, cpu_engine, greedy, oracle_logits, oracle_logprobs, random_prompts, save_llama
+from tests.sharding.layouts import DENSE, WIDE, keywords
+
+PROMPTS = random_prompts([21, 1, 9, 14, 3])
+PARAMS = [greedy(9), greedy(2), greedy(14), {"temperature": 0.9, "seed": 5, "max_new_tokens": 8}, greedy(5)]
+# (tp, ep, dp). On each of 2, 4 and 8 devices: tp, ep, tp with ep, and dp attention with ep.
+MIXED = [(2, 1, 1), (2, 2, 1), (2, 2, 2), (4, 1, 1), (4, 4, 1), (4, 2, 1), (4, 4, 2)]
+MIXED += [(8, 1, 1), (8, 8, 1), (8, 2, 1), (8, 4, 4)]
+PLAIN = [(2, 1, 1), (2, 1, 2), (4, 1, 1), (4, 1, 2), (8, 1, 1), (8, 1, 8)]
+CASES = [(family, sizes) for family in WIDE for sizes in (PLAIN if family in DENSE else MIXED)]
+CASES += [("deepseek v3", (4, 1, 2)), ("hunyuan", (8, 2, 8))]
+
+
+def small_engine(folder, sizes, chunk=8, **options):
+    """With two requests to a group there are few buckets to compile, and the later requests have to wait."""
+    limits = {"chunked_prefill_size": chunk * sizes[2], "max_running_requests": 2 * sizes[2], "max_total_tokens": 128}
+    return cpu_engine(folder, page_size=4, **keywords(*sizes), **limits | options)
+
+
+def run(engine, prompts=PROMPTS, params=PARAMS):
+    """Each request's ids, and the logprobs of every token at every position."""
+    results = engine.generate(None, params, prompts, token_ids_logprob=list(range(160)), **ALL_LOGPROBS)
+    rows = [
+        r["meta_info"]["input_token_ids_logprobs"][1:] + r["meta_info"]["output_token_ids_logprobs"] for r in results
+    ]
+    return [r["output_ids"] for r in results], np.array([[entry[0] for entry in row] for own in rows for row in own])
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    made = {}
+
+    def get(family):
+        if family not in made:
+            oracle = WIDE[family](folder := tmp_path_factory.mktemp("wide"))
+            with small_engine(folder, (1, 1, 1)) as engine:
+                ids, logprobs = run(engine)
+            want = [oracle_logprobs(oracle, prompt + out[:-1]) for prompt, out in zip(PROMPTS, ids, strict=True)]
+            np.testing.assert_allclose(logprobs, np.vstack(want), atol=1e-4, rtol=0)
+            made[family] = folder, ids, logprobs
+        return made[family]
+
+    return get
+
+
+def test_every_family_is_here(tmp_path):
+    assert {type(save(tmp_path / name)).__name__ for name, save in WIDE.items()} == set(FAMILIES)
+
+
+@pytest.mark.parametrize(("family", "sizes"), CASES, ids=str)
+def test_the_same_ids_and_logits_as_one_device(family, sizes, one_device, monkeypatch):
+    folder, ids, logprobs = one_device(family)
+    busy, complete = [], Groups.complete
+    monkeypatch.setattr(
+        Groups, "complete", lambda g, steps: busy.append([len(s.rows) for s in steps]) or complete(g, steps)
+    )
+    with small_engine(folder, sizes) as engine:
+        got_ids, got = run(engine)
+    assert got_ids == ids
+    np.testing.assert_allclose(got, logprobs, atol=1e-4, rtol=0)
+    if sizes[2] > 1:
+        assert any(0 in rows for rows in busy) and any(np.count_nonzero(rows) > 1 for rows in busy)
+
+
+def test_every_option_with_groups_preemption_and_the_expanded_form(one_device, compilations):
+    folder = one_device("deepseek v3")[0]
+    prompts = random_prompts([90, 70, 5, 80, 60, 30])
+    sampling = {"temperature": 1.2, "top_p": 0.9, "top_k": 40, "seed": 1, "n": 2, "logit_bias": {"7": 2}}
+    params = [greedy(40, repetition_penalty=1.3, frequency_penalty=0.4), sampling | {"max_new_tokens": 40}] * 3
+    results = []
+    for sizes in ((1, 1, 1), (4, 4, 2)):
+        with small_engine(folder, sizes, chunk=96, max_total_tokens=160) as engine:
+            engine.warmup()
+            compilations.clear()
+            options = {"return_routed_experts": [True, False, False] * 2, "return_logprob": True, "top_logprobs_num": 3}
+            results.append(engine.generate(None, params, prompts, **options))
+            assert engine.get_server_info()["preemptions"] > 0 and not compilations
+    for one, many in zip(*results, strict=True):
+        assert one["output_ids"] == many["output_ids"]
+        np.testing.assert_array_equal(*(r["meta_info"].get("routed_experts") for r in (one, many)))
+        tops = (np.array(r["meta_info"]["output_top_logprobs"])[..., :2].astype(float) for r in (one, many))
+        np.testing.assert_allclose(*tops, atol=1e-4, rtol=0)
+
+
+def test_no_token_is_dropped_when_one_device_has_every_chosen_expert(tmp_path):
+    oracle = WIDE["hunyuan"](tmp_path)
+    oracle.model.layers[1].mlp.e_score_correction_bias[4:7] = 100
+    oracle.save_pretrained(tmp_path)
+    with small_engine(tmp_path, (4, 4, 4)) as engine:
+        ids, logprobs = run(engine)
+    want = [oracle_logprobs(oracle, prompt + out[:-1]) for prompt, out in zip(PROMPTS, ids, strict=True)]
+    np.testing.assert_allclose(logprobs, np.vstack(want), atol=1e-4, rtol=0)
+
+
+def test_a_cached_prefix_draws_a_request_to_its_group(tiny):
+    prompts = random_prompts([20, 20])
+    with small_engine(tiny[0], (2, 1, 2)) as engine:
+        engine.generate(None, greedy(1), prompts)
+        hits = [engine.generate(None, greedy(1), prompt)["meta_info"]["cached_tokens"] for prompt in prompts]
+    assert hits == [16, 16]
+
+
+def test_forward_on_six_devices_with_copied_kv_heads_and_an_odd_vocabulary(tmp_path):
+    oracle = save_llama(tmp_path, num_attention_heads=12, num_key_value_heads=4, intermediate_size=72, vocab_size=161)
+    model = jaxserve.load_model(tmp_path, device="cpu", tp_size=6)
+    logits = jax.jit(jaxserve.forward)(model, np.array(PROMPTS[:1]))
+    np.testing.assert_allclose(logits[0], oracle_logits(oracle, PROMPTS[0]), atol=1e-4, rtol=0)

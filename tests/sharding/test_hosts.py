@@ -1,0 +1,117 @@
+"""Real processes on loopback, each with two CPU devices."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from jaxserve.sharding.hosts import SILENCE_SECONDS
+from tests.fixtures import ALL_LOGPROBS, SMOL_FLAGS, P, cpu_engine, greedy, logprobs_of, random_prompts
+from tests.sharding.layouts import WIDE, keywords
+
+LIMITS = {"page_size": 4, "chunked_prefill_size": 16, "max_running_requests": 4, "max_total_tokens": 256}
+SCRIPT = """
+import json, sys, time, jaxserve
+options, call = json.loads(sys.argv[1])
+with jaxserve.Engine(**options, node_rank=int(sys.argv[2]), skip_tokenizer_init=True, device="cpu") as engine:
+    while True:
+        print(json.dumps(engine.generate(**call), default=lambda array: array.tolist()), flush=True)
+        if len(sys.argv) < 4:
+            break
+"""
+
+
+@pytest.fixture
+def address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.fixture
+def spawn():
+    processes = []
+
+    def start(*arguments):
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        processes.append(subprocess.Popen([sys.executable, *arguments], env=environment, text=True, **pipes))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def two_ranks(spawn, address, options, call, *more, second=None):
+    options = {"nnodes": 2, "dist_init_addr": address, **LIMITS, **options}
+    each = (options, options | (second or {}))
+    return [spawn("-c", SCRIPT, json.dumps([own, call]), str(rank), *more) for rank, own in enumerate(each)]
+
+
+def test_two_processes_give_what_one_does(tmp_path, spawn, address):
+    WIDE["deepseek v3"](tmp_path)
+    sampled = {"temperature": 1.0, "top_p": 0.9, "seed": 3, "max_new_tokens": 9, "presence_penalty": 1.0}
+    call = {"input_ids": random_prompts([21, 3, 12]), "sampling_params": [greedy(7), sampled, greedy(3)]}
+    call |= {"return_routed_experts": True, "top_logprobs_num": 2, **ALL_LOGPROBS}
+    with cpu_engine(tmp_path, **LIMITS) as engine:
+        want = engine.generate(**call)
+    for _ in ("compiled", "from the disk cache"):
+        ranks = two_ranks(spawn, address, {"model_path": str(tmp_path), **keywords(4, 4, 2)}, call)
+        outputs = [rank.communicate(timeout=200) for rank in ranks]
+        assert [rank.returncode for rank in ranks] == [0, 0], outputs
+        for got, one in zip(json.loads(outputs[0][0].splitlines()[-1]), want, strict=True):
+            assert got["output_ids"] == one["output_ids"]
+            assert logprobs_of(got) == pytest.approx(logprobs_of(one), abs=1e-4)
+            assert got["meta_info"]["routed_experts"] == one["meta_info"]["routed_experts"].tolist()
+
+
+def test_the_command_on_three_hosts_writes_the_same_text(smol_folder, spawn, address):
+    flags = ["--model", str(smol_folder), "--tp-size=3", "--nnodes=3", f"--dist-init-addr={address}", *SMOL_FLAGS]
+    own = [["--raw", "--prompt", P, "--max-new-tokens=12"], ["--node-rank=1"], ["--node-rank=2"]]
+    ranks = [spawn("-m", "jaxserve.generate", *flags, *more) for more in own]
+    outputs = [rank.communicate(timeout=200) for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0, 0], outputs
+    assert [out for out, _ in outputs] == [" four, five, six, seven, eight, nine,\n", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("victim", "how", "message"),
+    [
+        (1, signal.SIGKILL, "Restart every rank"),
+        (1, signal.SIGSTOP, "Rank 1 has been silent"),  # As a host that loses power: no connection is closed.
+        (0, signal.SIGKILL, "Restart every rank|distributed service"),
+        (0, signal.SIGSTOP, "Restart every rank|distributed service"),
+    ],
+    ids=["1 killed", "1 frozen", "0 killed", "0 frozen"],
+)
+def test_a_rank_that_dies_gives_the_other_an_error(tiny, spawn, address, victim, how, message):
+    call = {"input_ids": [1, 2, 3], "sampling_params": greedy(200)}
+    ranks = two_ranks(spawn, address, {"model_path": str(tiny[0]), "tp_size": 2}, call, "for ever")
+    assert any("output_ids" in line for line in ranks[0].stdout), ranks[0].stderr.read()
+    ranks[victim].send_signal(how)
+    started = time.monotonic()
+    _, errors = ranks[1 - victim].communicate(timeout=4 * SILENCE_SECONDS)
+    print(time.monotonic() - started, errors)
+    assert ranks[1 - victim].returncode != 0
+    assert any(part in errors for part in message.split("|")), errors
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"page_size": 8}, "page_size is 4 on rank 0 and 8 on rank 1"),
+        ({"model_path": "./missing"}, "There is no folder './missing'"),
+    ],
+    ids=["other options", "no model"],
+)
+def test_a_rank_that_cannot_start_tells_the_other_why(tiny, spawn, address, second, message):
+    for rank in two_ranks(spawn, address, {"model_path": str(tiny[0]), "tp_size": 2}, {}, second=second):
+        assert message in rank.communicate(timeout=100)[1]
+        assert rank.returncode == 1
