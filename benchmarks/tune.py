@@ -1,6 +1,7 @@
 """Times tile sizes for the tuned kernels on this GPU. With --write, stores the best in kernels/tuning.json."""
 
 import argparse
+import importlib
 import itertools
 import json
 import multiprocessing
@@ -186,6 +187,7 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     allow_older_triton()
+    importlib.import_module("jaxserve.kernels.tuned")  # A stored Mosaic kernel needs the runtime that this sets up.
     searches = {name: SEARCHES[name] for name in arguments.only}
     with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn"), allow_older_triton) as workers:
         jobs = {

@@ -79,6 +79,13 @@ def run(main: Callable[[], int]) -> int:
         return 141
 
 
+def reserve_stdout() -> None:
+    """Sends what native libraries print to standard error. Gloo, which connects CPU hosts, would write into results."""
+    own = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    sys.stdout = open(own, "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
+
+
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

@@ -62,6 +62,8 @@ def main(argv: list[str] | None = None) -> int:
         raise InvalidArgumentError("--raw uses no chat template, so it cannot be used with --chat-template.")
     # Other ranks never get past the engine's constructor, so they need no prompt.
     prompt = None if arguments.interactive or getattr(arguments, "node_rank", 0) else _read_prompt(arguments)
+    if getattr(arguments, "nnodes", 1) > 1:
+        cli.reserve_stdout()
 
     with jaxserve.Engine(**cli.given(arguments, EngineOptions)) as engine:
         params = _sampling_defaults(engine.get_server_info()["generation_config"], flags) | flags

@@ -4,6 +4,8 @@ All of it goes through the key-value store of `jax.distributed`. A broadcast on 
 in flight, and would keep an idle engine's GPUs spinning.
 """
 
+import atexit
+import contextlib
 import itertools
 import logging
 import threading
@@ -52,6 +54,8 @@ class Cluster(Hosts):
     def __init__(self, count: int, rank: int, address: str, timeout: int) -> None:
         self.count, self.rank = count, rank
         _join(count, rank, address, timeout)
+        # Collectives pair up by their program's fingerprint, which would include each rank's own call stack.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         self._store: Any = distributed.global_state.client
         self._prefix = f"jaxserve/{next(_engine_numbers)}"
         self._timeout = timeout
@@ -166,3 +170,24 @@ def _join(count: int, rank: int, address: str, timeout: int) -> None:
         shutdown_timeout_seconds=SILENCE_SECONDS,
         coordinator_bind_address=address if address.startswith(("127.", "localhost:", "[::1]")) else None,
     )
+    if rank == 0:
+        _outlive_the_others(count)
+
+
+def _outlive_the_others(count: int) -> None:
+    """JAX aborts a process that finds rank 0 gone, even one that is exiting too."""
+    exiting, client = threading.Event(), distributed.global_state.client
+
+    def wait() -> None:
+        exiting.wait()
+        if client is not None and jax.distributed.is_initialized():
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                client.get_live_nodes(list(range(count)))  # No other rank calls it, so it returns when none is left.
+
+    def at_exit() -> None:
+        exiting.set()
+        thread.join(SILENCE_SECONDS)
+
+    thread = threading.Thread(target=wait, name="jaxserve-exit", daemon=True)  # None can be started at exit.
+    thread.start()
+    atexit.register(at_exit)

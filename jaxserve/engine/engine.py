@@ -1,6 +1,7 @@
 """The public `Engine`."""
 
 import asyncio
+import atexit
 import dataclasses
 import logging
 import os
@@ -69,6 +70,8 @@ class Engine:
             options.max_queued_requests,
         )
         self._stop = weakref.finalize(self, self._worker.stop)  # Also runs at exit.
+        if hosts.count > 1:
+            atexit.register(self._stop)  # Registered last, so that it runs while the hosts are still connected.
 
     def generate(
         self,

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import jaxserve
-from jaxserve.engine import engine as engine_module
+from jaxserve.engine import startup
 from jaxserve.kernels.ops import Ops
 from tests.fixtures import (
     ALL_LOGPROBS,
@@ -24,11 +24,21 @@ from tests.models.variants import VARIANTS
 @pytest.mark.parametrize("variant", ["llama", "deepseek v3"])
 def test_interpreted_kernels_in_a_step(variant, tmp_path, interpreter, tuning, monkeypatch):
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
-    monkeypatch.setattr(engine_module, "choose_ops", lambda needs, *_: Ops(tuple({need.op for need in needs}), tuning))
+    monkeypatch.setattr(startup, "choose_ops", lambda needs, *_: Ops(tuple({need.op for need in needs}), tuning))
     oracle, prompts = VARIANTS[variant](tmp_path), random_prompts([3, 76])
     with cpu_engine(tmp_path, chunked_prefill_size=72, max_running_requests=2, max_total_tokens=128) as engine:
         assert "xla" not in engine.get_server_info()["kernels"].values()
         for prompt, result in zip(prompts, engine.generate(None, greedy(2), prompts, **ALL_LOGPROBS), strict=True):
+            assert_follows_oracle(oracle, prompt, result)
+
+
+def test_interpreted_kernels_on_a_mesh(tmp_path, interpreter, tuning, monkeypatch):
+    """One device at a time is in the interpreter, which is not safe in threads."""
+    monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
+    monkeypatch.setattr(startup, "choose_ops", lambda needs, *_: Ops(tuple({need.op for need in needs}), tuning))
+    oracle, prompts = VARIANTS["deepseek v3"](tmp_path), random_prompts([3, 7])
+    with cpu_engine(tmp_path, tp_size=4, ep_size=4, attn_dp_size=2, **CRAMPED) as engine:
+        for prompt, result in zip(prompts, engine.generate(None, greedy(1), prompts, **ALL_LOGPROBS), strict=True):
             assert_follows_oracle(oracle, prompt, result)
 
 

@@ -1,5 +1,7 @@
 """Three ways to exercise a kernel through its JAX wrapper: on a GPU, interpreted, or only compiled."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ from jaxserve.kernels.triton import launch
 from jaxserve.kernels.tuning import Tuning
 
 SHARED_MEMORY = {90: 227 * 1024, 80: 99 * 1024}  # The second is the least of any card from Ampere on.
+_ONE_AT_A_TIME = threading.Lock()
 _POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int32": "*i32"}
 
 
@@ -30,7 +33,7 @@ def _interpreted_launch(kernel, inputs, *, updated=(), outputs=(), grid, warps=4
             for out in outputs
         ]
         tensors = [torch.from_numpy(np.array(array)) for array in (*arrays, *fresh)]
-        with np.errstate(all="ignore"):
+        with _ONE_AT_A_TIME, np.errstate(all="ignore"):
             InterpretedFunction(kernel.fn)[grid](*tensors, **constants)
         return [tensor.numpy() for tensor in tensors[len(inputs) :]]
 

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -16,13 +15,13 @@ from tests.sharding.layouts import WIDE, keywords
 
 LIMITS = {"page_size": 4, "chunked_prefill_size": 16, "max_running_requests": 4, "max_total_tokens": 256}
 SCRIPT = """
-import json, sys, time, jaxserve
+import json, sys, jaxserve
 options, call = json.loads(sys.argv[1])
-with jaxserve.Engine(**options, node_rank=int(sys.argv[2]), skip_tokenizer_init=True, device="cpu") as engine:
-    while True:
-        print(json.dumps(engine.generate(**call), default=lambda array: array.tolist()), flush=True)
-        if len(sys.argv) < 4:
-            break
+engine = jaxserve.Engine(**options, node_rank=int(sys.argv[2]), skip_tokenizer_init=True, device="cpu")
+while True:  # With no shutdown(), which the command's test has.
+    print(json.dumps(engine.generate(**call), default=lambda array: array.tolist()), flush=True)
+    if len(sys.argv) < 4:
+        break
 """
 
 
@@ -39,6 +38,8 @@ def spawn():
 
     def start(*arguments):
         environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+        if len(processes) == 3:  # In a second round, one rank has its programs on disk and the other does not.
+            environment["JAXSERVE_CACHE_DIR"] = ""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         processes.append(subprocess.Popen([sys.executable, *arguments], env=environment, text=True, **pipes))
         return processes[-1]
@@ -62,9 +63,9 @@ def test_two_processes_give_what_one_does(tmp_path, spawn, address):
     call |= {"return_routed_experts": True, "top_logprobs_num": 2, **ALL_LOGPROBS}
     with cpu_engine(tmp_path, **LIMITS) as engine:
         want = engine.generate(**call)
-    for _ in ("compiled", "from the disk cache"):
+    for _ in ("compiled", "one from the disk cache"):
         ranks = two_ranks(spawn, address, {"model_path": str(tmp_path), **keywords(4, 4, 2)}, call)
-        outputs = [rank.communicate(timeout=200) for rank in ranks]
+        outputs = [rank.communicate(timeout=120) for rank in ranks]
         assert [rank.returncode for rank in ranks] == [0, 0], outputs
         for got, one in zip(json.loads(outputs[0][0].splitlines()[-1]), want, strict=True):
             assert got["output_ids"] == one["output_ids"]
@@ -96,9 +97,7 @@ def test_a_rank_that_dies_gives_the_other_an_error(tiny, spawn, address, victim,
     ranks = two_ranks(spawn, address, {"model_path": str(tiny[0]), "tp_size": 2}, call, "for ever")
     assert any("output_ids" in line for line in ranks[0].stdout), ranks[0].stderr.read()
     ranks[victim].send_signal(how)
-    started = time.monotonic()
-    _, errors = ranks[1 - victim].communicate(timeout=4 * SILENCE_SECONDS)
-    print(time.monotonic() - started, errors)
+    _, errors = ranks[1 - victim].communicate(timeout=3 * SILENCE_SECONDS)
     assert ranks[1 - victim].returncode != 0
     assert any(part in errors for part in message.split("|")), errors
 
