@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,12 +55,13 @@ class Source:
 class HubSource(Source):
     """Every file comes from the commit that `revision` named when the first was fetched."""
 
-    def __init__(self, repo: str, revision: str | None, first_file: str) -> None:
+    def __init__(self, repo: str, revision: str | None, first_file: str | Sequence[str]) -> None:
         import huggingface_hub as hub
 
         with _hub_errors(repo):
             listing = _list_files(repo, revision)
-            cached = hub.hf_hub_download(repo, first_file, revision=revision, local_files_only=listing is None)
+            file = first_file if isinstance(first_file, str) else _first_present(repo, revision, listing, first_file)
+            cached = hub.hf_hub_download(repo, file, revision=revision, local_files_only=listing is None)
         super().__init__(repo, Path(cached).parent)
         self.commit = self.folder.name
         if listing is not None and listing.sha != self.commit:  # The branch moved between the two calls.
@@ -93,6 +94,18 @@ class HubSource(Source):
                 hub.hf_hub_download(self.name, file, revision=self.commit)
 
 
+def _first_present(repo: str, revision: str | None, listing: Any, files: Sequence[str]) -> str:
+    """With no listing, the local cache says which files there are."""
+    import huggingface_hub as hub
+
+    def present(file: str) -> bool:
+        if listing is None:
+            return isinstance(hub.try_to_load_from_cache(repo, file, revision=revision), str)
+        return any(sibling.rfilename == file for sibling in listing.siblings or ())
+
+    return next(filter(present, files), files[0])
+
+
 def _list_files(repo: str, revision: str | None) -> Any:
     """None if the hub cannot be reached. This is one try, where a download would retry for half a minute."""
     import huggingface_hub as hub
@@ -110,8 +123,10 @@ def _list_files(repo: str, revision: str | None) -> Any:
         return None
 
 
-def open_source(path: str | os.PathLike[str], revision: str | None = None, first_file: str = "config.json") -> Source:
-    """A folder if `path` is one, else the hub repository of that name, which must hold `first_file`."""
+def open_source(
+    path: str | os.PathLike[str], revision: str | None = None, first_file: str | Sequence[str] = "config.json"
+) -> Source:
+    """A folder if `path` is one, else the hub repository of that name, which must hold a `first_file`."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"The model's path is {path!r}, but must be a hub id or a folder.")
     name = os.fspath(path)

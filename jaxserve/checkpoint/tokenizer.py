@@ -1,4 +1,4 @@
-"""Text to ids and back, and chat templates. `tokenizer.json` decides; no tokenizer class or checkpoint code is run."""
+"""Text to ids and back, and chat templates. The files decide; no tokenizer class or checkpoint code is run."""
 
 import contextlib
 import functools
@@ -12,6 +12,8 @@ import jinja2
 from jaxserve.checkpoint.source import Source
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+"""The first that a checkpoint has is used."""
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
 
@@ -19,19 +21,13 @@ class Tokenizer:
     """Safe to share between threads: nothing here changes the backend once it is loaded."""
 
     def __init__(self, source: Source, chat_template: str | None = None) -> None:
-        import tokenizers
         from transformers import PreTrainedTokenizerFast
 
-        if not source.has("tokenizer.json"):
-            raise CheckpointError(
-                f"{source.name} has no tokenizer.json. Pass tokenizer_path or, to work with ids in Python, "
-                "skip_tokenizer_init=True."
-            )
-        [path] = source.fetch(["tokenizer.json"])
-        try:
-            backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise CheckpointError(f"{path} is damaged: {error}. Delete it and download or copy it again.") from None
+        settings: dict[str, Any] = {}
+        for file in ("special_tokens_map.json", "tokenizer_config.json"):
+            settings |= source.read_json(file) if source.has(file) else {}
+        named = {key: _token_text(settings.get(key)) for key in _NAMED_TOKENS}
+        backend = _load_backend(source, settings, named)
         backend.no_padding()
         backend.no_truncation()
         self._backend = backend
@@ -39,10 +35,6 @@ class Tokenizer:
         plain, framed = self._ids("a", special=False), self._ids("a", special=True)
         self._prefix = framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
 
-        settings: dict[str, Any] = {}
-        for file in ("special_tokens_map.json", "tokenizer_config.json"):
-            settings |= source.read_json(file) if source.has(file) else {}
-        named = {key: _token_text(settings.get(key)) for key in _NAMED_TOKENS}
         self.eos_id = backend.token_to_id(named["eos_token"]) if named["eos_token"] else None
         # transformers works on its own copy of the backend, so users may set padding on it as they like.
         self.pretrained = PreTrainedTokenizerFast(
@@ -101,6 +93,25 @@ class Tokenizer:
                     "tools has no effect, since the chat template does not use it. Pass a chat_template that does."
                 )
         return text
+
+
+def _load_backend(source: Source, settings: Mapping[str, Any], named: Mapping[str, str | None]) -> Any:
+    import tokenizers
+
+    if (file := next(filter(source.has, TOKENIZER_FILES), None)) is None:
+        raise CheckpointError(
+            f"{source.name} has no {' or '.join(TOKENIZER_FILES)}. Pass tokenizer_path or, to work with ids in "
+            "Python, skip_tokenizer_init=True."
+        )
+    [path] = source.fetch([file])
+    if file == "tokenizer.model":
+        from jaxserve.checkpoint.sentencepiece import convert
+
+        return convert(path, settings, named)
+    try:
+        return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # The library raises nothing narrower.
+        raise CheckpointError(f"{path} is damaged: {error}. Delete it and download or copy it again.") from None
 
 
 def _token_text(token: object) -> str | None:
