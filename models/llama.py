@@ -1,5 +1,7 @@
 """Llama 1 to 3, and the models that use its layout."""
 
+from typing import Self
+
 from jax.typing import DTypeLike
 
 from jaxserve.models.config import Settings
@@ -10,9 +12,9 @@ from jaxserve.models.layers.mlp import ACTIVATIONS, GatedMLP
 
 class Llama(Decoder):
     @classmethod
-    def from_config(cls, config: Settings, dtype: DTypeLike) -> "Llama":
+    def from_config(cls, config: Settings, dtype: DTypeLike) -> Self:
         config.expect(rope_interleaved=False)
-        attention = AttentionConfig.from_config(config)
+        attention = cls.attention_config(config)
         decoder = DecoderConfig.from_config(config, attention.rope)
         width, bias = config.integer("intermediate_size"), config.flag("mlp_bias", False)
         activation = config.choice("hidden_act", ACTIVATIONS, "silu")
@@ -22,3 +24,7 @@ class Llama(Decoder):
             return DecoderLayer(decoder, Attention(attention, dtype), mlp, dtype)
 
         return cls(decoder, [layer() for _ in range(decoder.num_layers)], dtype)
+
+    @classmethod
+    def attention_config(cls, config: Settings) -> AttentionConfig:
+        return AttentionConfig.from_config(config)

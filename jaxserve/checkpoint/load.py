@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxserve.checkpoint.fused import split_fused
 from jaxserve.checkpoint.overrides import apply_overrides, check_overrides, parse_overrides
 from jaxserve.checkpoint.safetensors import open_tensors
 from jaxserve.checkpoint.source import open_source
@@ -53,7 +54,7 @@ class Checkpoint:
         if load_format == "dummy":
             randomize_weights(model, layout)
         elif load_format in ("auto", "safetensors"):
-            load_weights(model, open_tensors(self.source), layout)
+            load_weights(model, split_fused(model, open_tensors(self.source)), layout)
         else:
             raise InvalidArgumentError(f"load_format is {load_format!r}, but must be auto, safetensors or dummy.")
 

@@ -8,9 +8,9 @@ import functools
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -33,12 +33,21 @@ _DTYPES: dict[str, Any] = {
 }
 
 
+class Runs(NamedTuple):
+    """Values that lie in the file in runs of `length`, one beginning every `stride` values."""
+
+    length: int
+    stride: int
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
     offset: int
     dtype: np.dtype
     shape: tuple[int, ...]
+    runs: Runs | None = None
+    """For a tensor that is interleaved with others."""
 
     @property
     def nbytes(self) -> int:
@@ -50,10 +59,24 @@ class StoredTensor:
         """Small reads that fill `target`, a view of any strides and dtype, with a block of the tensor seen as
         `shape`.
         """
+        if self.runs is not None:
+            yield from self._reads_by_run(self.runs, target, shape, starts)
+            return
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         first = sum(start * stride for start, stride in zip(starts, strides, strict=True))
         for part in _parts(target, first, strides, _READ_BYTES // self.dtype.itemsize):
             yield functools.partial(self._read, *part, strides)
+
+    def _reads_by_run(
+        self, runs: Runs, target: np.ndarray, shape: tuple[int, ...], starts: tuple[int, ...]
+    ) -> Iterator[Callable[[], None]]:
+        rows, rest = divmod(runs.length, math.prod(shape[1:]))
+        assert not rest, "A run must hold whole entries of the first axis."
+        begin, end = starts[0], starts[0] + len(target)
+        for index in range(begin // rows, -(-end // rows)):
+            run = replace(self, offset=self.offset + index * runs.stride * self.dtype.itemsize, runs=None)
+            low, high = max(begin, index * rows), min(end, (index + 1) * rows)
+            yield from run.reads(target[low - begin : high - begin], shape, (low % rows, *starts[1:]))
 
     def _read(self, target: np.ndarray, first: int, strides: list[int]) -> None:
         size, span = self.dtype.itemsize, _span(target, strides)

@@ -22,6 +22,10 @@ class Rope:
     amplitude: float = 1.0
     dynamic: tuple[int, float] | None = None
     """For dynamic NTK: the length beyond which the base grows, and the factor."""
+    recomputes_at: int | None = None
+    """For longrope: the last length that uses `frequencies`. Past it, all of a sequence uses `long_frequencies`, so
+    the keys cached so far have to be computed again."""
+    long_frequencies: tuple[float, ...] = ()
     score_gain: float = 1.0
     """What DeepSeek's YaRN multiplies the attention scores by. Other families do not apply it."""
     interleaved: bool = False
@@ -51,6 +55,8 @@ class Rope:
 
     def regime(self, prompt_length: int) -> int:
         """Requests may share cached keys only if their prompts have the same regime."""
+        if self.recomputes_at is not None:
+            return int(prompt_length > self.recomputes_at)
         return prompt_length if self.dynamic and prompt_length > self.dynamic[0] else 0
 
     def __call__(self, x: Float[Array, "batch tokens *heads dim"], ctx: Context) -> Float[Array, "..."]:
@@ -64,6 +70,9 @@ class Rope:
 
     def _angles(self, ctx: Context) -> Float[Array, "batch tokens half"]:
         frequencies = jnp.asarray(self.frequencies, jnp.float32)
+        if self.recomputes_at is not None:
+            long = jnp.asarray(self.long_frequencies, jnp.float32)
+            frequencies = jnp.where(ctx.rope_lengths[..., None] > self.recomputes_at, long, frequencies)
         if self.dynamic:
             limit, factor = self.dynamic
             half = len(self.frequencies)
@@ -122,10 +131,31 @@ def _yarn(rope: Rope, settings: Settings) -> Rope:
     return _slowed(rope, share, factor, amplitude=amplitude, max_length=max(rope.max_length, int(original * factor)))
 
 
+def _longrope(rope: Rope, settings: Settings) -> Rope:
+    def divided_by(key: str) -> tuple[float, ...]:
+        factors, count = settings.get(key), len(rope.frequencies)
+        numbers = isinstance(factors, list) and all(type(each) in (int, float) and 0 < each < 1e38 for each in factors)
+        if not numbers or len(factors) != count:
+            raise settings.refuse(key, f"a list of {count} positive numbers, one for each rotated pair")
+        return tuple(np.divide(rope.frequencies, factors).tolist())
+
+    settings.expect(short_mscale=None, long_mscale=None)
+    original = settings.integer("original_max_position_embeddings", minimum=2)
+    stretch = max(settings.number("factor", rope.max_length / original), 1)
+    return replace(
+        rope,
+        frequencies=divided_by("short_factor"),
+        long_frequencies=divided_by("long_factor"),
+        recomputes_at=original,
+        amplitude=settings.number("attention_factor", math.sqrt(1 + math.log(stretch, original))),
+    )
+
+
 _SCALINGS: dict[str, Callable[[Rope, Settings], Rope]] = {
     "default": lambda rope, _: rope,
     "linear": _linear,
     "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }

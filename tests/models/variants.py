@@ -1,8 +1,10 @@
 """Tiny checkpoints by name. Each function saves one to a folder, and returns the transformers model to compare with."""
 
 import copy
+import json
 from functools import partial
 
+import safetensors.torch
 import torch
 import transformers
 
@@ -66,12 +68,104 @@ def partial_rotary(folder):
     oracle = randomized(
         transformers.Phi3Config(**TINY | {"hidden_size": 64}, partial_rotary_factor=0.75, rms_norm_eps=1e-6)
     )
-    weights = llama.state_dict()
-    for fused, parts in (("qkv_proj", ("q_proj", "k_proj", "v_proj")), ("gate_up_proj", ("gate_proj", "up_proj"))):
-        for name in [name for name in oracle.state_dict() if fused in name]:
-            weights[name] = torch.cat([weights.pop(name.replace(fused, part)) for part in parts])
-    oracle.load_state_dict(weights)
+    oracle.load_state_dict(in_phi3_layout(llama.state_dict()))
     return oracle
+
+
+def in_phi3_layout(llama_weights):
+    weights = dict(llama_weights)
+    for fused, parts in (("qkv_proj", ("q_proj", "k_proj", "v_proj")), ("gate_up_proj", ("gate_proj", "up_proj"))):
+        for name in [name for name in weights if parts[0] in name]:
+            whole = torch.cat([weights.pop(name.replace(parts[0], part)) for part in parts])
+            weights[name.replace(parts[0], fused)] = whole
+    return weights
+
+
+SWITCH = 68
+"""Where rope changes with length: the logit tests go past it, and the shared generation tests stay below."""
+
+
+def save_phi3(folder, *, rope=None, **changes):
+    """With longrope, unless `rope` is given."""
+    config = {key: value for key, value in TINY.items() if key != "head_dim"}
+    config |= {"hidden_size": 64, "original_max_position_embeddings": SWITCH, "partial_rotary_factor": 0.75} | changes
+    pairs = int(64 // config["num_attention_heads"] * config["partial_rotary_factor"]) // 2
+    longrope = {
+        "rope_type": "longrope",
+        "short_factor": [1.1 + 0.3 * pair for pair in range(pairs)],
+        "long_factor": [1.7 + 2 * pair for pair in range(pairs)],
+    }
+    rope = {"rope_theta": 300.0} | (rope if rope and "rope_type" in rope else longrope | (rope or {}))
+    oracle = randomized(transformers.Phi3Config(**config, rope_parameters=rope))
+    oracle.save_pretrained(folder)
+    return oracle
+
+
+def phi3_in_old_spelling(folder, kind):
+    oracle = save_phi3(folder)
+    scaling = {key: oracle.config.rope_parameters[key] for key in ("short_factor", "long_factor")} | {"type": kind}
+    edit_json(
+        folder / "config.json", ["rope_parameters"], rope_theta=300, partial_rotary_factor=0.75, rope_scaling=scaling
+    )
+    return oracle
+
+
+_INTERNLM2_NAMES = {
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attention.wqkv",
+    "self_attn.o_proj": "attention.wo",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+}
+
+
+def rewrite_as_internlm2(folder):
+    """Rewrites a Llama checkpoint in place."""
+    config = json.loads((folder / "config.json").read_text())
+    llama, weights = safetensors.torch.load_file(folder / "model.safetensors"), {}
+    for name, tensor in llama.items():
+        if "k_proj" in name or "v_proj" in name:
+            continue
+        if "q_proj" in name:
+            q, k, v = (
+                llama[name.replace("q_proj", f"{part}_proj")].chunk(config["num_key_value_heads"]) for part in "qkv"
+            )
+            tensor = torch.cat([rows for head in zip(q, k, v, strict=True) for rows in head])
+        for old, new in _INTERNLM2_NAMES.items():
+            name = name.replace(old, new)
+        weights[name] = tensor
+    replace_weights(folder, weights)
+    edit_json(
+        folder / "config.json",
+        ["attention_bias", "mlp_bias"],
+        architectures=["InternLM2ForCausalLM"],
+        model_type="internlm2",
+        bias=config["attention_bias"],
+    )
+
+
+def replace_weights(folder, weights):
+    (folder / "model.safetensors").unlink()  # It may be a link into the hub's cache.
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+
+
+def save_internlm2(folder, **changes):
+    """transformers has no InternLM2, so the oracle is its Llama, which computes the same."""
+    rope = {"rope_theta": 300.0, **ROPES["dynamic"]}
+    oracle = save_llama(folder, rope_parameters=rope, max_position_embeddings=SWITCH, **changes)
+    rewrite_as_internlm2(folder)
+    scaling = {"type": "dynamic", "factor": rope["factor"]}
+    edit_json(folder / "config.json", ["rope_parameters"], rope_theta=300, rope_scaling=scaling)
+    return oracle
+
+
+def architecture_of(save, folder):
+    save(folder)
+    return json.loads((folder / "config.json").read_text())["architectures"][0]
 
 
 LONG = TINY | {
@@ -166,6 +260,16 @@ VARIANTS = {
     ),
     "hunyuan, stacked": partial(save_mixture, family="HYV3", stacked=True, num_shared_experts=2),
     "hunyuan, plain": plain_hunyuan,
+    "internlm2": partial(save_internlm2, attention_bias=True),
+    "internlm2, one KV head and no bias": partial(save_internlm2, num_key_value_heads=1),
+    "phi3": save_phi3,
+    "phi3, at the switch and tied": partial(save_phi3, original_max_position_embeddings=70, tie_word_embeddings=True),
+    "phi3, just past the switch, with a factor": partial(
+        save_phi3, original_max_position_embeddings=69, partial_rotary_factor=1.0, rope={"factor": 9.0}
+    ),
+    "phi3, with an attention factor": partial(save_phi3, rope={"attention_factor": 1.4}),
+    "phi3, plain rope and a window": partial(save_phi3, rope={"rope_type": "default"}, sliding_window=11),
+    **{f"phi3, longrope spelled {kind}": partial(phi3_in_old_spelling, kind=kind) for kind in ("su", "yarn")},
     "llama": save_llama,
     "llama, tied and with biases": partial(save_llama, tie_word_embeddings=True, attention_bias=True, mlp_bias=True),
     "llama, one KV head and gelu": partial(save_llama, num_key_value_heads=1, hidden_act="gelu"),
@@ -177,5 +281,13 @@ VARIANTS = {
         for kind in ("linear", "llama3", "yarn")
     },
 }
-MAIN_VARIANTS = ["llama", "llama, tied and with biases", "deepseek v2-lite", "deepseek v3", "hunyuan"]
+MAIN_VARIANTS = [
+    "llama",
+    "llama, tied and with biases",
+    "deepseek v2-lite",
+    "deepseek v3",
+    "hunyuan",
+    "phi3",
+    "internlm2",
+]
 """Those that also take the gradient and engine tests. Every family has one."""

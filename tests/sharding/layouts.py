@@ -3,7 +3,7 @@
 from functools import partial
 
 from tests.fixtures import save_llama
-from tests.models.variants import save_mixture
+from tests.models.variants import save_internlm2, save_mixture, save_phi3
 
 _HEADS = {"num_attention_heads": 8, "num_hidden_layers": 2}
 _DEEPSEEK = _HEADS | {"num_key_value_heads": 8, "n_routed_experts": 16}
@@ -12,8 +12,10 @@ WIDE = {
     "deepseek v2": partial(save_mixture, family="DeepseekV2", q_lora_rank=None, stacked=True, **_DEEPSEEK),
     "deepseek v3": partial(save_mixture, family="DeepseekV3", **_DEEPSEEK),
     "hunyuan": partial(save_mixture, family="HYV3", num_experts=16, **_HEADS),
+    "phi3": partial(save_phi3, **_HEADS),
+    "internlm2": partial(save_internlm2, **_HEADS, attention_bias=True),
 }
-DENSE = ("llama",)
+DENSE = ("llama", "phi3", "internlm2")
 
 
 def keywords(tp_size, ep_size=1, dp_size=1):
