@@ -76,6 +76,11 @@ class Settings:
             raise self.refuse(key, "an object")
         return Settings(value, f"{self._prefix}{key}.")
 
+    def with_values(self, **values: Any) -> "Settings":
+        settings = self.with_defaults()
+        settings._values |= values
+        return settings
+
     def with_defaults(self, **defaults: Any) -> "Settings":
         settings = Settings({**defaults, **self._values}, self._prefix, self.arrangement)
         settings.read = self.read

@@ -6,14 +6,18 @@ from jaxserve.errors import CheckpointError
 from jaxserve.models.config import Settings
 from jaxserve.models.deepseek import DeepseekV2, DeepseekV3
 from jaxserve.models.hunyuan import HunyuanV3
+from jaxserve.models.internlm2 import InternLM2
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.llama import Llama
+from jaxserve.models.phi3 import Phi3
 
 FAMILIES: dict[str, type[Decoder]] = {
     "DeepseekV2ForCausalLM": DeepseekV2,
     "DeepseekV3ForCausalLM": DeepseekV3,
     "HYV3ForCausalLM": HunyuanV3,
+    "InternLM2ForCausalLM": InternLM2,
     "LlamaForCausalLM": Llama,
+    "Phi3ForCausalLM": Phi3,
 }
 
 

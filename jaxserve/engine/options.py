@@ -154,7 +154,7 @@ _NO_QUANTIZATION = "this version has no quantized weights or caches"
 FIXED_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "trust_remote_code": ((True, False), "it is a boolean, and either way no code from a checkpoint is run"),
     "attn_dp_size": ((), "it is read as dp_size with enable_dp_attention"),
-    "tokenizer_mode": (("auto",), "tokenizer.json is always used"),
+    "tokenizer_mode": (("auto",), "the checkpoint's files choose the tokenizer"),
     **dict.fromkeys(("quantization", "quantization_param_path"), ((), _NO_QUANTIZATION)),
     "kv_cache_dtype": (("auto",), _NO_QUANTIZATION),
     **dict.fromkeys(

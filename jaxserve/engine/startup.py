@@ -10,7 +10,7 @@ import jax
 import jaxserve
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.checkpoint.source import open_source
-from jaxserve.checkpoint.tokenizer import Tokenizer
+from jaxserve.checkpoint.tokenizer import TOKENIZER_FILES, Tokenizer
 from jaxserve.engine.limits import Limits, gpu_share
 from jaxserve.engine.memory_plan import fit_model
 from jaxserve.engine.options import EngineOptions
@@ -94,7 +94,7 @@ def _load_tokenizer(checkpoint: Checkpoint, options: EngineOptions) -> Tokenizer
         return None
     if options.tokenizer_path in (None, options.model_path):
         return Tokenizer(checkpoint.source, options.chat_template)
-    return Tokenizer(open_source(options.tokenizer_path or "", first_file="tokenizer.json"), options.chat_template)
+    return Tokenizer(open_source(options.tokenizer_path or "", first_file=TOKENIZER_FILES), options.chat_template)
 
 
 def _eos_ids(

@@ -4,12 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 from flax import nnx
 
 import jaxserve
-from jaxserve.checkpoint.names import pieces_of
 from jaxserve.models.layers.params import parameters
 from jaxserve.models.registry import FAMILIES
 from tests.fixtures import (
@@ -21,11 +19,11 @@ from tests.fixtures import (
     oracle_logits,
     random_prompts,
 )
-from tests.models.variants import MAIN_VARIANTS, VARIANTS
+from tests.models.variants import MAIN_VARIANTS, VARIANTS, architecture_of
 
 
 def test_every_family_has_a_main_variant(tmp_path):
-    covered = {type(VARIANTS[name](tmp_path / str(index))).__name__ for index, name in enumerate(MAIN_VARIANTS)}
+    covered = {architecture_of(VARIANTS[name], tmp_path / str(index)) for index, name in enumerate(MAIN_VARIANTS)}
     assert covered == set(FAMILIES)
 
 
@@ -52,17 +50,15 @@ def test_gradients(variant, tmp_path):
     oracle(
         torch.tensor(ids), attention_mask=torch.tensor(mask), labels=torch.tensor(np.where(mask, ids, -100))
     ).loss.backward()
-    # Saved as if they were weights, the oracle's gradients get the checkpoint's names and shapes.
+    # Saved as if they were weights, the oracle's gradients load into a model of the same structure.
     for tensor in oracle.parameters():
         tensor.data = tensor.data * 0 if tensor.grad is None else tensor.grad
     oracle.save_pretrained(tmp_path / "gradients")
-    wanted = safetensors.numpy.load_file(tmp_path / "gradients" / "model.safetensors")
+    wanted = dict(parameters(jaxserve.load_model(tmp_path / "gradients", device="cpu")))
     trained = {path: param for path, param in parameters(model) if isinstance(param, nnx.Param)}
     assert gradients.keys() == trained.keys()
-    for path, param in trained.items():
-        for piece in pieces_of(model, path, param.shape):
-            got = piece.view(np.asarray(gradients[path][...])).reshape(piece.shape)
-            np.testing.assert_allclose(got, wanted[piece.name], atol=2e-5, rtol=1e-3, err_msg=piece.name)
+    for path in trained:
+        np.testing.assert_allclose(gradients[path][...], wanted[path][...], atol=2e-5, rtol=1e-3, err_msg=str(path))
         assert np.abs(gradients[path][...]).max() > 1e-4
 
 

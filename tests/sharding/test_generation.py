@@ -8,6 +8,7 @@ import jaxserve
 from jaxserve.engine.groups import Groups
 from jaxserve.models.registry import FAMILIES
 from tests.fixtures import ALL_LOGPROBS, cpu_engine, greedy, oracle_logits, oracle_logprobs, random_prompts, save_llama
+from tests.models.variants import architecture_of
 from tests.sharding.layouts import DENSE, WIDE, keywords
 
 PROMPTS = random_prompts([21, 1, 9, 14, 3])
@@ -53,7 +54,7 @@ def one_device(tmp_path_factory):
 
 
 def test_every_family_is_here(tmp_path):
-    assert {type(save(tmp_path / name)).__name__ for name, save in WIDE.items()} == set(FAMILIES)
+    assert {architecture_of(save, tmp_path / name) for name, save in WIDE.items()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize(("family", "sizes"), CASES, ids=str)
