@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels import attention, experts, latent_attention, routing
+from jaxserve.kernels import attention, bidirectional, experts, latent_attention, routing
 from jaxserve.kernels.tuning import Tuning
 
 logger = logging.getLogger(__name__)
@@ -19,6 +19,8 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     "paged_attention": attention.paged_attention,
     "absorbed_attention": latent_attention.absorbed_attention,
     "expanded_attention": latent_attention.expanded_attention,
+    "full_attention": bidirectional.full_attention,
+    "packed_attention": bidirectional.packed_attention,
     "route": routing.route,
     "experts": experts.experts,
 }
@@ -51,8 +53,15 @@ class Ops:
     def report(self, needs: Iterable[Need]) -> dict[str, str]:
         """`triton+mosaic` is an op that takes a Mosaic kernel at the sizes where that is faster."""
         mosaic = {name.split(".")[0] for name, table in self.tuning.tables.items() if any("kernel" in e for e in table)}
-        ops = sorted(need.op for need in needs)
-        return {op: "xla" if op not in self.tuned else "triton+mosaic" if op in mosaic else "triton" for op in ops}
+
+        def version(need: Need) -> str:
+            if need.op not in self.tuned:
+                return "xla"
+            if need.op == "full_attention" and bidirectional.cudnn_accepts(**dict(need.shape)):
+                return "cudnn"
+            return "triton+mosaic" if need.op in mosaic else "triton"
+
+        return {need.op: version(need) for need in sorted(needs)}
 
     def compiler_options(self, tokens: int) -> dict[str, Any]:
         """XLA's options for a program that multiplies this many rows."""

@@ -8,22 +8,26 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.bidirectional import cudnn_accepts
 from jaxserve.kernels.experts import run_experts
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import experts as triton_experts
 from jaxserve.kernels.triton import latent_attention, routing
+from jaxserve.kernels.triton import packed_attention as triton_packed
 from jaxserve.kernels.triton import paged_attention as triton_attention
 from jaxserve.kernels.tuning import Tuning
 
 
 def declines(op: str, **shape: int) -> str | None:
     """Why no kernel can run `op` at these sizes, if none can."""
-    if op == "paged_attention" and shape["head_dim"] > 256:
+    if op in ("paged_attention", "packed_attention", "full_attention") and shape["head_dim"] > 256:
         return f"head size {shape['head_dim']} is above 256"
     if op in ("absorbed_attention", "expanded_attention"):
         for name, size in shape.items():
@@ -62,6 +66,21 @@ def absorbed_attention(
 def expanded_attention(q_plain: Array, *arguments: Any, scale: float, tuning: Tuning) -> Array:
     tile = tuning.tile("expanded_attention", value_bytes=q_plain.dtype.itemsize)
     return latent_attention.expanded_attention(q_plain, *arguments, scale=scale, tile=tile)
+
+
+def packed_attention(q: Array, k: Array, v: Array, lengths: Array, *, scale: float, tuning: Tuning) -> Array:
+    tile = tuning.tile("packed_attention", value_bytes=q.dtype.itemsize, head_dim=q.shape[-1])
+    return triton_packed.packed_attention(q, k, v, lengths, scale=scale, tile=tile)
+
+
+def full_attention(q: Array, k: Array, v: Array, *, scale: float, tuning: Tuning) -> Array:
+    """cuDNN, or for heads that it does not take, the packed kernel on sequences of equal length."""
+    batch, tokens, heads, dim = q.shape
+    if cudnn_accepts(dim, q.dtype.itemsize):
+        return jax.nn.dot_product_attention(q, k, v, scale=scale, implementation="cudnn")
+    q, k, v = (array.reshape(-1, heads, dim) for array in (q, k, v))
+    out = packed_attention(q, k, v, jnp.full(batch, tokens, jnp.int32), scale=scale, tuning=tuning)
+    return out.reshape(batch, tokens, heads, dim)
 
 
 def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
