@@ -58,7 +58,7 @@ def test_real_weights_match_transformers_on_a_photograph():
     folder = snapshot_download("google/siglip-base-patch16-224", allow_patterns=["*.json", "model.safetensors"])
     photo = Image.fromarray(load_sample_image("china.jpg")).resize((224, 224), Image.Resampling.BICUBIC)
     pixels = np.asarray(photo, np.float32)[None] / 127.5 - 1
-    with torch.no_grad():
-        oracle = transformers.SiglipVisionModel.from_pretrained(folder)
-        want = oracle(torch.tensor(pixels).permute(0, 3, 1, 2)).last_hidden_state
+    with torch.no_grad():  # In float64: on this picture, transformers' own float32 run is off by more than ours.
+        oracle = transformers.SiglipVisionModel.from_pretrained(folder).double()
+        want = oracle(torch.tensor(pixels).double().permute(0, 3, 1, 2)).last_hidden_state
     np.testing.assert_allclose(load_tower(folder)(pixels), want, atol=1e-3, rtol=0)
