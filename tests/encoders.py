@@ -1,6 +1,22 @@
 """Tiny encoders that transformers makes and saves."""
 
 import torch
+import transformers
+
+from jaxserve.checkpoint.load import Checkpoint
+from jaxserve.engine.encoder import Encoder
+from jaxserve.engine.options import EngineOptions
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyzABC"]
+TINY_BERT = {
+    "vocab_size": len(WORDS),
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 32,
+    "type_vocab_size": 3,
+}
 
 
 def randomize(model, seed=0):
@@ -11,3 +27,17 @@ def randomize(model, seed=0):
             gain = "norm" in name.lower() and name.endswith("weight")
             tensor.normal_(float(gain), 0.2 if tensor.ndim == 1 else 1.5 * tensor[0].numel() ** -0.5)
     return model.eval()
+
+
+def save_bert(folder, kind=transformers.BertModel, **changes):
+    """With a tokenizer whose words are single letters, and which keeps their case."""
+    model = randomize(kind(transformers.BertConfig(**TINY_BERT | changes)))
+    model.save_pretrained(folder)
+    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(folder)
+    return model
+
+
+def open_encoder(folder, **keywords):
+    options = EngineOptions.parse({"model_path": folder, "device": "cpu", **keywords})
+    return Encoder(Checkpoint(folder, overrides=options.json_model_override_args), options)

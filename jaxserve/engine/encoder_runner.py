@@ -1,0 +1,139 @@
+"""Cuts an encoder's input into steps, and queues each on the device without waiting for it."""
+
+import functools
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.checkpoint.sentence_files import Declared
+from jaxserve.engine.compile_cache import CompileCache
+from jaxserve.engine.encoder_intake import Sequences
+from jaxserve.errors import EngineError
+from jaxserve.kernels.ops import Ops
+from jaxserve.models.bert import BertModel
+from jaxserve.models.layers.params import parameter_types
+from jaxserve.models.pooling import SCORE_ACTIVATIONS
+from jaxserve.sharding.mesh import Layout
+
+logger = logging.getLogger(__name__)
+
+
+class Step(NamedTuple):
+    items: range
+    bucket: int
+    buffer: np.ndarray
+    """The ids, the token types and the lengths, each padded with zeros."""
+
+
+@dataclass(frozen=True)
+class StepSizes:
+    tokens: int
+    rows: int
+
+    @functools.cached_property
+    def buckets(self) -> list[int]:
+        return [size for size in (32 << 2 * k for k in range(13)) if size < self.tokens] + [self.tokens]
+
+    def buffer_size(self, bucket: int) -> int:
+        return 2 * bucket + min(bucket, self.rows)
+
+    def steps(self, sequences: Sequences) -> Iterator[Step]:
+        """Sequences go in order, so that a step is one slice of each array."""
+        edges, first = np.concatenate(([0], np.cumsum(sequences.lengths))), 0
+        while first < len(sequences.lengths):
+            ends = edges[first + 1 : first + 1 + self.rows] - edges[first]
+            bucket = self._bucket(int(ends[0]), int(ends[-1]))
+            count = int(np.searchsorted(ends, bucket, "right"))
+            tokens, span = ends[count - 1], slice(edges[first], edges[first + count])
+            buffer = np.zeros(self.buffer_size(bucket), np.int32)
+            buffer[:tokens], buffer[bucket : bucket + tokens] = sequences.ids[span], sequences.types[span]
+            buffer[2 * bucket : 2 * bucket + count] = sequences.lengths[first : first + count]
+            yield Step(range(first, first + count), bucket, buffer)
+            first += count
+
+    def _bucket(self, least: int, waiting: int) -> int:
+        """Buckets are far apart, so a few full steps replace a mostly empty one, unless they would be tiny."""
+        index = min(int(np.searchsorted(self.buckets, waiting)), len(self.buckets) - 1)
+        split = (
+            index and waiting < 0.7 * self.buckets[index] and self.buckets[index - 1] >= max(least, self.tokens / 16)
+        )
+        return self.buckets[index - 1 if split else index]
+
+
+class EncoderRunner:
+    """Any thread may call it."""
+
+    def __init__(self, model: BertModel, declared: Declared, ops: Ops, layout: Layout, sizes: StepSizes) -> None:
+        self.compilations = self.steps = 0
+        self.programs: dict[int, jax.stages.Compiled] = {}
+        self._weights: list[jax.Array] | None
+        self._weights, self._structure = jax.tree.flatten(model)
+        self._types, self._everywhere = parameter_types(model, layout), layout.sharding()
+        self._pooling, self._activation, self._ops, self._sizes = declared.pooling, declared.activation, ops, sizes
+        self._description = repr((self._structure, self._types, self._pooling, self._activation, ops))
+        self._disk = CompileCache(layout.devices)
+        self._building = {bucket: threading.Lock() for bucket in sizes.buckets}
+        self._tracing, self._dispatching = threading.Lock(), threading.Lock()
+
+    def dispatch(self, bucket: int, buffer: np.ndarray) -> jax.Array:
+        """A vector for each row, still being computed."""
+        weights, program = self._live_weights(), self._program(bucket)
+        with self._dispatching:
+            vectors = program(buffer, weights)
+            self.steps += 1
+        vectors.copy_to_host_async()
+        return vectors
+
+    def warm_up(self) -> None:
+        """Compiles every program, and runs each on padding: a GPU loads its kernels at the first launch."""
+        self._live_weights()
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "jaxserve-compile") as threads:
+            list(threads.map(self._program, self._sizes.buckets))
+        for bucket in self._sizes.buckets:
+            self.dispatch(bucket, np.zeros(self._sizes.buffer_size(bucket), np.int32)).block_until_ready()
+
+    def model(self) -> BertModel:
+        return jax.tree.unflatten(self._structure, self._live_weights())
+
+    def close(self) -> None:
+        self._weights = None
+
+    def _live_weights(self) -> list[jax.Array]:
+        if (weights := self._weights) is None:
+            raise EngineError("The engine was shut down. Create a new one.")
+        return weights
+
+    def _program(self, bucket: int) -> jax.stages.Compiled:
+        with self._building[bucket]:
+            if bucket not in self.programs:
+                self.programs[bucket] = self._build(bucket)
+            return self.programs[bucket]
+
+    def _build(self, bucket: int) -> jax.stages.Compiled:
+        def encoder_step(buffer: jax.Array, weights: list[jax.Array]) -> jax.Array:
+            model = jax.tree.unflatten(self._structure, weights)
+            ids, types, lengths = jnp.split(buffer, [bucket, 2 * bucket])
+            vectors = self._pooling(model.packed(ids, types, lengths, self._ops), lengths)
+            return vectors if self._activation is None else SCORE_ACTIVATIONS[self._activation](model.classify(vectors))
+
+        buffer = jax.ShapeDtypeStruct((self._sizes.buffer_size(bucket),), np.int32, sharding=self._everywhere)
+        description = repr(("encoder", bucket, buffer, self._description))
+        if (program := self._disk.load(description)) is not None:
+            return program
+        started = time.perf_counter()
+        with self._tracing:  # Tracing holds the GIL anyway, and Triton's front end is not safe in threads.
+            lowered = jax.jit(encoder_step).lower(buffer, self._types)
+            self.compilations += 1
+        program = lowered.compile(self._ops.compiler_options(bucket))
+        logger.info("Compiled the encoder for %d tokens in %.1f s.", bucket, time.perf_counter() - started)
+        self._disk.store(description, program)
+        return program
