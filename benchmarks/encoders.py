@@ -15,7 +15,8 @@ import numpy as np
 
 from benchmarks.compat import allow_older_triton
 from benchmarks.report import print_table
-from benchmarks.shapes import FLOPS_PER_SECOND, config_folder
+from benchmarks.runners import dummy_engine
+from benchmarks.shapes import FLOPS_PER_SECOND
 
 type Config = dict[str, Any]
 type Work = Callable[[], object]
@@ -46,18 +47,8 @@ def median_seconds(name: str, work: Work, runs: int) -> float:
     return statistics.median(times[1:])
 
 
-def dummy_encoder(config: Config, **options: Any) -> Any:
-    from jaxserve.checkpoint.load import Checkpoint
-    from jaxserve.engine.encoder import Encoder
-    from jaxserve.engine.options import EngineOptions
-
-    with config_folder(config) as folder:
-        keywords = {"model_path": folder, "load_format": "dummy", "skip_tokenizer_init": True, **options}
-        return Encoder(Checkpoint(folder), EngineOptions.parse(keywords))
-
-
 def our_bert(config: Config, texts: list[list[int]], options: dict[str, Any]) -> Work:
-    encoder = dummy_encoder(config, **options)
+    encoder = dummy_engine(config, **options)
 
     def work() -> object:
         results = encoder.encode(input_ids=texts)

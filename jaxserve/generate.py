@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import functools
 import json
 import sys
 import time
@@ -32,6 +33,10 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--prompt-file", metavar="PATH", help="A UTF-8 or UTF-16 file that holds the prompt.")
     source.add_argument("--interactive", action="store_true", help="A conversation: each line that you type is a turn.")
     parser.add_argument("--system", metavar="TEXT", help="A system message.")
+    parser.add_argument("--image", action="append", default=[], metavar="PATH", help="A file or URL. May be repeated.")
+    parser.add_argument(
+        "--pan-and-scan", action=argparse.BooleanOptionalAction, help="Also show long images in strips."
+    )
     parser.add_argument("--raw", action="store_true", help="Continue the prompt as it is, without the chat template.")
     parser.add_argument("--json", action="store_true", help="Print each result as one line of JSON, not as a stream.")
     cli.add_flags(
@@ -60,21 +65,28 @@ def main(argv: list[str] | None = None) -> int:
         raise InvalidArgumentError("--system goes through the chat template, so it cannot be used with --raw.")
     if "chat_template" in arguments and arguments.raw:
         raise InvalidArgumentError("--raw uses no chat template, so it cannot be used with --chat-template.")
+    if arguments.pan_and_scan is not None and not arguments.image:
+        raise InvalidArgumentError("--pan-and-scan needs an --image.")
     # Other ranks never get past the engine's constructor, so they need no prompt.
     prompt = None if arguments.interactive or getattr(arguments, "node_rank", 0) else _read_prompt(arguments)
     if getattr(arguments, "nnodes", 1) > 1:
         cli.reserve_stdout()
 
     with jaxserve.Engine(**cli.given(arguments, EngineOptions)) as engine:
-        params = _sampling_defaults(engine.get_server_info()["generation_config"], flags) | flags
+        params = _sampling_defaults(engine.get_server_info().get("generation_config", {}), flags) | flags
         chats = not arguments.raw and bool(engine.tokenizer.chat_template)
         if arguments.system is not None and not chats:
             raise InvalidArgumentError("--system needs a chat template, and this model has none. Pass --chat-template.")
-        history = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+        history: list[dict[str, Any]] = (
+            [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+        )
 
         def answer(text: str) -> bool:
-            turn = [*history, {"role": "user", "content": text}]
-            results = _answer(engine, turn if chats else text, params, arguments.json)
+            parts = [*({"type": "image", "image": image} for image in arguments.image), {"type": "text", "text": text}]
+            first = all(message["role"] == "system" for message in history)
+            turn = [*history, {"role": "user", "content": parts if first else text}]
+            images = {"pan_and_scan": arguments.pan_and_scan} | ({} if chats else {"image_data": arguments.image})
+            results = _answer(engine, turn if chats else text, params, images, arguments.json)
             history[:] = [*turn, {"role": "assistant", "content": results[0]["text"]}]
             return all(result["meta_info"]["finish_reason"]["type"] != "abort" for result in results)
 
@@ -112,8 +124,10 @@ def _sampling_defaults(config: dict[str, Any], flags: dict[str, Any]) -> dict[st
     return defaults if samples else {**defaults, "temperature": 0}
 
 
-def _answer(engine: "Engine", prompt: Any, params: dict[str, Any], as_json: bool) -> list[dict[str, Any]]:
-    call: Any = engine.generate if isinstance(prompt, str) else engine.chat
+def _answer(
+    engine: "Engine", prompt: Any, params: dict[str, Any], images: dict[str, Any], as_json: bool
+) -> list[dict[str, Any]]:
+    call = functools.partial(engine.generate if isinstance(prompt, str) else engine.chat, **images)
     started = time.perf_counter()
     if as_json or params.get("n", 1) > 1:
         results = call(prompt, params, return_logprob="logprobs_mode" in params)

@@ -36,6 +36,7 @@ class Keys(NamedTuple):
     window: int | None = None
     prefix_only: bool = False
     """Only the keys from before this step."""
+    last_visible: Array | None = None
 
 
 def dense_attention(
@@ -44,13 +45,15 @@ def dense_attention(
     v: Float[Array, "batch tokens kv_heads value_dim"],
     positions: Int[Array, "batch tokens"],
     present: Bool[Array, "batch tokens"],
+    last_visible: Int[Array, "batch tokens"] | None = None,
     *,
     scale: float,
     window: int | None = None,
 ) -> Float[Array, "batch tokens kv_heads group value_dim"]:
     """Causal attention within padded sequences, with no cache. Differentiable."""
     queries, keys = positions[:, :, None], positions[:, None, :]
-    visible = present[:, None, :] & (keys <= queries) & (keys >= first_visible(queries, window))
+    last = queries if last_visible is None else last_visible[:, :, None]
+    visible = present[:, None, :] & (keys <= last) & (keys >= first_visible(queries, window))
     scores = jnp.where(visible[:, None, None], einsum32("bqhgd,bkhd->bhgqk", q, k) * scale, _NO_SCORE)
     weights = jax.nn.softmax(scores).astype(v.dtype)
     v = jnp.where(present[:, :, None, None], v, 0)
@@ -72,7 +75,8 @@ def paged_attention(
         heads = jnp.arange(pool.shape[2])[:, None]  # Gathered head by head, which saves a transposition.
         return pool[pages, offsets, heads, 0], pool[pages, offsets, heads, 1]
 
-    return ragged_attention(q, batch.counts, batch.lengths, Keys(gather, q.shape[-1], window), scale).out
+    keys = Keys(gather, q.shape[-1], window, last_visible=batch.last_visible)
+    return ragged_attention(q, batch.counts, batch.lengths, keys, scale).out
 
 
 def ragged_attention(q: Array, counts: Array, lengths: Array, keys: Keys, scale: float) -> Partial:
@@ -83,7 +87,7 @@ def ragged_attention(q: Array, counts: Array, lengths: Array, keys: Keys, scale:
 
     def attend_rows(result: Partial, size: int, chosen: Array) -> Partial:
         tiles = cut_tiles(counts, lengths, tokens, size, chosen)
-        ends = (lengths - counts)[tiles.row] if keys.prefix_only else tiles.position + tiles.size
+        ends = (lengths - counts)[tiles.row] if keys.prefix_only else tiles.key_ends(keys.last_visible)
 
         def one_tile(index: Array, result: Partial) -> Partial:
             tile = Tiles(*(column[index] for column in tiles))
@@ -107,6 +111,7 @@ def _attend_tile(q: Array, tile: Tiles, end: Array, keys: Keys, scale: float) ->
     """A running softmax over one request's keys before `end`, a block at a time."""
     token = jnp.arange(len(q))[:, None, None]
     queries = tile.position + token
+    last = queries if keys.last_visible is None else keys.last_visible[tile.start + token]
     begin = first_visible(tile.position, keys.window)
     q = q.swapaxes(0, 1)
 
@@ -115,7 +120,7 @@ def _attend_tile(q: Array, tile: Tiles, end: Array, keys: Keys, scale: float) ->
         at = begin + index * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
         # Past the end, read the last real entry again: stale memory may hold NaN, and 0 * NaN is NaN.
         k, v = keys.gather(tile.row, jnp.minimum(at, end - 1))
-        visible = (at <= queries) & (at >= first_visible(queries, keys.window)) & (at < end)
+        visible = (at <= last) & (at >= first_visible(queries, keys.window)) & (at < end)
         scores = jnp.where(visible, einsum32("hqgd,hkd->hqgk", q, k.astype(q.dtype)) * scale, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)

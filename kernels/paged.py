@@ -23,6 +23,8 @@ class PagedBatch(NamedTuple):
     page_table: Int[Array, "table_rows max_pages"]
     addresses: Int[Array, " tokens"]
     """Where each token is stored: page * page_size + offset."""
+    last_visible: Int[Array, " tokens"] | None = None
+    """The last position that each token sees, if not always its own. It never falls along a row, nor passes its end."""
 
     def locate(self, row: Array, positions: Array, page_size: int) -> tuple[Array, Array]:
         """The pages and the offsets of positions in a row's request."""
@@ -38,6 +40,12 @@ class Tiles(NamedTuple):
     size: Int[Array, " tiles"]
     position: Int[Array, " tiles"]
     """Position of the first token in its request."""
+
+    def key_ends(self, last_visible: Array | None) -> Int[Array, " tiles"]:
+        """One past the last key that any of a tile's tokens sees."""
+        own = self.position + self.size
+        # Padding, which has negative positions here, sees nothing.
+        return own if last_visible is None else jnp.where(own > 0, last_visible[self.start + self.size - 1] + 1, own)
 
 
 def spread(counts: Int[Array, " owners"], total: int) -> tuple[Int[Array, " total"], Int[Array, " total"]]:

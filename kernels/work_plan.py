@@ -36,7 +36,7 @@ def plan_work(
     counts = jnp.append(batch.counts, tokens - batch.counts.sum())
     tiles = cut_tiles(counts, jnp.append(batch.lengths, 0), tokens, tile_tokens)
     begin = first_visible(tiles.position, window) // block
-    end = jnp.append(batch.lengths - batch.counts, 0)[tiles.row] if prefix_only else tiles.position + tiles.size
+    end = jnp.append(batch.lengths - batch.counts, 0)[tiles.row] if prefix_only else tiles.key_ends(batch.last_visible)
     end = jnp.where(tiles.size > 0, jnp.maximum(end, 0), 0)
     blocks = jnp.maximum(-(-end // block) - begin, 0)
 

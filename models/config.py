@@ -30,7 +30,7 @@ class Settings:
         """The keys that were asked for, whether or not they are there."""
 
     def get(self, key: str, default: Any = None) -> Any:
-        self.read.add(key)
+        self.read.add(self._prefix + key)
         return self._values.get(key, default)
 
     def __contains__(self, key: str) -> bool:
@@ -74,7 +74,9 @@ class Settings:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.refuse(key, "an object")
-        return Settings(value, f"{self._prefix}{key}.")
+        section = Settings(value, f"{self._prefix}{key}.", self.arrangement)
+        section.read = self.read
+        return section
 
     def with_values(self, **values: Any) -> "Settings":
         settings = self.with_defaults()

@@ -3,8 +3,10 @@
 from jax.typing import DTypeLike
 
 from jaxserve.errors import CheckpointError
+from jaxserve.models.bert import ENCODERS
 from jaxserve.models.config import Settings
 from jaxserve.models.deepseek import DeepseekV2, DeepseekV3
+from jaxserve.models.gemma3 import Gemma3, Gemma3WithImages
 from jaxserve.models.hunyuan import HunyuanV3
 from jaxserve.models.internlm2 import InternLM2
 from jaxserve.models.layers.decoder import Decoder
@@ -14,6 +16,8 @@ from jaxserve.models.phi3 import Phi3
 FAMILIES: dict[str, type[Decoder]] = {
     "DeepseekV2ForCausalLM": DeepseekV2,
     "DeepseekV3ForCausalLM": DeepseekV3,
+    "Gemma3ForCausalLM": Gemma3,
+    "Gemma3ForConditionalGeneration": Gemma3WithImages,
     "HYV3ForCausalLM": HunyuanV3,
     "InternLM2ForCausalLM": InternLM2,
     "LlamaForCausalLM": Llama,
@@ -30,5 +34,6 @@ def build_model(config: Settings, dtype: DTypeLike) -> Decoder:
         if name in FAMILIES:
             return FAMILIES[name].from_config(config, dtype)
     raise CheckpointError(
-        f"The architecture {', '.join(names)} is not supported. Choose a checkpoint of {', '.join(FAMILIES)}."
+        f"The architecture {', '.join(names)} is not supported. Choose a checkpoint of "
+        f"{', '.join([*FAMILIES, *ENCODERS])}."
     )

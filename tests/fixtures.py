@@ -44,7 +44,13 @@ def randomized(config, seed=0):
     Fresh ones have neutral norms and zero biases, which hide bugs.
     """
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return randomize(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32), None)
+
+
+def randomize(model, seed=0):
+    if seed is not None:
+        torch.manual_seed(seed)
+    model.eval()
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             tensor.normal_(float("norm" in name), 0.2 if tensor.ndim == 1 else 1.5 * tensor.shape[-1] ** -0.5)
@@ -71,7 +77,8 @@ def oracle_logprobs(model, ids):
     return torch.tensor(oracle_logits(model, ids)).log_softmax(-1).numpy()
 
 
-def random_prompts(lengths, seed=0, vocab_size=TINY["vocab_size"]):
+def random_prompts(lengths, seed=0, vocab_size=TINY["vocab_size"] - 2):
+    """The last two ids mark images in the tiny Gemma."""
     random = np.random.default_rng(seed)
     return [random.integers(0, vocab_size, length).tolist() for length in lengths]
 
@@ -165,7 +172,7 @@ def wait_until_idle(engine):
     while True:
         info = engine.get_server_info()
         if not (info["running_requests"] or info["queued_requests"] or info["pages_in_use"]):
-            return engine._worker.run(engine.get_server_info)
+            return engine._served.worker.run(engine.get_server_info)
         assert time.monotonic() < deadline, info
         time.sleep(0.005)
 

@@ -14,6 +14,8 @@ from jaxserve.checkpoint.safetensors import open_tensors
 from jaxserve.checkpoint.source import open_source
 from jaxserve.checkpoint.weights import load_weights, randomize_weights
 from jaxserve.errors import CheckpointError, InvalidArgumentError
+from jaxserve.models.bert import ENCODERS, BertModel, encoder_family
+from jaxserve.models.config import Settings
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.model import Model
 from jaxserve.models.splitting import Splitter, weight_bytes_each, weights_need
@@ -45,6 +47,27 @@ class Checkpoint:
         file = "generation_config.json"
         return self.source.read_json(file) if self.source.has(file) else {}
 
+    def preprocessor_config(self) -> dict[str, Any]:
+        """transformers 5 saves it inside the processor's."""
+        if self.source.has(file := "processor_config.json") and isinstance(
+            nested := self.source.read_json(file).get("image_processor"), dict
+        ):
+            return nested
+        return self.source.read_json(file) if self.source.has(file := "preprocessor_config.json") else {}
+
+    @property
+    def is_encoder(self) -> bool:
+        return encoder_family(self.config) is not None
+
+    def build_encoder(self, dtype: DTypeLike | None, on_cpu: bool) -> BertModel:
+        """The model with shapes in place of weights."""
+        config = Settings(self.config)
+        if (family := encoder_family(config)) is None:
+            raise config.refuse("architectures", f"a list that names one of {', '.join(ENCODERS)}")
+        model = family.from_config(config, _resolve_dtype(dtype, on_cpu))
+        check_overrides(self._changes, config.read)
+        return model
+
     def splitter(self, dtype: DTypeLike | None, on_cpu: bool, fuse_shared: bool = True) -> Splitter:
         splitter = Splitter(self.config, _resolve_dtype(dtype, on_cpu), fuse_shared)
         check_overrides(self._changes, splitter.keys_read)
@@ -69,12 +92,18 @@ def load_model(
     json_model_override_args: str | Mapping[str, Any] | None = None,
     tp_size: int = 1,
     ep_size: int = 1,
-) -> Decoder:
+) -> Any:
     """The Flax module of a hub id or a folder, the same as `Engine.model`. The keywords are `Engine`'s."""
     checkpoint = Checkpoint(path, revision, json_model_override_args)
     sizes = Sizes(tp_size, ep_size).checked()
     layout = Layout.of(sizes, find_devices(device, tp_size))
-    splitter = checkpoint.splitter(dtype, layout.devices[0].platform == "cpu")
+    on_cpu = layout.devices[0].platform == "cpu"
+    if checkpoint.is_encoder:
+        if tp_size > 1:
+            raise InvalidArgumentError(f"tp_size={tp_size} has no use with an encoder, which runs on one device.")
+        checkpoint.load(encoder := checkpoint.build_encoder(dtype, on_cpu), layout, load_format)
+        return encoder
+    splitter = checkpoint.splitter(dtype, on_cpu)
     model, free = splitter.build(sizes), memory_of(layout.devices).free
 
     def fits(model: Decoder, layout: Layout) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from jaxserve.errors import InvalidArgumentError
 
 _READ_OUTSIDE_THE_MODEL = ("eos_token_id", "quantization_config")
+_MODEL_SECTIONS = ("text_config", "vision_config")  # Their keys are replaced one by one.
 _ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 
@@ -31,12 +32,19 @@ def apply_overrides(config: Mapping[str, Any], changes: Mapping[str, Any]) -> di
                 merged |= {key: section[key] for key in _ROPE_BASICS if key in section} | {name: None}
             else:
                 merged[name] = {key: changes.get(key, value) for key, value in section.items()}
-    return merged | dict(changes)
+    merged |= changes
+    for name in _MODEL_SECTIONS:
+        if isinstance(config.get(name), dict) and isinstance(changes.get(name), Mapping):
+            merged[name] = apply_overrides(config[name], changes[name])
+    return merged
 
 
 def check_overrides(changes: Mapping[str, Any], keys_read: Collection[str]) -> None:
     known = [*keys_read, *_READ_OUTSIDE_THE_MODEL]
-    for key in changes:
+    nested = [
+        f"{name}.{key}" for name in _MODEL_SECTIONS if isinstance(changes.get(name), Mapping) for key in changes[name]
+    ]
+    for key in (*changes, *nested):
         if key not in known:
             remedy = "".join(f"Did you mean {near}?" for near in difflib.get_close_matches(str(key), known, 1))
             raise InvalidArgumentError(

@@ -9,20 +9,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 
-from jaxserve.checkpoint.load import Checkpoint, _resolve_dtype
-from jaxserve.checkpoint.overrides import check_overrides, parse_overrides
+from jaxserve.checkpoint.load import Checkpoint
+from jaxserve.checkpoint.overrides import parse_overrides
 from jaxserve.checkpoint.sentence_files import read_declared
 from jaxserve.engine import checks
 from jaxserve.engine.encoder_intake import EncoderIntake, Items
 from jaxserve.engine.encoder_runner import EncoderRunner, StepSizes
 from jaxserve.engine.options import EngineOptions
-from jaxserve.engine.startup import _load_tokenizer
+from jaxserve.engine.startup import load_tokenizer
 from jaxserve.errors import CheckpointError, InvalidArgumentError, QueueFullError
 from jaxserve.kernels.ops import choose_ops
-from jaxserve.models.bert import ENCODERS, BertModel, encoder_family
-from jaxserve.models.config import Settings
+from jaxserve.models.bert import BertModel
 from jaxserve.models.layers.params import weight_bytes
 from jaxserve.sharding.devices import find_devices, gigabytes, memory_of
 from jaxserve.sharding.mesh import Layout
@@ -36,20 +34,6 @@ _HONOURED = {
 _STEPS_AHEAD = 3  # Queued while an earlier one is read, which rides out a pause of the garbage collector.
 
 
-def is_encoder(config: Mapping[str, Any]) -> bool:
-    return encoder_family(config) is not None
-
-
-def build_encoder(checkpoint: Checkpoint, dtype: DTypeLike | None, on_cpu: bool) -> BertModel:
-    """The model with shapes in place of weights."""
-    config = Settings(checkpoint.config)
-    if (family := encoder_family(config)) is None:
-        raise config.refuse("architectures", f"a list that names one of {', '.join(ENCODERS)}")
-    model = family.from_config(config, _resolve_dtype(dtype, on_cpu))
-    check_overrides(checkpoint._changes, config.read)
-    return model
-
-
 class Encoder:
     """What `Engine` delegates to for an encoder. Any thread may call it."""
 
@@ -58,7 +42,7 @@ class Encoder:
         _refuse_unused(options)
         [device] = find_devices(options.device)
         layout, on_cpu = Layout.of(options.sizes, [device]), device.platform == "cpu"
-        model = build_encoder(checkpoint, options.dtype, on_cpu)
+        model = checkpoint.build_encoder(options.dtype, on_cpu)
         declared = read_declared(checkpoint.source, model, parse_overrides(options.json_model_override_args))
         limit = options.context_length or declared.max_length
         if limit > model.max_length:
@@ -73,7 +57,7 @@ class Encoder:
                 f"{gigabytes(free)} free. Free some memory, or use a smaller dtype."
             )
         ops = choose_ops(model.kernel_needs, device, options.kernel_backend)
-        self._tokenizer = _load_tokenizer(checkpoint, options)
+        self._tokenizer = load_tokenizer(checkpoint, options)
         self._intake = EncoderIntake(model, declared, limit, self._tokenizer)
 
         checkpoint.load(model, layout, options.load_format)

@@ -1,5 +1,6 @@
 """From the arguments of `generate` and `chat` to checked requests. Runs on the caller's thread."""
 
+import functools
 import random
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +10,11 @@ from typing import Any
 
 from jaxserve.checkpoint.tokenizer import Tokenizer
 from jaxserve.engine import checks
+from jaxserve.engine.image_prompts import ImagePrompts, images_per_prompt
+from jaxserve.engine.images import ImageProcessor
 from jaxserve.engine.limits import Limits
+from jaxserve.engine.messages import for_template
+from jaxserve.engine.pages import ImageSpan
 from jaxserve.engine.request import LogprobOptions, Request, RoutedExperts
 from jaxserve.engine.sampling import MAX_TOP_LOGPROBS, pack_settings
 from jaxserve.engine.sampling_params import SamplingParams
@@ -24,19 +29,23 @@ _PER_PROMPT = (
     "top_logprobs_num",
     "token_ids_logprob",
     "return_routed_experts",
+    "pan_and_scan",
     "rid",
 )
-_UNSUPPORTED = ("image_data", "return_hidden_states", "input_embeds", "lora_path", "steering")
+_TEXT_ONLY = "this model reads only text. Leave it out, or use a model with a vision tower."
+_UNSUPPORTED = ("return_hidden_states", "input_embeds", "lora_path", "steering")
 
 
 @dataclass(frozen=True)
 class Prompts:
-    """A call's prompts, and how to turn one into ids."""
+    """A call's prompts, and how to turn one into a text or ids, and the images that it names."""
 
     items: list[Any]
     single: bool
-    to_ids: Callable[[Any], list[int]]
+    render: Callable[[Any], tuple[str | list[int], list[Any]]]
     max_new_tokens: int | None = SamplingParams.max_new_tokens
+    templated: bool = False
+    embeds: bool = False
 
 
 class Intake:
@@ -45,11 +54,13 @@ class Intake:
         model: Decoder,
         limits: Limits,
         tokenizer: Tokenizer | None,
+        processor: ImageProcessor | None,
         eos_ids: frozenset[int],
         seed: int | None,
     ) -> None:
         self._config, self._limits, self._tokenizer, self._eos_ids = model.config, limits, tokenizer, eos_ids
         self._experts_per_token = model.experts_per_token
+        self._processor, self._image_tokens = processor, None if model.vision is None else model.vision.tokens
         self._seeds = random.Random(seed)
 
     def plain(self, prompt: Any, input_ids: Any) -> Prompts:
@@ -59,10 +70,10 @@ class Intake:
             texts = [prompt] if isinstance(prompt, str) else checks.as_list(prompt)
             if not isinstance(texts, list):
                 raise checks.refuse("prompt", prompt, "a string or a list of strings")
-            return Prompts(texts, isinstance(prompt, str), self._encode)
+            return Prompts(texts, isinstance(prompt, str), lambda text: (_checked_text(text), []))
         ids = checks.as_list(input_ids)
         nested = isinstance(ids, list) and bool(ids) and isinstance(checks.as_list(ids[0]), list)
-        return Prompts(ids if nested else [ids], not nested, self._check_ids)  # type: ignore[arg-type]
+        return Prompts(ids if nested else [ids], not nested, lambda ids: (self._check_ids(ids), []))  # type: ignore[arg-type]
 
     def chat(self, messages: Any, tools: Any, variables: Any) -> Prompts:
         tokenizer = self._need_tokenizer("chat")
@@ -72,17 +83,19 @@ class Intake:
             raise checks.refuse("chat_template_kwargs", variables, "a dict")
         single = not isinstance(messages[0], list | tuple)
 
-        def to_ids(conversation: Any) -> list[int]:
-            text = tokenizer.render_chat(_text_messages(conversation), tools, variables or {})
-            return self._encode(text, templated=True)
+        def render(conversation: Any) -> tuple[str, list[Any]]:
+            turns, images = for_template(conversation)
+            if images and self._image_tokens is None:
+                raise InvalidArgumentError(f"A part of messages is an image, but {_TEXT_ONLY}")
+            return tokenizer.render_chat(turns, tools, variables or {}), images
 
-        return Prompts([messages] if single else list(messages), single, to_ids, max_new_tokens=None)
+        return Prompts([messages] if single else list(messages), single, render, None, templated=True)
 
     def requests(self, prompts: Prompts, streams: bool, options: Mapping[str, Any]) -> list[Request]:
         """Ordered by prompt, then sample. Raises before any of them exists for the engine."""
         for name, value in options.items():
-            if name not in _PER_PROMPT and name not in _UNSUPPORTED:
-                raise checks.unknown("argument", name, (*_PER_PROMPT, "stream"))
+            if name not in (*_PER_PROMPT, *_UNSUPPORTED, "image_data"):
+                raise checks.unknown("argument", name, (*_PER_PROMPT, "image_data", "stream"))
             if name in _UNSUPPORTED and not _is_unset(value):
                 raise InvalidArgumentError(f"{name} is not supported by this version. Leave it out.")
         count = len(prompts.items)
@@ -90,6 +103,10 @@ class Intake:
         if isinstance(rid := options.get("rid"), str) and count > 1:
             raise checks.refuse("rid", rid, f"a list of {count} different strings, one for each prompt")
 
+        image_data = images_per_prompt(options.get("image_data"), count, prompts.single)
+        images = None
+        if self._image_tokens is not None and self._processor is not None:
+            images = ImagePrompts(self._image_tokens, self._processor, self._tokenizer)
         checked: dict[int, SamplingParams] = {}  # By identity: one dict usually serves every prompt.
         requests: list[Request] = []
         rids: set[str] = set()
@@ -102,14 +119,29 @@ class Intake:
                 if not isinstance(rid, str) or not rid or rid in rids:
                     raise checks.refuse("rid", rid, "a string that is not empty and that no other prompt has")
                 rids.add(rid)
-                ids = prompts.to_ids(item)
+                ids, spans = self._tokenize(prompts, item, image_data[index], given["pan_and_scan"], images)
                 self._check_length(ids, checked[key])
-                requests += self._samples(ids, checked[key], rid, given, streams)
+                for request in self._samples(ids, checked[key], rid, given, streams):
+                    request.images, request.embeds = spans, prompts.embeds
+                    requests.append(request)
         if requests and not any(request.logprobs for request in requests):
             for name in ("logprob_start_len", "top_logprobs_num", "token_ids_logprob"):
                 if any(value not in (None, -1 if name == "logprob_start_len" else 0) for value in columns[name]):
                     raise InvalidArgumentError(f"{name} has no effect without return_logprob=True. Pass that too.")
         return requests
+
+    def _tokenize(
+        self, prompts: Prompts, item: Any, sources: list[Any], crops: bool | None, images: ImagePrompts | None
+    ) -> tuple[list[int], list[ImageSpan]]:
+        prompt, named = prompts.render(item)
+        encode = functools.partial(self._encode, templated=prompts.templated)
+        if images is None:
+            if sources or crops:
+                raise InvalidArgumentError(f"{'image_data' if sources else 'pan_and_scan'} is given, but {_TEXT_ONLY}")
+            return encode(prompt) if isinstance(prompt, str) else prompt, []
+        spare = iter(sources)  # Image parts that name no source take these, in order.
+        merged = [next(spare, None) if source is None else source for source in named] + list(spare)
+        return images.build(prompt, [source for source in merged if source is not None], crops, encode)
 
     def _samples(
         self, ids: list[int], params: SamplingParams, rid: str, given: Mapping[str, Any], streams: bool
@@ -119,11 +151,14 @@ class Intake:
             raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
         seed = params.seed if params.sampling_seed is None else params.sampling_seed
         seed = self._seeds.getrandbits(64) if seed is None else seed
-        context = self._limits.context_length
+        context, rope = self._limits.context_length, self._config.rope
+        restart_at = rope.recomputes_at if len(ids) <= (rope.recomputes_at or 0) else None
         for sample in range(params.n):
             yield Request(
                 tokens=list(ids),
-                salt=b"%d" % self._config.rope.regime(len(ids)),
+                salt=b"%d" % rope.regime(len(ids)),
+                restart_at=restart_at,
+                later_salt=b"%d" % rope.regime((restart_at or 0) + 1),
                 max_length=context if params.max_new_tokens is None else min(len(ids) + params.max_new_tokens, context),
                 rid=rid,
                 result_id=rid if params.n == 1 else f"{rid}_{sample}",
@@ -184,21 +219,34 @@ class Intake:
             return LogprobOptions(length if start == -1 else start, top, ids or [])
         return None
 
-    def _encode(self, text: object, templated: bool = False) -> list[int]:
-        if not isinstance(text, str):
-            raise checks.refuse("prompt", text, "a string (pass token ids as input_ids)")
+    def _encode(self, text: str, templated: bool) -> list[int]:
         ids = self._need_tokenizer("prompt").encode(text, templated=templated)
-        return checks.token_ids("The tokenized prompt", ids, self._config.vocab_size)
+        return self._prompt_ids("The tokenized prompt", ids)
 
     def _check_ids(self, value: object) -> list[int]:
-        if not (ids := checks.token_ids("input_ids", value, self._config.vocab_size)):
+        if not (ids := self._prompt_ids("input_ids", value)):
             raise checks.refuse("input_ids", value, "a list of at least one token id")
+        return ids
+
+    def _prompt_ids(self, name: str, value: object) -> list[int]:
+        """The image placeholder may lie outside the vocabulary."""
+        size, tokens = self._config.vocab_size, self._image_tokens
+        if tokens is None or tokens.placeholder < size:
+            return checks.token_ids(name, value, size)
+        ids = checks.token_ids(name, value, tokens.placeholder + 1)
+        checks.token_ids(name, [0 if token == tokens.placeholder else token for token in ids], size)
         return ids
 
     def _need_tokenizer(self, feature: str) -> Tokenizer:
         if self._tokenizer is None:
             raise InvalidArgumentError(f"{feature} needs a tokenizer, but skip_tokenizer_init is set. Use token ids.")
         return self._tokenizer
+
+
+def _checked_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise checks.refuse("prompt", text, "a string (pass token ids as input_ids)")
+    return text
 
 
 def _is_unset(value: object) -> bool:
@@ -229,27 +277,3 @@ def _naming_item(index: int | None) -> Iterator[None]:
         if index is None:
             raise
         raise InvalidArgumentError(f"Item {index}: {error}") from None
-
-
-def _text_messages(conversation: object) -> list[dict[str, Any]]:
-    """OpenAI-style messages, with each list of text parts joined into the one string that templates expect."""
-    if not isinstance(conversation, list | tuple) or not conversation:
-        raise checks.refuse("messages", conversation, "a list of at least one message")
-    messages = []
-    for index, message in enumerate(conversation):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise checks.refuse(f"messages[{index}]", message, "a dict with a role and a content")
-        content = message.get("content")
-        if isinstance(content, list):
-            for part in content:
-                if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-                    raise checks.refuse(
-                        f"A part of messages[{index}]", part, "text, since this model reads nothing else"
-                    )
-            content = "\n".join(part["text"] for part in content)
-        elif content is None and message.get("tool_calls"):
-            content = ""
-        elif not isinstance(content, str):
-            raise checks.refuse(f"messages[{index}].content", content, "a string or a list of parts")
-        messages.append({**message, "content": content})
-    return messages

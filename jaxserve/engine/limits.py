@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from jaxserve.engine.image_bank import BATCH_SIZES
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.pages import PoolKind, window_pages
 from jaxserve.errors import CheckpointError, InvalidArgumentError
@@ -12,6 +13,7 @@ from jaxserve.sharding.devices import Memory, gigabytes
 from jaxserve.sharding.mesh import Layout
 
 DEFAULT_FRACTION = 0.85
+IMAGES_KEPT = 128
 CPU_CACHE_BYTES = 2 * 10**9
 
 
@@ -27,6 +29,14 @@ class Limits:
     """The most tokens in a request: the declared context, cut to what the cache holds."""
     max_running: int
     chunk: int
+    image_tokens: int = 0
+    """Of one image."""
+    image_slots: int = 0
+    """Encoded images that the device keeps, for all groups."""
+
+    @property
+    def step_tokens(self) -> int:
+        return max(self.chunk, self.max_running + self.image_tokens)
 
     @property
     def table_width(self) -> int:
@@ -35,7 +45,7 @@ class Limits:
     @property
     def token_buckets(self) -> list[int]:
         """The sizes that a step is padded to. Above 64, padding is at most a third."""
-        return _up_to(max(self.chunk, self.max_running), [1, 8, 16, 32, *(n << k for k in range(26) for n in (64, 96))])
+        return _up_to(self.step_tokens, [1, 8, 16, 32, *(n << k for k in range(26) for n in (64, 96))])
 
     @property
     def row_buckets(self) -> list[int]:
@@ -67,7 +77,8 @@ def plan_limits(model: Decoder, layout: Layout, options: EngineOptions, memory: 
         )
     page_size = options.page_size or (16 if on_cpu else 64)
     max_running = (options.max_running_requests or 0) // groups or (64 if on_cpu else 256)
-    chunk = max((options.chunked_prefill_size or (512 if on_cpu else 8192)) // groups, 1)
+    image_tokens = 0 if model.vision is None else model.vision.tokens.length
+    chunk = max((options.chunked_prefill_size or (512 if on_cpu else 8192)) // groups, image_tokens, 1)
 
     def kinds_with(pages: int) -> tuple[PoolKind, ...]:
         """A window pool stops growing once every request has its window and two steps have their chunks."""
@@ -103,7 +114,8 @@ def plan_limits(model: Decoder, layout: Layout, options: EngineOptions, memory: 
             f"{fitting * page_size} tokens fit. Lower it, or raise mem_fraction_static."
         )
     total = pages * page_size
-    return Limits(page_size, kinds_with(pages), total, min(context, total), max_running, min(chunk, total))
+    images = (image_tokens, _image_slots(model, layout, chunk))
+    return Limits(page_size, kinds_with(pages), total, min(context, total), max_running, min(chunk, total), *images)
 
 
 def cache_bytes(model: Decoder, layout: Layout, page_size: int, kinds: Iterable[PoolKind]) -> int:
@@ -114,9 +126,17 @@ def cache_bytes(model: Decoder, layout: Layout, page_size: int, kinds: Iterable[
 
 
 def step_bytes(model: Decoder, layout: Layout, chunk: int, rows: int) -> int:
-    """A generous estimate of a step's activations, its copies of the logits, and the penalty tables."""
-    activations = 2 * max(chunk, rows) * model.values_per_token(layout.groups) * model.dtype.itemsize
-    return activations + 10 * max(rows, 32) * model.config.vocab_size * 4
+    """A generous estimate of a step's activations, its copies of the logits, the penalty tables, and the images."""
+    values = 2 * max(chunk, rows) * model.values_per_token(layout.groups)
+    if (vision := model.vision) is not None:
+        values = max(values, 2 * max(BATCH_SIZES) * vision.values_per_image)
+        values += _image_slots(model, layout, chunk) * vision.tokens.length * model.config.hidden_size
+    return values * model.dtype.itemsize + 10 * max(rows, 32) * model.config.vocab_size * 4
+
+
+def _image_slots(model: Decoder, layout: Layout, chunk: int) -> int:
+    """At least all that one step can hold."""
+    return 0 if model.vision is None else max(IMAGES_KEPT, layout.groups * (chunk // model.vision.tokens.length))
 
 
 def _cache_budget(options: EngineOptions, memory: Memory, weights: int, step: int, cpu_default: float | None) -> float:

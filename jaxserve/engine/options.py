@@ -163,7 +163,7 @@ FIXED_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     **dict.fromkeys(("lora_paths", "max_loras_per_batch", "max_lora_rank", "max_device_loras"), ((), _NO_ADAPTERS)),
     "enable_lora": ((False,), _NO_ADAPTERS),
     "enable_return_hidden_states": ((False,), "this version returns no hidden states"),
-    "is_embedding": ((False,), "this version has no embedding models"),
+    "is_embedding": ((True, False), "it is a boolean, and either way encode works on every model"),
     "reasoning_parser": ((), "this version does not separate reasoning from the answer"),
 }
 """SGLang's keywords that select nothing here: the values that describe what jaxserve does anyway, and why

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from jaxserve.engine import sampling, trunk
+from jaxserve.engine.image_bank import ImageBank, ImageBatch
 from jaxserve.engine.limits import Limits
+from jaxserve.engine.pages import ImageSpan
 from jaxserve.engine.request import Request
 from jaxserve.engine.scheduler import Row, Step
 
@@ -41,6 +43,8 @@ class StepInput(TypedDict):
     filters: bool
     greedy: bool
     experts: bool
+    embeds: bool
+    images: list[ImageBatch]
     prompt_scores: list[PromptInput]
     output_scores: ScoreInput | None
 
@@ -54,6 +58,7 @@ class PackedStep(NamedTuple):
 class Packer:
     def __init__(self, limits: Limits, vocab_size: int) -> None:
         self._limits, self._vocab_size = limits, vocab_size
+        self.images = ImageBank(limits.image_slots)
         self._token_buckets, self._row_buckets = limits.token_buckets, limits.row_buckets
 
     def pack(self, steps: Sequence[Step[Request]]) -> PackedStep:
@@ -61,6 +66,9 @@ class Packer:
         tokens = _bucket(self._token_buckets, (sum(row.size for row in step.rows) for step in steps))
         rows = _bucket(self._row_buckets, (len(step.rows) for step in steps))
         buffer = np.zeros((len(steps), sum(trunk.buffer_sizes(self._limits, tokens))), np.int32)
+        images = []
+        if self._limits.image_slots:
+            images = self.images.hold([image for step in steps for row in step.rows for image in _images_in(row)])
         overflow = [self._fill(*pair, tokens) for pair in zip(buffer, steps, strict=True)]
         requests = [row.sequence for step in steps for row in step.rows]
         # Samples of one call mostly share their parameters, so look at each set once.
@@ -82,6 +90,8 @@ class Packer:
             filters=any(p.filters for p in params),
             greedy=all(p.greedy for p in params),
             experts=any(request.routed for request in requests),
+            embeds=any(request.embeds for request in requests),
+            images=images,
             prompt_scores=[block for block, _ in prompts],
             output_scores=_score_input(outputs, rows) if any(map(any, outputs)) else None,
         )
@@ -94,10 +104,14 @@ class Packer:
         views = trunk.split_buffer(buffer, self._limits, tokens)
         heads: list[int] = []
         offset = 0
-        for request, start, size, _ in step.rows:
+        for row in step.rows:
+            request, start, size, _ = row
             if prefills := start < request.prefill_end:
                 views.ids[offset : offset + size] = request.tokens[start : start + size]
-            heads += (request.slot, size, start if prefills else trunk.FROM_SLOT, request.prompt_length)
+                for image in _images_in(row):
+                    first, count = offset + image.start - start, image.end - image.start
+                    views.ids[first : first + count] = ~(self.images[image] * count + np.arange(count))
+            heads += (request.slot, size, start if prefills else trunk.FROM_SLOT, request.rope_length)
             offset += size
         views.rows[: len(step.rows), :4] = np.reshape(heads, (-1, 4))
         views.rows[: len(step.rows), 4:] = [row.sequence.settings for row in step.rows]
@@ -131,6 +145,10 @@ class Packer:
                 (PromptInput(**scores, indices=_padded(indices, most), targets=_padded(targets, size)), requests)
             )
         return blocks
+
+
+def _images_in(row: Row[Request]) -> list[ImageSpan]:
+    return [image for image in row.sequence.images if row.start <= image.start < row.start + row.size]
 
 
 def _starts_adjusting(row: Row[Request]) -> bool:

@@ -1,15 +1,15 @@
 """The page allocator and the prefix cache. Plain Python over integers.
 
-A full page is known by a hash of all that decides its values: a salt, and every token up to its end. A page is free,
-held by requests, or held by none but still cached; those last are evicted in least-recently-used order.
+A full page is known by a hash of all that decides its values: a salt, and every token and image up to its end. A page
+is free, held by requests, or held by none but still cached; those last are evicted in least-recently-used order.
 """
 
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 RELEASED = 0
 """Stands in a page list for a page that has left the window. It is the spare page, which no request owns."""
@@ -21,6 +21,15 @@ class PoolKind(NamedTuple):
     pages: int
     """Not counting the spare page."""
     window: int | None = None
+
+
+class ImageSpan(NamedTuple):
+    """A run of placeholders. Its tokens see each other, so no chunk and no cached prefix may end inside it."""
+
+    start: int
+    end: int
+    digest: bytes
+    pixels: Any = None
 
 
 @dataclass(eq=False)
@@ -39,6 +48,11 @@ class Holder:
     added: list[tuple[int, bytes]] = field(default_factory=list)
     """(kind, key) of the cache entries that came from this holder."""
     epoch: int = 0
+    images: Sequence[ImageSpan] = ()
+
+    def cut_before(self, position: int) -> int:
+        """`position`, or the start of the image that it is inside."""
+        return next((image.start for image in self.images if image.start < position < image.end), position)
 
 
 class PagePool:
@@ -195,7 +209,7 @@ class PageCache:
         self._extend_keys(holder, most)
         best, runs = 0, [0] * len(self.pools)
         for count, key in enumerate(holder.keys[:most], 1):
-            usable = True
+            usable = not holder.images or holder.cut_before(count * self.page_size) == count * self.page_size
             for kind, pool in enumerate(self.pools):
                 runs[kind] = runs[kind] + 1 if key in pool.page_of else 0
                 if runs[kind] < count - self._first_needed(pool, count * self.page_size):
@@ -210,7 +224,8 @@ class PageCache:
         for index in range(len(keys), count):
             before = keys[-1] if keys else hashlib.blake2b(holder.salt, digest_size=16).digest()
             tokens = array("i", holder.tokens[index * size : (index + 1) * size])
-            keys.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
+            images = b"".join(image.digest for image in holder.images if image.start // size == index)
+            keys.append(hashlib.blake2b(before + tokens.tobytes() + images, digest_size=16).digest())
 
     def _first_needed(self, pool: PagePool, position: int) -> int:
         """The first page that a token at `position` attends to."""

@@ -54,7 +54,8 @@ class Programs:
         with self._tracing:  # Tracing holds the GIL anyway, and Triton's front end is not safe in threads.
             lowered = recipe.trace().lower()
             self.compilations += 1
-        program = lowered.compile(self._options | (self._ops.compiler_options(size) if recipe.uses_model else {}))
+        tuned = self._ops.compiler_options(size * recipe.rows_each) if recipe.uses_model else {}
+        program = lowered.compile(self._options | tuned)
         logger.info("Compiled %s for %d in %.1f s.", name, size, time.perf_counter() - started)
         self._disk.store(description, program)
         return program

@@ -1,6 +1,7 @@
 """From a step's outputs on the device to its requests."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,6 +25,12 @@ class QueuedStep(NamedTuple):
         if output.experts is not None:
             for step, experts in zip(self.steps, np.asarray(output.experts), strict=True):
                 _read_experts(step, experts)
+        if output.embeddings is not None:
+            for step, embeddings in zip(self.steps, np.asarray(output.embeddings), strict=True):
+                for row, embedding in zip(step.rows, embeddings, strict=False):
+                    request = row.sequence
+                    if request.embeds and row.start + row.size == request.prefill_end and np.isfinite(embedding).all():
+                        request.embedding = embedding.copy()
         for scored, block in zip(packed.scored_prompts, output.prompt_scores, strict=True):
             for request, scores in _read_scores(scored, block):
                 if not request.ended:
@@ -54,4 +61,6 @@ def _read_scores(scored: Scored, output: ScoreOutput) -> Iterator[tuple[Request,
                 columns = [array[group, row, : options.top].tolist() for array in top]
                 best = [(logprob, token, None) for logprob, token in zip(*columns, strict=True)]
                 named = list(zip(picked[group, row].tolist(), options.ids, itertools.repeat(None)))
-                yield request, Scores((chosen[group][row], tokens[group][row], None), best or None, named or None)
+                # An image placeholder outside the vocabulary has no logprob.
+                logprob = None if math.isnan(chosen[group][row]) else chosen[group][row]
+                yield request, Scores((logprob, tokens[group][row], None), best or None, named or None)

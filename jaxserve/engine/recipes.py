@@ -9,13 +9,17 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxserve.engine import sampling, trunk
+from jaxserve.engine.image_bank import BATCH_SIZES, encode_images
 from jaxserve.engine.limits import Limits
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.params import parameter_types
 from jaxserve.sharding.mesh import Layout
 
-_ROW_PROGRAMS = ("logits", "adjust", "truncate", "draw", "draw_greedy", "normalize", "top_logprobs", "pick_logprobs")
+_ROW_PROGRAMS = (
+    *("logits", "adjust", "truncate", "draw", "draw_greedy", "embed_rows"),
+    *("normalize", "top_logprobs", "pick_logprobs"),
+)
 
 
 class Recipe(NamedTuple):
@@ -27,6 +31,8 @@ class Recipe(NamedTuple):
     """The first argument is donated, and comes back first."""
     uses_model: bool = False
     """The last argument is the flat weights."""
+    rows_each: int = 1
+    """The rows that it multiplies for each unit of its size."""
 
     def trace(self) -> jax.stages.Traced:
         donated = (0,) if self.updates_first else ()
@@ -51,7 +57,12 @@ class Recipes:
             )
             for spec in model.cache_specs
         ]
-        self.state = trunk.State(pools, self._array(len(limits.kinds), slots, limits.table_width), self._array(slots))
+        bank = None
+        if model.vision is not None:
+            self._image_size, self._patches = model.vision.tower.image_size, model.vision.tower.positions.shape[0]
+            bank = self._whole(limits.image_slots, limits.image_tokens, model.config.hidden_size, dtype=model.dtype)
+        table = self._array(len(limits.kinds), slots, limits.table_width)
+        self.state = trunk.State(pools, table, self._array(slots), bank)
         self.last_tokens = self._array(slots)
         self.tables = self._tables(slots)
 
@@ -59,6 +70,7 @@ class Recipes:
         """The name and size of every program, the slowest to compile first."""
         by_tokens = ["trunk", "take_rows"] + ["share"] * (self._experts_per_token > 0 and self._layout.groups > 1)
         return [
+            *(("encode_images", size) for size in BATCH_SIZES if self._limits.image_slots),
             *((name, size) for name in by_tokens for size in reversed(self._limits.token_buckets)),
             *((name, size) for name in _ROW_PROGRAMS for size in self._limits.row_buckets),
             ("assign_pages", trunk.PAGE_BLOCK),
@@ -84,7 +96,20 @@ class Recipes:
         def run_logits(last_hidden: jax.Array, weights: list[jax.Array]) -> jax.Array:
             return self.structure.unflatten(weights).unembed(last_hidden[:, :size], norm=False)
 
+        def run_tower(
+            bank: jax.Array, slots: jax.Array, pixels: jax.Array, norm: jax.Array, weights: list[jax.Array]
+        ) -> Any:
+            # Every device encodes every image. The kernels still need a `shard_map` around them.
+            encode = self._layout.map(functools.partial(encode_images, ops=self._ops), [()] * 5, ())
+            return encode(bank, slots, pixels, norm, self.structure.unflatten(weights).vision)
+
         match name:
+            case "encode_images":
+                pixels = self._whole(size, self._image_size, self._image_size, 3, dtype=jnp.uint8)
+                images = (self.state.images, self._whole(size), pixels, self._whole(2, 3, dtype=jnp.float32))
+                return Recipe(run_tower, (*images, self._weights), everywhere, True, True, self._patches)
+            case "embed_rows":
+                return Recipe(lambda rows: trunk.embed_rows(rows[:, :size]), (hidden(max_rows),), everywhere)
             case "trunk":
                 inputs = (self.state, self.last_tokens, self._array(sum(trunk.buffer_sizes(limits, size))))
                 results = (jax.tree.map(lambda array: array.sharding, self.state), own)
@@ -110,7 +135,7 @@ class Recipes:
                 draw = each_group(functools.partial(sampling.draw, random=name == "draw"))
                 return Recipe(draw, (self.last_tokens, logits, controls), (own, everywhere), True)
             case "normalize":
-                tokens = self._array(size).update(sharding=everywhere)
+                tokens = self._whole(self._layout.groups, size)
                 return Recipe(each_group(sampling.normalize), (logits, logits, controls, tokens), (own, everywhere))
             case "top_logprobs":
                 return Recipe(each_group(sampling.top_logprobs), (logits,), everywhere)
@@ -122,6 +147,9 @@ class Recipes:
     def _array(self, *shape: int, dtype: DTypeLike = jnp.int32) -> Any:
         """The type of an array with `shape` for each group."""
         return jax.ShapeDtypeStruct((self._layout.groups, *shape), dtype, sharding=self._layout.sharding("groups"))
+
+    def _whole(self, *shape: int, dtype: DTypeLike = jnp.int32) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self.everywhere)
 
     def _tables(self, *slots: int) -> sampling.Tables[Any]:
         shape = (*slots, self._config.vocab_size)

@@ -70,6 +70,10 @@ class Request(Sequence):
     streams: bool
     logprobs: LogprobOptions | None
     routed: RoutedExperts | None
+    embeds: bool = False
+    embedding: np.ndarray | None = None
+    later_salt: bytes = b""
+    """For after `restart_at`."""
     prompt_scores: list[Scores] = field(default_factory=list)
     output_scores: list[Scores] = field(default_factory=list)
     cancelled: bool = False
@@ -79,6 +83,7 @@ class Request(Sequence):
     """Set by the call that the request belongs to."""
 
     def __post_init__(self) -> None:
+        self.rope_length = self.prompt_length
         self._score_from: int | None = None
         self._follows_text = self.text is not None and (self.streams or bool(self.params.stop))
         if self.logprobs and self.logprobs.start < self.prompt_length:
@@ -86,6 +91,10 @@ class Request(Sequence):
             self._score_from = max(self.logprobs.start - 1, 0)
             if self.logprobs.start == 0:
                 self.prompt_scores.append(Scores((None, self.tokens[0], None), None, None))
+
+    def restart(self) -> None:
+        super().restart()
+        self.salt, self.rope_length = self.later_salt, len(self.tokens)
 
     def reusable(self) -> int:
         limits = (len(self.tokens) - 1, self._score_from, None if self.routed is None else self.routed.length)
@@ -136,6 +145,8 @@ class Request(Sequence):
             "weight_version": "default",
             "e2e_latency": progress.time - self.arrived,
         }
+        if self.embeds:
+            return {"embedding": None if self.embedding is None else self.embedding.tolist(), "meta_info": meta}
         if self.logprobs:
             for side, scores in (("input", self.prompt_scores[:]), ("output", self.output_scores[: len(ids)])):
                 meta[f"{side}_token_logprobs"] = [score.token for score in scores]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.engine import sampling, trunk
+from jaxserve.engine.images import ImageProcessor
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.packing import PromptInput, ScoreInput, StepInput
 from jaxserve.engine.programs import Programs
@@ -29,10 +30,14 @@ class StepOutput(NamedTuple):
     prompt_scores: list[ScoreOutput]
     output_scores: ScoreOutput | None
     experts: jax.Array | None
+    embeddings: jax.Array | None
 
 
 class Runner:
-    def __init__(self, model: Decoder, ops: Ops, layout: Layout, limits: Limits) -> None:
+    def __init__(
+        self, model: Decoder, ops: Ops, layout: Layout, limits: Limits, processor: ImageProcessor | None
+    ) -> None:
+        self._normalization = np.array([] if processor is None else [processor.scale, processor.offset], np.float32)
         self.programs = Programs(model, ops, layout, limits)
         self._types = types = self.programs.recipes
         self.state, self._last_tokens = jax.tree.map(
@@ -48,6 +53,8 @@ class Runner:
         for block in step["page_blocks"]:
             table = self.programs["assign_pages", trunk.PAGE_BLOCK](self.state.page_table, self._upload(block))
             self.state = self.state._replace(page_table=table)
+        for batch in step["images"]:
+            self._encode_images(batch["slots"], batch["pixels"])
         output, rows = self._run_trunk(step["tokens"], step["buffer"]), step["rows"]
 
         raw = final = self.programs["logits", rows](output.last_hidden, self._weights)
@@ -65,7 +72,9 @@ class Runner:
             jax.copy_to_host_async(experts)
         scores = step["output_scores"]
         output_scores = None if scores is None else self._score(scores, raw, final, output.controls, tokens)
-        return StepOutput(tokens, self._score_prompts(step["prompt_scores"], output.hidden), output_scores, experts)
+        embeddings = self.programs["embed_rows", rows](output.last_hidden) if step["embeds"] else None
+        prompt_scores = self._score_prompts(step["prompt_scores"], output.hidden)
+        return StepOutput(tokens, prompt_scores, output_scores, experts, embeddings)
 
     def warm_up(self) -> None:
         """Compiles every program, and runs each trunk on padding: a GPU loads its kernels at the first launch."""
@@ -86,6 +95,11 @@ class Runner:
         if self._one_host:
             return array
         return jax.make_array_from_callback(array.shape, sharding or self._by_group, array.__getitem__)
+
+    def _encode_images(self, slots: np.ndarray, pixels: np.ndarray) -> None:
+        inputs = (self._upload(array, self._types.everywhere) for array in (slots, pixels, self._normalization))
+        bank = self.programs["encode_images", len(slots)](self.state.images, *inputs, self._weights)
+        self.state = self.state._replace(images=bank)
 
     def _run_trunk(self, tokens: int, buffer: np.ndarray) -> trunk.TrunkOutput:
         run = self.programs["trunk", tokens]

@@ -93,7 +93,7 @@ def table_row(
     history = (
         np.bincount(np.array(tokens[prompt_length:], np.int64), minlength=vocab_size).astype(np.int32) * _GENERATED
     )
-    history[tokens[:prompt_length]] |= _IN_PROMPT
+    history[[token for token in tokens[:prompt_length] if token < vocab_size]] |= _IN_PROMPT  # Not an image's.
     history[list(stop_ids)] |= _IS_STOP
     bias = np.zeros(vocab_size, np.float32)
     for token, amount in (params.logit_bias or {}).items():

@@ -6,6 +6,7 @@ The scheduler works ahead of the device: it plans a step while the one before is
 """
 
 import itertools
+import math
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,6 +29,11 @@ class Sequence(Holder):
     ended: bool = False
     aborted: bool = False
     """Nobody checks the results of its steps any more, so their pages are not cached."""
+    restart_at: int | None = None
+    """Once it has more tokens than this, all of them have to be computed again."""
+
+    def restart(self) -> None:
+        self.restart_at, self.keys = None, []
 
     def reusable(self) -> int:
         """How many positions may come from the prefix cache. The last never does, since its logits are needed."""
@@ -59,13 +65,14 @@ class Step[S: Sequence](NamedTuple):
 class Scheduler[S: Sequence]:
     """The caller ensures that a sequence of `max_length` would fit if it ran alone. Then every sequence ends."""
 
-    def __init__(self, cache: PageCache, max_running: int, chunk: int) -> None:
+    def __init__(self, cache: PageCache, max_running: int, chunk: int, step_tokens: int) -> None:
+        """A chunk holds an image, and a step holds a chunk, or an image beside `max_running` other tokens."""
         self.cache = cache
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: list[S] = []
         self.preemptions = 0
         self._chunk = chunk
-        self._step_tokens = max(chunk, max_running)
+        self._step_tokens = step_tokens
         self._free_slots = list(range(max_running, 0, -1))  # Slot 0 is spare, for padding rows.
         self._steps_in_flight = 0
 
@@ -78,9 +85,7 @@ class Scheduler[S: Sequence]:
         while (rows := self._continue_running()) is None:
             if self._steps_in_flight:
                 return None  # It may free pages, and a victim's own pages cannot be reused until it is read.
-            self._release(victim := self.running.pop())
-            self.add(victim)
-            self.waiting.move_to_end(victim, last=False)
+            self._requeue(self.running[-1])
             self.preemptions += 1
         if preemptions == self.preemptions:
             self._admit(rows)
@@ -107,6 +112,9 @@ class Scheduler[S: Sequence]:
                 self.cache.confirm(sequence, start + size)
             if sequence.ended and not sequence.in_flight:
                 self._release(sequence)
+            elif not sequence.ended and len(sequence.tokens) > (sequence.restart_at or math.inf):
+                self._requeue(sequence)
+                sequence.restart()
 
     def end(self, sequence: S, *, aborted: bool = False) -> None:
         """Stops scheduling `sequence`. Its pages are released once no step in flight touches them."""
@@ -121,15 +129,19 @@ class Scheduler[S: Sequence]:
     def _continue_running(self) -> list[Row[S]] | None:
         """A row for each running sequence with work left, or None if pages run out."""
         rows = [
-            Row(s, s.dispatched, 1, False) for s in self.running if s.prefill_end <= s.dispatched < s.max_length - 1
+            Row(s, s.dispatched, 1, False)
+            for s in self.running
+            if s.prefill_end <= s.dispatched < s.max_length - 1 and s.dispatched != s.restart_at
         ]
         for sequence in self.running:
             if (size := min(sequence.prefill_end - sequence.dispatched, self._chunk)) > 0:
-                rows.append(Row(sequence, sequence.dispatched, min(size, self._step_tokens - len(rows)), False))
+                end = sequence.cut_before(sequence.dispatched + min(size, self._step_tokens - len(rows)))
+                rows.append(Row(sequence, sequence.dispatched, end - sequence.dispatched, False))
         return rows if all(self.cache.grow(row.sequence, row.start + row.size) for row in rows) else None
 
     def _admit(self, rows: list[Row[S]]) -> None:
-        if not self.waiting:
+        # An image can cut a chunk short. Still only one prompt at a time is left part-way.
+        if not self.waiting or any(row.start + row.size < row.sequence.prefill_end for row in rows):
             return
         prefill = sum(row.size for row in rows if not row.decodes)
         budget = min(self._chunk - prefill, self._step_tokens - sum(row.size for row in rows))
@@ -142,11 +154,16 @@ class Scheduler[S: Sequence]:
                 passed += 1
                 continue
             length = len(sequence.tokens)
+            if (
+                sequence.images
+                and sequence.cut_before((known := self.cache.cached(sequence, sequence.reusable())) + budget) == known
+            ):
+                return
             # A page in reserve for each running request keeps a newcomer from being preempted at once.
             hit = self.cache.attach(sequence, sequence.reusable(), self._chunk, reserve=len(self.running) + passed)
             if hit is None:
                 return
-            size = min(length - hit, budget)
+            size = sequence.cut_before(min(length, hit + budget)) - hit
             self.cache.grow(sequence, hit + size)
             sequence.slot, sequence.prefill_end, sequence.dispatched = self._free_slots.pop(), length, hit
             if sequence.cached_tokens is None:
@@ -154,7 +171,13 @@ class Scheduler[S: Sequence]:
             del self.waiting[sequence]
             self.running.append(sequence)
             rows.append(Row(sequence, hit, size, True))
-            budget -= size
+            budget = budget - size if hit + size == length else 0
+
+    def _requeue(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self._release(sequence)
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
 
     def _release(self, sequence: S) -> None:
         self.cache.detach(sequence)

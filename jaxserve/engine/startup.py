@@ -11,6 +11,7 @@ import jaxserve
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.checkpoint.source import open_source
 from jaxserve.checkpoint.tokenizer import TOKENIZER_FILES, Tokenizer
+from jaxserve.engine.images import ImageProcessor
 from jaxserve.engine.limits import Limits, gpu_share
 from jaxserve.engine.memory_plan import fit_model
 from jaxserve.engine.options import EngineOptions
@@ -36,13 +37,13 @@ class Started(NamedTuple):
     limits: Limits
     tokenizer: Tokenizer | None
     eos_ids: frozenset[int]
+    processor: ImageProcessor | None
     facts: dict[str, Any]
     """For `get_server_info`."""
 
 
-def start(options: EngineOptions, hosts: Hosts) -> Started:
+def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Started:
     """All that can be refused is settled before the weights are downloaded."""
-    checkpoint = Checkpoint(options.model_path, options.revision, options.json_model_override_args)
     _check_agreement(options, checkpoint, hosts)
     layout = Layout.of(options.sizes, find_devices(options.device, options.tp_size, hosts.count, gpu_share(options)))
     device = layout.local_devices[0]
@@ -55,9 +56,12 @@ def start(options: EngineOptions, hosts: Hosts) -> Started:
             *(limits.total_tokens, context),
         )
     ops = choose_ops(model.kernel_needs, device, options.kernel_backend)
-    tokenizer = _load_tokenizer(checkpoint, options) if hosts.rank == 0 else None
+    tokenizer = load_tokenizer(checkpoint, options) if hosts.rank == 0 else None
     generation = checkpoint.generation_config()
     eos_ids = _eos_ids(generation, checkpoint.config, tokenizer, model.config.vocab_size)
+    processor = None
+    if model.vision is not None:
+        processor = ImageProcessor.from_config(checkpoint.preprocessor_config(), model.vision.tower.image_size)
 
     checkpoint.load(model, layout, options.load_format)
     hosts.exchange("loaded")
@@ -69,7 +73,7 @@ def start(options: EngineOptions, hosts: Hosts) -> Started:
         "device": f"{device.platform}:{device.id}",
         "device_kind": device.device_kind,
     }
-    return Started(model, Runner(model, ops, layout, limits), limits, tokenizer, eos_ids, facts)
+    return Started(model, Runner(model, ops, layout, limits, processor), limits, tokenizer, eos_ids, processor, facts)
 
 
 def _check_agreement(options: EngineOptions, checkpoint: Checkpoint, hosts: Hosts) -> None:
@@ -89,7 +93,7 @@ def _check_agreement(options: EngineOptions, checkpoint: Checkpoint, hosts: Host
                 )
 
 
-def _load_tokenizer(checkpoint: Checkpoint, options: EngineOptions) -> Tokenizer | None:
+def load_tokenizer(checkpoint: Checkpoint, options: EngineOptions) -> Tokenizer | None:
     if options.skip_tokenizer_init:
         return None
     if options.tokenizer_path in (None, options.model_path):

@@ -33,8 +33,9 @@ class Buffer[A: (np.ndarray, Array)](NamedTuple):
     """Views into one group's upload. All zeros is a valid step, of padding alone: slot 0 is spare, as page 0 is."""
 
     ids: A
+    """A negative one, inverted, is a row of the bank of images."""
     rows: A
-    """Slot, tokens, start, prompt length, then the sampling settings."""
+    """Slot, tokens, start, rope length, then the sampling settings."""
     page_updates: A
     """Kind, slot, index, page."""
 
@@ -57,6 +58,7 @@ class State(NamedTuple):
     pools: list[Array]
     page_table: Int[Array, "groups kinds slots max_pages"]
     lengths: Int[Array, "groups slots"]
+    images: Float[Array, "image_slots image_tokens hidden"] | None
 
 
 class TrunkOutput(NamedTuple):
@@ -91,7 +93,12 @@ def run_trunk(
         for pool, spec in zip(state.pools, model.cache_specs, strict=True)
     ]
     ctx = Context(step.positions, step.rope_lengths, step.present, ops=ops, layout=layout)
-    hidden, outputs = model(model.embed(step.ids), ctx, caches)
+    x = model.embed(step.ids)
+    if state.images is not None:
+        x = jnp.where(
+            step.ids[..., None] < 0, state.images[jnp.divmod(jnp.maximum(~step.ids, 0), limits.image_tokens)], x
+        )
+    hidden, outputs = model(x, ctx, caches)
     pools: list[Any] = [output.pool for output in outputs]
     experts = None
     if model.experts_per_token:
@@ -102,9 +109,14 @@ def run_trunk(
         return jnp.pad(rows, ((0, 0), (0, limits.row_buckets[-1] - rows.shape[1]), (0, 0)))
 
     last_hidden = layout.each_group(take_rows)(hidden, step.last_index)
-    return State(pools, step.page_table, step.lengths), TrunkOutput(
+    return State(pools, step.page_table, step.lengths, state.images), TrunkOutput(
         hidden, padded(last_hidden), padded(step.controls), experts
     )
+
+
+def embed_rows(hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
+    wide = hidden.astype(jnp.float32)
+    return wide / jnp.maximum(jnp.linalg.norm(wide, axis=-1, keepdims=True), 1e-12)
 
 
 def take_rows(hidden: Float[Array, "tokens hidden"], index: Int[Array, " rows"]) -> Float[Array, "rows hidden"]:
@@ -138,13 +150,15 @@ def _unpack(
     present = index < counts[row]
     positions = jnp.where(present, starts[row] + index, 0)
     table = page_table.reshape(-1, limits.table_width)
+    last_visible = None
+    if limits.image_tokens:
+        last_visible = positions + jnp.where(ids < 0, limits.image_tokens - 1 - ~ids % limits.image_tokens, 0)
     batches = []
     for kind in range(len(limits.kinds)):
         table_rows = kind * len(lengths) + slots
         pages = jnp.where(present, table[table_rows[row], positions // limits.page_size], SPARE_PAGE)
-        batches.append(
-            PagedBatch(counts, ends, table_rows, table, pages * limits.page_size + positions % limits.page_size)
-        )
+        addresses = pages * limits.page_size + positions % limits.page_size
+        batches.append(PagedBatch(counts, ends, table_rows, table, addresses, last_visible))
     return _Unpacked(
         ids=jnp.where(decodes[row], last_tokens[slots[row]], ids),
         positions=positions,

@@ -24,6 +24,7 @@ def paged_attention_kernel(
     pool,
     page_table,
     items,
+    last_visible,
     out,
     partial,
     log_sums,
@@ -33,6 +34,7 @@ def paged_attention_kernel(
     PAGE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
+    LOOKS_AHEAD: tl.constexpr,
     SCALE: tl.constexpr,
     PRECISION: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -51,6 +53,7 @@ def paged_attention_kernel(
     rows = (start + token) * (KV_HEADS * GROUP) + heads
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     queries = tl.load(q + rows.to(tl.int64)[:, None] * DIM + dims, (token < size)[:, None] & (dims < DIM), 0.0)
+    last = tl.load(last_visible + start + token, token < size, 0) if LOOKS_AHEAD else position + token
     columns = pool + head * 2 * DIM + dims
 
     top = tl.full([BLOCK_M], NO_SCORE, tl.float32)
@@ -69,7 +72,7 @@ def paged_attention_kernel(
     for key in range(begin, end, BLOCK_N):
         keys = key + tl.arange(0, BLOCK_N)
         live = keys < end
-        visible = keys[None, :] <= (position + token)[:, None]
+        visible = keys[None, :] <= last[:, None]
         if WINDOW > 0:
             live &= keys > position - WINDOW
             visible &= keys[None, :] > (position + token)[:, None] - WINDOW
@@ -103,7 +106,7 @@ def paged_attention(
 
     out, partial, log_sums = launch.launch(
         paged_attention_kernel,
-        (q, pool, batch.page_table, plan.items),
+        (q, pool, batch.page_table, plan.items, batch.counts if batch.last_visible is None else batch.last_visible),
         outputs=result_types(q, plan, tile_tokens, shares),
         grid=(kv_heads, len(plan.items)),
         warps=tile["warps"],
@@ -114,6 +117,7 @@ def paged_attention(
         PAGE=pool.shape[1],
         TABLE_WIDTH=batch.page_table.shape[1],
         WINDOW=window or 0,
+        LOOKS_AHEAD=batch.last_visible is not None,
         SCALE=scale * math.log2(math.e),
         PRECISION=launch.precision_of(q),
         SPLIT=shares > 0,

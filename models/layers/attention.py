@@ -32,6 +32,9 @@ class AttentionConfig:
     """With fewer KV heads than devices, each becomes this many, which share its queries. `kv_heads` counts them all."""
     qk_norm_eps: float | None = None
     """If given, each head's query and key are normalised before the rotation."""
+    norm_offset: float = 0.0
+    scale: float | None = None
+    """Of the scores. By default, one over the root of the head size."""
 
     @classmethod
     def from_config(cls, config: Settings) -> "AttentionConfig":
@@ -60,19 +63,21 @@ class Attention(nnx.Module):
         self.out = Linear({**fused, "_role": config.group}, hidden, dtype, bias=config.bias)
         self.values_per_token = 2 * math.prod(fused.values())
         if config.qk_norm_eps is not None:
-            self.q_norm = RMSNorm(config.head_dim, config.qk_norm_eps, dtype)
-            self.k_norm = RMSNorm(config.head_dim, config.qk_norm_eps, dtype)
+            self.q_norm = RMSNorm(config.head_dim, config.qk_norm_eps, dtype, offset=config.norm_offset)
+            self.k_norm = RMSNorm(config.head_dim, config.qk_norm_eps, dtype, offset=config.norm_offset)
 
     def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, Array | None]:
         """Returns the result and, when there is a cache, the updated pool."""
-        config, scale = self.config, self.config.head_dim**-0.5
+        config, scale = self.config, self.config.scale or self.config.head_dim**-0.5
         qkv = self.qkv(x, ctx)
         q, k, v = qkv[:, :, :, :-2], qkv[:, :, :, -2], qkv[:, :, :, -1]
         if config.qk_norm_eps is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = config.rope(q, ctx), config.rope(k, ctx)
         if (cache := ctx.cache) is None or ctx.layout is None:
-            mixed = dense_attention(q, k, v, ctx.positions, ctx.present, scale=scale, window=config.window)
+            mixed = dense_attention(
+                q, k, v, ctx.positions, ctx.present, ctx.last_visible, scale=scale, window=config.window
+            )
             return self.out(mixed, ctx), None
         kv = jnp.stack((k, v), axis=3)
         mixed, pool = store_and_attend(

@@ -44,6 +44,8 @@ class Context:
     """The sequence length that sets each token's rope frequencies, for kinds that depend on it."""
     present: Bool[Array, "batch tokens"]
     """False at padding."""
+    last_visible: Int[Array, "batch tokens"] | None = None
+    """Where that is not the token's own position: an image sees all of itself. With a cache, its batch has this."""
     cache: LayerCache | None = None
     ops: Ops = field(default_factory=Ops, metadata={"static": True})
     layout: Layout | None = field(default=None, metadata={"static": True})

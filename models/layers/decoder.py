@@ -16,6 +16,7 @@ from jaxserve.models.layers.model import Model, TensorNames
 from jaxserve.models.layers.moe import MoE
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.rope import Rope
+from jaxserve.models.vision import ImageEncoder
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class DecoderConfig:
     """NextN layers, which a checkpoint numbers after the model's own."""
     shares: int
     """The devices that split the vocabulary."""
+    norm_offset: float = 0.0
+    norms_results: bool = False
+    """Each block's result is normalised too, before it joins the residual stream."""
+    embed_scale: float = 1.0
+    logit_cap: float | None = None
 
     @classmethod
     def from_config(cls, config: Settings, rope: Rope) -> "DecoderConfig":
@@ -44,6 +50,9 @@ class DecoderConfig:
             shares=config.arrangement.shares,
         )
 
+    def norm(self, dtype: DTypeLike) -> RMSNorm:
+        return RMSNorm(self.hidden_size, self.norm_eps, dtype, offset=self.norm_offset)
+
 
 class LayerOutput(NamedTuple):
     """What a layer gives besides the residual stream."""
@@ -56,17 +65,19 @@ class DecoderLayer(nnx.Module):
     """Attention, then a feed-forward block, each on a normalised copy of the residual stream."""
 
     def __init__(self, config: DecoderConfig, attention: Any, mlp: Any, dtype: DTypeLike) -> None:
-        self.attention_norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
+        self.attention_norm = config.norm(dtype)
         self.attention = attention
-        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
+        self.mlp_norm = config.norm(dtype)
         self.mlp = mlp
+        self.after_attention = config.norm(dtype) if config.norms_results else None
+        self.after_mlp = config.norm(dtype) if config.norms_results else None
 
     def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, LayerOutput]:
         mixed, pool = self.attention(self.attention_norm(x), ctx)
-        x = x + mixed
+        x = x + (mixed if self.after_attention is None else self.after_attention(mixed))
         result = self.mlp(self.mlp_norm(x), ctx)
         update, experts = result if isinstance(self.mlp, MoE) else (result, None)
-        return x + update, LayerOutput(pool, experts)
+        return x + (update if self.after_mlp is None else self.after_mlp(update)), LayerOutput(pool, experts)
 
 
 @jax.jit  # Layers of one kind are then traced and lowered once, not once each.
@@ -95,10 +106,13 @@ class Decoder(Model):
         self.config = config
         table = (config.vocab_size, config.hidden_size, dtype)
         head_std = config.hidden_size**-0.5
-        self.embed = Embedding(*table, std=head_std if config.tied_head else 1.0, shares=config.shares)
+        self.embed = Embedding(
+            *table, std=head_std if config.tied_head else 1.0, shares=config.shares, scale=config.embed_scale
+        )
         self.layers = nnx.List(layers)
-        self.norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
+        self.norm = config.norm(dtype)
         self.head = None if config.tied_head else Embedding(*table, std=head_std, shares=config.shares)
+        self.vision: ImageEncoder | None = nnx.data(None)
 
     def ignores(self, tensor: str) -> bool:
         drafts = range(self.config.num_layers, self.config.num_layers + self.config.draft_layers)
@@ -139,4 +153,5 @@ class Decoder(Model):
 
     def unembed(self, h: Float[Array, "*any hidden"], norm: bool = True) -> Float[Array, "*any vocab"]:
         """float32 logits for hidden states. The last hidden state is already normalised: pass `norm=False` for it."""
-        return (self.embed if self.head is None else self.head).logits(self.norm(h) if norm else h)
+        logits = (self.embed if self.head is None else self.head).logits(self.norm(h) if norm else h)
+        return logits if (cap := self.config.logit_cap) is None else cap * jax.nn.tanh(logits / cap)

@@ -64,13 +64,17 @@ class Linear(nnx.Module):
 class Embedding(nnx.Module):
     """A `[vocabulary, hidden]` table, read by rows or used as the output head."""
 
-    def __init__(self, vocab_size: int, hidden_size: int, dtype: DTypeLike, *, std: float, shares: int = 1) -> None:
+    def __init__(
+        self, vocab_size: int, hidden_size: int, dtype: DTypeLike, *, std: float, shares: int = 1, scale: float = 1.0
+    ) -> None:
+        self.scale = scale
         rows = None if vocab_size % shares else "vocab"  # An odd vocabulary is no reason to refuse a layout.
         self.weight = declare((vocab_size, hidden_size), dtype, (rows, "embed"), std=std)
 
     def __call__(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens hidden"]:
         # Under `jit` an id cannot be checked. NaN is better than the silent clamp that JAX would apply.
-        return self.weight[...].at[ids].get(mode="fill", fill_value=math.nan, wrap_negative_indices=False)
+        rows = self.weight[...].at[ids].get(mode="fill", fill_value=math.nan, wrap_negative_indices=False)
+        return rows if self.scale == 1 else rows * jnp.asarray(self.scale, rows.dtype)
 
     def logits(self, h: Float[Array, "*any hidden"]) -> Float[Array, "*any vocab"]:
         weight = self.weight[...]

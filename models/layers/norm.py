@@ -10,11 +10,13 @@ from jaxserve.models.layers.params import declare
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, size: int, eps: float, dtype: DTypeLike) -> None:
-        self.eps = eps
-        self.weight = declare((size,), dtype, (None,), mean=1.0, std=0.1)
+    def __init__(self, size: int, eps: float, dtype: DTypeLike, *, offset: float = 0.0) -> None:
+        """`offset` is added to the weight, which Gemma stores less one."""
+        self.eps, self.offset = eps, offset
+        self.weight = declare((size,), dtype, (None,), mean=1.0 - offset, std=0.1)
 
     def __call__(self, x: Float[Array, "*any size"]) -> Float[Array, "*any size"]:
         wide = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (wide * scale * self.weight[...].astype(jnp.float32)).astype(x.dtype)
+        weight = self.weight[...].astype(jnp.float32)
+        return (wide * scale * (weight + self.offset if self.offset else weight)).astype(x.dtype)

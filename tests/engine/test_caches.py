@@ -56,7 +56,7 @@ def test_a_request_larger_than_the_pool(engine):
 
 
 def test_nan_in_free_and_spare_pages_changes_nothing(tiny, engine):
-    runner = engine._worker.runner
+    runner = engine._served.worker.runner
     runner.state = runner.state._replace(pools=jax.tree.map(lambda pool: pool * np.nan, runner.state.pools))
     prompts = random_prompts([5, 18, 2])
     for prompt, result in zip(prompts, engine.generate(None, greedy(9), prompts, **ALL_LOGPROBS), strict=True):
@@ -81,7 +81,7 @@ def test_a_request_in_flight_puts_nothing_back_after_a_flush(engine, gate):
     gate.close_after(3)
     stream = engine.generate(None, greedy(40), list(range(9)), stream=True)
     gate.wait_until_blocked()
-    engine._worker._commands.put(engine._worker.groups.flush)
+    engine._served.worker._commands.put(engine._served.worker.groups.flush)
     gate.open()
     list(stream)
     assert wait_until_idle(engine)["pages_cached"] == 0

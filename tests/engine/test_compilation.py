@@ -50,7 +50,7 @@ def test_a_step_does_not_grow_with_the_pool_or_the_context(tiny, dtype):
     def scratch_bytes(tokens):
         overrides = {"max_position_embeddings": tokens}
         with cpu_engine(tiny[0], dtype=dtype, max_total_tokens=tokens, json_model_override_args=overrides) as engine:
-            programs = engine._worker.runner.programs
+            programs = engine._served.worker.runner.programs
             return np.array([programs["trunk", size].memory_analysis().temp_size_in_bytes for size in (1, 8)])
 
     # A copy of a pool, or a gather as wide as the page table, would need megabytes more.

@@ -11,7 +11,6 @@ import pytest
 import torch
 import transformers
 
-from jaxserve.engine.encoder import is_encoder
 from jaxserve.engine.encoder_intake import Sequences
 from jaxserve.engine.encoder_runner import EncoderRunner, StepSizes
 from jaxserve.engine.options import EngineOptions
@@ -137,7 +136,6 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(bert, option):
 def test_dummy_weights_need_only_the_config(tmp_path):
     config = TINY_BERT | {"architectures": ["BertModel"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert is_encoder(config) and not is_encoder({"architectures": ["LlamaForCausalLM"]}) and not is_encoder({})
     options = {"json_model_override_args": {"hidden_size": 16, "intermediate_size": 16}, "dtype": "bfloat16"}
     encoder = open_encoder(tmp_path, load_format="dummy", skip_tokenizer_init=True, **options)
     embedding = encoder.encode(input_ids=[1, 2, 3])["embedding"]

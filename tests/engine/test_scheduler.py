@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jaxserve.engine.pages import Holder, PageCache, PoolKind, window_pages
+from jaxserve.engine.pages import Holder, ImageSpan, PageCache, PoolKind, window_pages
 from jaxserve.engine.scheduler import Scheduler, Sequence
 
 
@@ -18,11 +18,13 @@ class Machine(RuleBasedStateMachine):
         chunk=st.integers(1, 9),
         max_running=st.integers(1, 4),
         reuse=st.sampled_from([True, True, False]),
+        image=st.sampled_from([0, 0, 2, 3]),
     )
-    def build(self, page_size, pages, windows, chunk, max_running, reuse):
+    def build(self, page_size, pages, windows, chunk, max_running, reuse, image):
+        self.image, chunk = image, max(chunk, image)
         kinds = [PoolKind(pages if w is None else min(pages, window_pages(w, chunk, page_size)), w) for w in windows]
         self.cache = PageCache(kinds, page_size, reuse)
-        self.scheduler = Scheduler(self.cache, max_running, chunk)
+        self.scheduler = Scheduler(self.cache, max_running, chunk, max(chunk, max_running + image))
         self.capacity, self.chunk, self.max_running = pages * page_size, chunk, max_running
         self.sequences, self.in_flight = [], deque()
         self.table, self.memory = {}, {}  # What the device holds. A token's entry stands for all that it depends on.
@@ -34,7 +36,12 @@ class Machine(RuleBasedStateMachine):
             shared[: data.draw(st.integers(0, 60))] + data.draw(st.lists(st.integers(0, 1), min_size=1, max_size=20))
         )[: self.capacity]
         max_length = data.draw(st.integers(len(tokens), self.capacity))
-        self.sequences.append(Sequence(tokens, salt, max_length=max_length))
+        starts = range(0, len(tokens) - self.image, self.image + 1) if self.image else ()
+        images = [
+            ImageSpan(s, s + self.image, data.draw(st.sampled_from([b"a", b"a", b"b"]))) for s in starts if tokens[s]
+        ]
+        restart_at = data.draw(st.none() | st.integers(len(tokens), self.capacity))
+        self.sequences.append(Sequence(tokens, salt, images=images, max_length=max_length, restart_at=restart_at))
         self.scheduler.add(self.sequences[-1])
 
     @precondition(lambda self: any(not s.ended for s in self.sequences))
@@ -74,7 +81,7 @@ class Machine(RuleBasedStateMachine):
         return step is not None or earlier is not None
 
     def execute(self, step):
-        assert sum(row.size for row in step.rows) <= max(self.chunk, self.max_running)
+        assert sum(row.size for row in step.rows) <= max(self.chunk, self.max_running + self.image)
         assert sum(row.size for row in step.rows if not row.decodes) <= self.chunk
         assert len({row.sequence.slot for row in step.rows}) == len(step.rows) <= self.max_running
         self.table |= {(kind, slot, index): page for kind, slot, index, page in step.page_updates}
@@ -82,7 +89,11 @@ class Machine(RuleBasedStateMachine):
         for reading in (False, True):
             for sequence, start, count, _ in step.rows:
                 assert count > 0 and not sequence.ended
+                assert all(sequence.cut_before(edge) == edge for edge in (start, start + count))
+                assert start + count <= (sequence.restart_at or 10**9)
                 tokens = [*sequence.tokens, len(sequence.tokens) % 2]
+                for image in sequence.images:
+                    tokens[image.start] = (tokens[image.start], image.digest)
                 for kind, pool in enumerate(self.cache.pools):
                     first = max(start - (pool.window or 10**9) + 1, 0) if reading else start
                     for position in range(first, start + count):

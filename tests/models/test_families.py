@@ -19,6 +19,7 @@ from tests.fixtures import (
     oracle_logits,
     random_prompts,
 )
+from tests.models import gemma
 from tests.models.variants import MAIN_VARIANTS, VARIANTS, architecture_of
 
 
@@ -42,14 +43,22 @@ def test_gradients(variant, tmp_path):
     ids = np.array(random_prompts([12, 12]))
     mask = np.arange(12) < np.array([[12], [7]])
 
+    images = {}
+    if model.vision is not None:
+        ids[0, 1 : 1 + gemma.COUNT] = gemma.PLACEHOLDER
+        images["pixel_values"] = np.random.default_rng(0).normal(size=(1, 3, 24, 24)).astype(np.float32)
+    scored = (mask & (ids < 160))[:, 1:]
+
     def loss(model):
-        logprobs = jax.nn.log_softmax(jaxserve.forward(model, ids, attention_mask=mask)[:, :-1])
-        return -(jnp.take_along_axis(logprobs, ids[:, 1:, None], -1)[..., 0] * mask[:, 1:]).sum() / mask[:, 1:].sum()
+        logprobs = jax.nn.log_softmax(jaxserve.forward(model, ids, attention_mask=mask, **images)[:, :-1])
+        return -(jnp.take_along_axis(logprobs, ids[:, 1:, None] % 160, -1)[..., 0] * scored).sum() / scored.sum()
 
     gradients = dict(nnx.to_flat_state(nnx.jit(nnx.grad(loss))(model)))
-    oracle(
-        torch.tensor(ids), attention_mask=torch.tensor(mask), labels=torch.tensor(np.where(mask, ids, -100))
-    ).loss.backward()
+    labels, given = torch.tensor(np.where(mask, ids, -100)), {k: torch.tensor(v) for k, v in images.items()}
+    if images:
+        given["token_type_ids"] = torch.tensor(ids == gemma.PLACEHOLDER).long()
+    logits = oracle(torch.tensor(ids), attention_mask=torch.tensor(mask), **given).logits
+    torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:].where(labels[:, 1:] < 160, -100)).backward()
     # Saved as if they were weights, the oracle's gradients load into a model of the same structure.
     for tensor in oracle.parameters():
         tensor.data = tensor.data * 0 if tensor.grad is None else tensor.grad
@@ -59,7 +68,8 @@ def test_gradients(variant, tmp_path):
     assert gradients.keys() == trained.keys()
     for path in trained:
         np.testing.assert_allclose(gradients[path][...], wanted[path][...], atol=2e-5, rtol=1e-3, err_msg=str(path))
-        assert np.abs(gradients[path][...]).max() > 1e-4
+        # Adding the same to every key changes no attention weight.
+        assert np.abs(gradients[path][...]).max() > 1e-4 or path[-2:] == ("k", "bias")
 
 
 @pytest.mark.parametrize("variant", MAIN_VARIANTS)

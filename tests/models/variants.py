@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tests.fixtures import TINY, edit_json, randomized, save_llama
+from tests.models.gemma import save_gemma, save_gemma_text
 
 ROPES = {
     "linear": {"rope_type": "linear", "factor": 3.0},
@@ -237,6 +238,13 @@ def plain_hunyuan(folder):
     return oracle
 
 
+def gemma_in_version_4_spelling(folder):
+    oracle = save_gemma_text(folder, tie_word_embeddings=False)
+    old = {"rope_theta": 900, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 4}}
+    edit_json(folder / "config.json", ["rope_parameters", "layer_types"], sliding_window_pattern=2, **old)
+    return oracle
+
+
 MIXTURES = {
     "deepseek v2-lite": partial(save_mixture, family="DeepseekV2", q_lora_rank=None, topk_method="greedy"),
     "deepseek v2": partial(save_mixture, family="DeepseekV2", topk_method="group_limited_greedy", stacked=True),
@@ -270,6 +278,9 @@ VARIANTS = {
     "phi3, with an attention factor": partial(save_phi3, rope={"attention_factor": 1.4}),
     "phi3, plain rope and a window": partial(save_phi3, rope={"rope_type": "default"}, sliding_window=11),
     **{f"phi3, longrope spelled {kind}": partial(phi3_in_old_spelling, kind=kind) for kind in ("su", "yarn")},
+    "gemma 3": partial(save_gemma_text, final_logit_softcapping=3.0),
+    "gemma 3, old keys": gemma_in_version_4_spelling,
+    "gemma 3 with a tower": save_gemma,
     "llama": save_llama,
     "llama, tied and with biases": partial(save_llama, tie_word_embeddings=True, attention_bias=True, mlp_bias=True),
     "llama, one KV head and gelu": partial(save_llama, num_key_value_heads=1, hidden_act="gelu"),
@@ -282,6 +293,8 @@ VARIANTS = {
     },
 }
 MAIN_VARIANTS = [
+    "gemma 3",
+    "gemma 3 with a tower",
     "llama",
     "llama, tied and with biases",
     "deepseek v2-lite",

@@ -17,7 +17,8 @@ PARAMS = [greedy(9), greedy(2), greedy(14), {"temperature": 0.9, "seed": 5, "max
 MIXED = [(2, 1, 1), (2, 2, 1), (2, 2, 2), (4, 1, 1), (4, 4, 1), (4, 2, 1), (4, 4, 2)]
 MIXED += [(8, 1, 1), (8, 8, 1), (8, 2, 1), (8, 4, 4)]
 PLAIN = [(2, 1, 1), (2, 1, 2), (4, 1, 1), (4, 1, 2), (8, 1, 1), (8, 1, 8)]
-CASES = [(family, sizes) for family in WIDE for sizes in (PLAIN if family in DENSE else MIXED)]
+FEW = [(2, 1, 2), (4, 1, 1), (8, 1, 1)]  # For families that split exactly as Llama does.
+CASES = [(f, sizes) for f in WIDE for sizes in (MIXED if f not in DENSE else PLAIN if f == "llama" else FEW)]
 CASES += [("deepseek v3", (4, 1, 2)), ("hunyuan", (8, 2, 8))]
 
 

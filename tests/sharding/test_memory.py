@@ -74,7 +74,7 @@ def test_the_plan_is_what_the_devices_then_hold(family, sizes, tmp_path):
     options = {"dtype": "float32", "page_size": 4, "max_total_tokens": 64, **keywords(*sizes)}
     plan = jaxserve.plan_memory(tmp_path, H100, **options)
     with cpu_engine(tmp_path, **options) as engine:
-        for name, arrays in (("weight_bytes", engine.model), ("cache_bytes", engine._worker.runner.state.pools)):
+        for name, arrays in (("weight_bytes", engine.model), ("cache_bytes", engine._served.worker.runner.state.pools)):
             held = [sum(a.addressable_shards[n].data.nbytes for a in jax.tree.leaves(arrays)) for n in range(8)]
             assert held == [plan[name]] * 8
 

@@ -1,0 +1,102 @@
+"""Serves a decoder: what `Engine` delegates to for a model that generates."""
+
+import atexit
+import dataclasses
+import time
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jaxserve.engine import checks
+from jaxserve.engine.calls import Call
+from jaxserve.engine.groups import Groups
+from jaxserve.engine.intake import Intake, Prompts
+from jaxserve.engine.options import EngineOptions
+from jaxserve.engine.packing import Packer
+from jaxserve.engine.pages import PageCache
+from jaxserve.engine.startup import Started
+from jaxserve.engine.worker import Worker
+from jaxserve.errors import EngineError, InvalidArgumentError
+from jaxserve.models.layers.decoder import Decoder
+from jaxserve.sharding.hosts import Hosts
+
+
+class Generator:
+    def __init__(self, started: Started, options: EngineOptions, hosts: Hosts) -> None:
+        model, runner, limits, tokenizer, eos_ids, processor, self._facts = started
+        self._model: Decoder | None = model
+        self._options, self._limits = options, limits
+        self.tokenizer = None if tokenizer is None else tokenizer.pretrained
+        self.intake = Intake(model, limits, tokenizer, processor, eos_ids, options.random_seed)
+        reuse = not options.disable_radix_cache
+        caches = [PageCache(limits.kinds, limits.page_size, reuse) for _ in range(options.dp_size)]
+        groups: Groups[Any] = Groups(caches, limits.max_running, limits.chunk, limits.step_tokens)
+        self._packer = Packer(limits, model.config.vocab_size)
+        self.worker = Worker(groups, self._packer, runner, hosts, options.max_queued_requests)
+        self._stop = weakref.finalize(self, self.worker.stop)  # Also runs at exit.
+        if hosts.count > 1:
+            atexit.register(self._stop)  # Registered last, so that it runs while the hosts are still connected.
+
+    def prepare(self, prompts: Prompts, stream: bool, options: Mapping[str, Any]) -> Call:
+        requests = self.intake.requests(prompts, checks.flag("stream", stream), options)
+        return Call(requests, single=prompts.single and len(requests) == 1, streams=stream, owner=self)
+
+    def submit(self, call: Call) -> Call:
+        call.on_drop(self.worker.drop)
+        self.worker.submit(call.requests, call.mailbox)
+        return call
+
+    def encode(self, prompt: Any = None, input_ids: Any = None, **options: Any) -> Any:
+        """The last token's final hidden state, normalised."""
+        if unknown := options.keys() - {"image_data", "pan_and_scan", "rid"}:
+            raise InvalidArgumentError(f"encode on a decoder does not take {min(unknown)}. Leave it out.")
+        prompts = dataclasses.replace(self.intake.plain(prompt, input_ids), max_new_tokens=0, embeds=True)
+        call = self.submit(self.prepare(prompts, False, options))
+        return call.results(call.wait())
+
+    def rerank(self, *_: Any, **__: Any) -> Any:
+        raise InvalidArgumentError(
+            "rerank needs a cross-encoder (BertForSequenceClassification), and this is a decoder."
+        )
+
+    def warmup(self) -> dict[str, Any]:
+        started = time.perf_counter()
+        self.worker.warm_up()
+        return {"programs": len(self.worker.runner.programs), "seconds": time.perf_counter() - started}
+
+    def info(self) -> dict[str, Any]:
+        limits, groups, programs = self._limits, self.worker.groups, self.worker.runner.programs
+        pools = [pool for scheduler in groups.schedulers for pool in scheduler.cache.pools]
+        return {
+            **dataclasses.asdict(self._options),
+            **self._facts,
+            "context_length": limits.context_length,
+            "max_total_tokens": limits.total_tokens,
+            "max_running_requests": limits.max_running * len(groups.schedulers),
+            "chunked_prefill_size": limits.chunk * len(groups.schedulers),
+            "page_size": limits.page_size,
+            "pages_total": sum(pool.size for pool in pools),
+            "pages_in_use": sum(pool.size - pool.available for pool in pools),
+            "pages_cached": sum(len(pool.evictable) for pool in pools),
+            "running_requests": groups.running,
+            "queued_requests": self.worker.queued,
+            "steps": self.worker.steps,
+            "preemptions": sum(scheduler.preemptions for scheduler in groups.schedulers),
+            "images_encoded": self._packer.images.encoded,
+            "programs": len(programs),
+            "compilations": programs.compilations,
+        }
+
+    def shutdown(self) -> None:
+        self._stop()
+        self._model = None
+
+    @property
+    def model(self) -> Decoder:
+        if self._options.nnodes > 1:
+            raise EngineError("With nnodes above 1 the weights lie on several hosts, so there is no model to return.")
+        if self._model is None:
+            raise EngineError("The engine was shut down. Create a new one, or use jaxserve.load_model.")
+        return jax.tree.map(lambda array: array, self._model)
