@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from jaxserve.kernels import attention
+from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuned import paged_attention
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.batches import BATCHES, abstract_batch, paged_batch
@@ -26,20 +27,35 @@ CASES = [  # batch, KV heads, group, head size, page size, window
 ]
 
 
-def problem(name, kv_heads, group, dim, page_size, window, dtype):
-    """The kernel's arguments, and PyTorch's answer in float64."""
+def problem(name, kv_heads, group, dim, page_size, window, dtype, image=1):
+    """The kernel's arguments, and PyTorch's answer in float64. Each run of `image` new tokens sees all of itself."""
     random = np.random.default_rng(0)
     pool, batch, contexts = paged_batch(random, name, page_size, (kv_heads, 2, dim), dtype, window)
     q = jnp.asarray(random.normal(size=(len(batch.addresses), kv_heads, group, dim)), dtype)
-    want = np.zeros(q.shape)
+    want, last_visible = np.zeros(q.shape), np.zeros(len(q), np.int32)
     for start, new, entries in contexts:
+        last = np.minimum(np.arange(new) // image * image + image, new) - 1 + len(entries) - new
+        last_visible[start : start + new] = last
         k, v = torch.tensor(entries).double().permute(2, 1, 0, 3)[:, :, None]
         queries = torch.tensor(np.asarray(q, np.float64)[start : start + new]).permute(1, 2, 0, 3)
         distance = torch.arange(len(entries) - new, len(entries))[:, None] - torch.arange(len(entries))
-        mask = (distance >= 0) & (distance < (window or len(entries)))
+        mask = torch.tensor(np.arange(len(entries)) <= last[:, None]) & (distance < (window or len(entries)))
         out = torch.nn.functional.scaled_dot_product_attention(queries, k, v, mask, scale=SCALE)
         want[start : start + new] = out.permute(2, 0, 1, 3).numpy()
-    return (q, pool, batch), want
+    return (q, pool, batch._replace(last_visible=last_visible if image > 1 else None)), want
+
+
+@pytest.mark.parametrize("tuned", [(), ("paged_attention",)], ids=["reference", "kernel"])
+@pytest.mark.parametrize(
+    "case",
+    [("mixed", 1, 2, 256, 64, 100), ("prefill", 2, 4, 64, 64, None), ("short runs among decodes", 1, 2, 64, 4, 9)],
+    ids=str,
+)
+def test_attention_within_images(case, tuned, kernel_dtype, tuning):
+    dtype, tolerance = kernel_dtype
+    arguments, want = problem(*case, dtype, image=67)
+    op = functools.partial(Ops(tuned, tuning)["paged_attention"], scale=SCALE, window=case[-1])
+    assert relative_error(jax.jit(op)(*arguments), want) < tolerance
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -80,7 +80,9 @@ def test_a_cached_prefix_covers_the_image_and_never_ends_inside_one(gemma, engin
     assert cached(f"abcdef{MARK}", A) == 8
 
 
-def test_chat_ids_and_pan_and_scan(gemma, engine):
+def test_chat_ids_and_pan_and_scan(gemma, request):
+    engine = cpu_engine(gemma[0], **OPTIONS | {"max_total_tokens": 256})
+    request.addfinalizer(engine.shutdown)
     png = io.BytesIO()
     WIDE.save(png, "PNG")
     parts = [
