@@ -58,7 +58,7 @@ def absorbed_attention(
 ) -> Partial:
     mosaic = not mosaic_attention.declines(tuning.architecture, q_latent, pool)
     table = f"absorbed_attention.{_phase(q_latent, batch)}"
-    tile = tuning.tile(table, mosaic, value_bytes=pool.dtype.itemsize, heads=q_latent.shape[1])
+    tile = tuning.tile(table, mosaic, value_bytes=pool.dtype.itemsize, heads=q_latent.shape[1], tokens=len(q_latent))
     kernel = mosaic_attention if "kernel" in tile else latent_attention
     return kernel.absorbed_attention(q_latent, q_rope, pool, batch, scale=scale, prefix_only=prefix_only, tile=tile)
 
