@@ -93,7 +93,7 @@ def test_arrays_objects_and_none_are_accepted(engine):
         ([], r"messages is \[\]"),
         ([{"content": "Hi"}], r"messages\[0\]"),
         ([{"role": "user"}], r"messages\[0\].content"),
-        ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], "must be text"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], "reads only text"),
         ([[{"role": "user", "content": "Hi"}], [{"role": "user", "content": "\ud800"}]], "Item 1: .*lone surrogate"),
         ([{"role": "user", "content": "word " * 200}], "tokens, but the cache holds 128"),
     ],
