@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.kernels.matmul import einsum32
 from jaxserve.kernels.paged import PagedBatch, Tiles, cut_tiles, first_visible
+from jaxserve.kernels.quantized import from_pool
 
 _PREFILL_TILE = 64
 _KEY_BLOCK = 128
@@ -73,7 +74,7 @@ def paged_attention(
     def gather(row: Array, positions: Array) -> tuple[Array, Array]:
         pages, offsets = batch.locate(row, positions, pool.shape[1])
         heads = jnp.arange(pool.shape[2])[:, None]  # Gathered head by head, which saves a transposition.
-        return pool[pages, offsets, heads, 0], pool[pages, offsets, heads, 1]
+        return from_pool(pool[pages, offsets, heads, 0]), from_pool(pool[pages, offsets, heads, 1])
 
     keys = Keys(gather, q.shape[-1], window, last_visible=batch.last_visible)
     return ragged_attention(q, batch.counts, batch.lengths, keys, scale).out

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.matmul import dense
 from jaxserve.kernels.paged import spread
+from jaxserve.kernels.quantized import Quantized, Weight, as_floats
 from jaxserve.kernels.routing import NO_EXPERT
 
 
@@ -49,7 +50,7 @@ def sort_pairs(chosen: Int[Array, "tokens choices"], experts: int, tile_rows: in
 
 def grouped_matmul(
     x: Float[Array, "rows inputs"],
-    weights: Float[Array, "experts *gated outputs inputs"],
+    weights: Float[Array, "experts *gated outputs inputs"] | Quantized,
     groups: Groups,
     *,
     gather: bool,
@@ -61,7 +62,7 @@ def grouped_matmul(
     """
 
     def multiply(tile: Array, expert: Array) -> Array:
-        y = dense(tile[None], weights[expert], jnp.float32)[0]
+        y = dense(tile[None], as_floats(weights[expert], x.dtype), jnp.float32)[0]
         return (jax.nn.silu(y[:, 0]) * y[:, 1] if weights.ndim == 4 else y).astype(x.dtype)
 
     def skip(tile: Array, _: Array) -> Array:
@@ -75,8 +76,8 @@ def grouped_matmul(
 
 def experts(
     x: Float[Array, "tokens hidden"],
-    gate_up: Float[Array, "experts 2 width hidden"],
-    down: Float[Array, "experts hidden width"],
+    gate_up: Float[Array, "experts 2 width hidden"] | Quantized,
+    down: Float[Array, "experts hidden width"] | Quantized,
     chosen: Int[Array, "tokens choices"],
     weights: Float[Array, "tokens choices"],
     sets: int = 1,
@@ -91,7 +92,7 @@ def experts(
 
 
 def run_experts(
-    x: Array, gate_up: Array, down: Array, groups: Groups, weights: Array, matmul: Callable[..., Array]
+    x: Array, gate_up: Weight, down: Weight, groups: Groups, weights: Array, matmul: Callable[..., Array]
 ) -> Array:
     y = matmul(matmul(x, gate_up, groups, gather=True), down, groups, gather=False)
     # A sum of slices is one fused pass, where a reduction over the choices would store them first.

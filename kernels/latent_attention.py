@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxserve.kernels.attention import Keys, Partial, ragged_attention
 from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.quantized import from_pool
 
 
 def absorbed_attention(
@@ -26,7 +27,7 @@ def absorbed_attention(
     rank = q_latent.shape[-1]
 
     def gather(row: Array, positions: Array) -> tuple[Array, Array]:
-        entries = pool[batch.locate(row, positions, pool.shape[1])][None]
+        entries = from_pool(pool[batch.locate(row, positions, pool.shape[1])])[None]
         return entries, entries[..., :rank]
 
     q = jnp.concatenate((q_latent, q_rope), axis=-1)[:, None]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels import attention, bidirectional, experts, latent_attention, routing
+from jaxserve.kernels import attention, bidirectional, experts, latent_attention, quantized, routing
 from jaxserve.kernels.tuning import Tuning
 
 logger = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     "packed_attention": bidirectional.packed_attention,
     "route": routing.route,
     "experts": experts.experts,
+    "quantized_dense": quantized.quantized_dense,
 }
 _TUNED = "jaxserve.kernels.tuned"  # Imported on demand: it needs the `cuda` extra.
 

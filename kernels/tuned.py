@@ -18,8 +18,9 @@ from jaxserve.kernels.experts import run_experts
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.quantized import Quantized
 from jaxserve.kernels.triton import experts as triton_experts
-from jaxserve.kernels.triton import latent_attention, routing
+from jaxserve.kernels.triton import latent_attention, quantized_matmul, routing
 from jaxserve.kernels.triton import packed_attention as triton_packed
 from jaxserve.kernels.triton import paged_attention as triton_attention
 from jaxserve.kernels.tuning import Tuning
@@ -29,6 +30,8 @@ def declines(op: str, **shape: int) -> str | None:
     """Why no kernel can run `op` at these sizes, if none can."""
     if op in ("paged_attention", "packed_attention", "full_attention") and shape["head_dim"] > 256:
         return f"head size {shape['head_dim']} is above 256"
+    if shape.get("group", 0) % 16:
+        return f"its quantized weights have a scale for every {shape['group']} inputs, which is no multiple of 16"
     if op in ("absorbed_attention", "expanded_attention"):
         for name, size in shape.items():
             most = 512 if name == "rank" else 128
@@ -58,7 +61,9 @@ def absorbed_attention(
 ) -> Partial:
     mosaic = not mosaic_attention.declines(tuning.architecture, q_latent, pool)
     table = f"absorbed_attention.{_phase(q_latent, batch)}"
-    tile = tuning.tile(table, mosaic, value_bytes=pool.dtype.itemsize, heads=q_latent.shape[1], tokens=len(q_latent))
+    tile = tuning.tile(
+        table, mosaic, value_bytes=q_latent.dtype.itemsize, heads=q_latent.shape[1], tokens=len(q_latent)
+    )
     kernel = mosaic_attention if "kernel" in tile else latent_attention
     return kernel.absorbed_attention(q_latent, q_rope, pool, batch, scale=scale, prefix_only=prefix_only, tile=tile)
 
@@ -83,15 +88,32 @@ def full_attention(q: Array, k: Array, v: Array, *, scale: float, tuning: Tuning
     return out.reshape(batch, tokens, heads, dim)
 
 
+def quantized_dense(x: Array, weight: Quantized, *, tuning: Tuning) -> Array:
+    tile = tuning.tile("quantized_matmul", value_bytes=x.dtype.itemsize, rows_each=x.shape[0] * x.shape[1])
+    return quantized_matmul.quantized_dense(x, weight, tile=tile)
+
+
 def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
     return routing.route(*arguments)
 
 
 def experts(
-    x: Array, gate_up: Array, down: Array, chosen: Array, weights: Array, sets: int = 1, *, tuning: Tuning
+    x: Array, gate_up: Any, down: Any, chosen: Array, weights: Array, sets: int = 1, *, tuning: Tuning
 ) -> Array:
-    tile_rows, matmul = choose_matmul(chosen.size // sets, [gate_up, down], tuning)
+    if isinstance(gate_up, Quantized) or isinstance(down, Quantized):
+        rows_each = -(-chosen.size // sets // len(down))
+        tile = tuning.tile("quantized_matmul", value_bytes=x.dtype.itemsize, rows_each=rows_each)
+        matmul: Callable[..., Array]
+        tile_rows, matmul = tile["block_m"], functools.partial(_either_matmul, tile=tile)
+    else:
+        tile_rows, matmul = choose_matmul(chosen.size // sets, [gate_up, down], tuning)
     return run_experts(x, gate_up, down, triton_experts.sort_pairs(chosen, len(down), tile_rows), weights, matmul)
+
+
+def _either_matmul(x: Array, weights: Any, *arguments: Any, **options: Any) -> Array:
+    """A checkpoint may leave one of an expert's two matrices in floats."""
+    kernel = quantized_matmul if isinstance(weights, Quantized) else triton_experts
+    return kernel.grouped_matmul(x, weights, *arguments, **options)
 
 
 def choose_matmul(pairs: int, matrices: list[Array], tuning: Tuning) -> tuple[int, Callable[..., Array]]:

@@ -11,12 +11,13 @@ _REMEDY = "Correct the file, or override the key with json_model_override_args."
 
 
 class Arrangement(NamedTuple):
-    """How to lay out the weights. It never changes what a model computes."""
+    """How to lay out the weights and the cache."""
 
     shares: int = 1
     """The devices that split the heads and the vocabulary."""
     fuse_shared: bool = True
     """Store a shared MLP as more experts, which every token takes."""
+    fp8_cache: bool = False
 
 
 class Settings:

@@ -14,6 +14,7 @@ class InternLM2(Llama):
         "embed": "model.tok_embeddings",
         "layers.*.attention_norm": "model.layers.*.attention_norm",
         "layers.*.attention.qkv": tuple(f"model.layers.*.attention.w{part}" for part in "qkv"),
+        "layers.*.attention.cache_scales": Llama.tensor_names["layers.*.attention.cache_scales"],
         "layers.*.attention.out": "model.layers.*.attention.wo",
         "layers.*.mlp.gate_up": ("model.layers.*.feed_forward.w1", "model.layers.*.feed_forward.w3"),
         "layers.*.mlp.down": "model.layers.*.feed_forward.w2",

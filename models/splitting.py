@@ -19,13 +19,21 @@ from jaxserve.sharding.mesh import Layout, Sizes
 
 _NAMES = {"heads": "{} attention heads", "mlp": "MLP width of {}", "expert_mlp": "experts' width of {}"}
 _MOST_DEVICES = 1024
+_USUAL = Arrangement()
 
 
 class Splitter:
     """Builds one config's model, with shapes in place of weights, for any sizes that divide it."""
 
-    def __init__(self, config: Mapping[str, Any], dtype: DTypeLike, fuse_shared: bool = True) -> None:
-        self._config, self._dtype, self._fuse_shared = config, dtype, fuse_shared
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        dtype: DTypeLike,
+        arrangement: Arrangement = _USUAL,
+        finish: Callable[[Decoder, Layout], None] | None = None,
+    ) -> None:
+        """`finish` changes each model that is built, such as to quantized shapes."""
+        self._config, self._dtype, self._arrangement, self._finish = config, dtype, arrangement, finish
         settings = Settings(config, arrangement=Arrangement(fuse_shared=False))
         self.whole = build_model(settings, dtype)
         self.keys_read = settings.read
@@ -39,14 +47,17 @@ class Splitter:
     def build(self, sizes: Sizes) -> Decoder:
         self._check(sizes)
         # Only some devices would hold the shared experts, though every token needs them.
-        fuse = self._fuse_shared and sizes.ep_size == 1
-        arrangement = Arrangement(sizes.tp_size // sizes.dp_size, fuse)
-        return build_model(Settings(self._config, arrangement=arrangement), self._dtype)
+        fuse = self._arrangement.fuse_shared and sizes.ep_size == 1
+        arrangement = self._arrangement._replace(shares=sizes.tp_size // sizes.dp_size, fuse_shared=fuse)
+        model = build_model(Settings(self._config, arrangement=arrangement), self._dtype)
+        if self._finish is not None:
+            self._finish(model, Layout.of(sizes))
+        return model
 
     def what_fits(self, tried: Sizes, fits: Callable[[Decoder, Layout], bool]) -> str:
         """The remedy for a model that is too big for `tried`."""
         if self.whole.dtype.itemsize > 2:
-            narrow = Splitter(self._config, jnp.bfloat16, self._fuse_shared)
+            narrow = Splitter(self._config, jnp.bfloat16, self._arrangement, self._finish)
             if fits(narrow.build(tried), Layout.of(tried)):
                 return "It fits with dtype='bfloat16'."
         for sizes in self._candidates():
@@ -96,7 +107,7 @@ def weight_bytes_each(model: nnx.Module, layout: Layout) -> int:
 def weights_need(model: Decoder, layout: Layout, free: int) -> str:
     each = " on each device" if layout.mesh.size > 1 else ""
     needed = gigabytes(weight_bytes_each(model, layout))
-    return f"needs {needed}{each} for its weights in {model.dtype}, and a device has {gigabytes(free)} free"
+    return f"needs {needed}{each} for its weights, and a device has {gigabytes(free)} free"
 
 
 def _divisors(number: int) -> list[int]:

@@ -12,14 +12,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxserve.kernels.ops import Ops
+from jaxserve.kernels.quantized import Weight
 from jaxserve.kernels.routing import Routing
 from jaxserve.sharding.mesh import Layout
 
 
 class ExpertWeights(NamedTuple):
     bias: Array | None
-    gate_up: Array
-    down: Array
+    gate_up: Weight
+    down: Weight
 
 
 def mix_experts(
@@ -38,7 +39,7 @@ def mix_experts(
     """
 
     def on_device(
-        x: Array, logits: Array, present: Array, shared: Array | None, bias: Array | None, gate_up: Array, down: Array
+        x: Array, logits: Array, present: Array, shared: Array | None, bias: Array | None, gate_up: Weight, down: Weight
     ) -> tuple[Array, Array]:
         chosen, shares = ops["route"](logits.reshape(present.size, -1), bias, present.ravel(), routing)
         rows = x.reshape(present.size, -1)

@@ -1,29 +1,33 @@
 """A projection on each device's share of a weight."""
 
+from collections.abc import Callable
+
 import jax
 from jaxtyping import Array, Float
 
-from jaxserve.kernels.matmul import dense
+from jaxserve.kernels.quantized import Weight
 from jaxserve.sharding.mesh import Axes, Layout
 
 
 def project(
     layout: Layout,
     x: Float[Array, "groups tokens *inputs"],
-    weight: Array,
+    weight: Weight,
+    multiply: Callable[..., Array],
     outputs: Axes,
     inputs: Axes,
     *,
     add_up: bool = True,
 ) -> Float[Array, "groups tokens *outputs"]:
-    """`dense`, with the weight's logical axes. Splitting an input axis costs one all-reduce; an output axis, nothing.
+    """`multiply`, with the weight's logical axes. Splitting an input axis costs one all-reduce; an output axis,
+    nothing.
 
     Left to the partitioner, flattening a fused weight for the product would move its shards between devices.
     Without `add_up`, the result has a new first axis that holds each device's part of the sum.
     """
 
-    def on_device(x: Array, weight: Array) -> Array:
-        y = dense(x, weight)
+    def on_device(x: Array, weight: Weight) -> Array:
+        y = multiply(x, weight)
         return jax.lax.psum(y, layout.mesh_axes(*inputs)) if add_up else y[None]
 
     result = (*(() if add_up else inputs[:1]), "groups", None, *outputs)

@@ -1,15 +1,20 @@
 """Takes apart stored tensors that hold several projections. The parts are views of the file, and nothing is read."""
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 from flax import nnx
 
+from jaxserve.checkpoint.derived import Derived, Tensor
 from jaxserve.checkpoint.names import pieces_of
-from jaxserve.checkpoint.safetensors import Runs, StoredTensor
+from jaxserve.checkpoint.safetensors import Runs
 from jaxserve.errors import CheckpointError
-from jaxserve.models.layers.fused import FusedTensors
+from jaxserve.models.layers.fused import Fused, FusedTensors
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.model import Model
 from jaxserve.models.layers.params import parameters
@@ -19,7 +24,7 @@ _REMEDY = "Check that config.json and the weights belong together and that the d
 type Shapes = dict[str, tuple[int, ...]]
 
 
-def split_fused(model: Model, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+def split_fused(model: Model, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`stored`, with each of the family's `fused_tensors` replaced by its parts, under their `tensor_names`."""
     tensors = dict(stored)
     for name, parts, blocks in _expected(model):
@@ -33,28 +38,47 @@ def split_fused(model: Model, stored: Mapping[str, StoredTensor]) -> dict[str, S
     return tensors
 
 
+def fused_prefix(model: Model, path: Sequence[Any]) -> str | None:
+    """The one tensor that holds all of this module, without its `.weight`; None if the checkpoint has the parts."""
+    fused = _entry(model, path)
+    return fused and fused.prefix.replace("*", "{}").format(*(step for step in path if isinstance(step, int)))
+
+
+def _entry(model: Model, path: Sequence[Any]) -> Fused | None:
+    table: FusedTensors = getattr(model, "fused_tensors", {})
+    return table.get(".".join("*" if isinstance(step, int) else str(step) for step in path))
+
+
 def _expected(model: Model) -> Iterator[tuple[str, Shapes, int]]:
     """Each fused tensor's name, its parts in order, and the number of blocks that each hold some of every part."""
-    table: FusedTensors = getattr(model, "fused_tensors", {})
     for path, module in nnx.iter_graph(model):
-        fused = table.get(".".join("*" if isinstance(step, int) else str(step) for step in path))
+        fused, prefix = _entry(model, path), fused_prefix(model, path)
         if fused is None or not isinstance(module, Linear):
             continue
-        prefix = fused.prefix.replace("*", "{}").format(*(step for step in path if isinstance(step, int)))
         for (leaf,), param in parameters(module):
             parts = {piece.name: piece.shape for piece in pieces_of(model, (*path, leaf), param.shape)}
             yield f"{prefix}.{leaf}", parts, param.shape[0] // max(module.copies or [1]) if fused.by_head else 1
 
 
-def _split(name: str, whole: StoredTensor, parts: Shapes, blocks: int) -> Iterator[tuple[str, StoredTensor]]:
+def _split(name: str, whole: Tensor, parts: Shapes, blocks: int) -> Iterator[tuple[str, Tensor]]:
     shapes = list(parts.values())
     implied = (sum(shape[0] for shape in shapes), *shapes[0][1:])
     if whole.shape != implied:
         raise CheckpointError(
             f"{name} in {whole.path} has shape {list(whole.shape)}, but config.json implies {list(implied)}. {_REMEDY}"
         )
+    if isinstance(whole, Derived):
+        ends = list(itertools.accumulate(shape[0] // blocks for shape in shapes))
+        for (part, shape), start, end in zip(parts.items(), [0, *ends], ends, strict=False):
+            compute = functools.partial(_rows_of_each_block, whole, blocks, slice(start, end))
+            yield part, dataclasses.replace(whole, shape=shape, compute=compute)
+        return
     offset = whole.offset
     for part, shape in parts.items():
         runs = Runs(math.prod(shape) // blocks, math.prod(implied) // blocks)
         yield part, dataclasses.replace(whole, offset=offset, shape=shape, runs=runs if blocks > 1 else None)
         offset += runs.length * whole.dtype.itemsize
+
+
+def _rows_of_each_block(whole: Derived, blocks: int, rows: slice) -> np.ndarray:
+    return whole.compute().reshape(blocks, -1, *whole.shape[1:])[:, rows].reshape(-1, *whole.shape[1:])

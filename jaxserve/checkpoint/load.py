@@ -1,6 +1,8 @@
 """From a hub id or a folder to a model on the device."""
 
+import functools
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,14 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxserve.checkpoint.cache_scales import with_cache_scales
+from jaxserve.checkpoint.derived import Tensor
+from jaxserve.checkpoint.eight_bit import decode_quantized, plan_quantized
 from jaxserve.checkpoint.fused import split_fused
+from jaxserve.checkpoint.names import published_names
 from jaxserve.checkpoint.overrides import apply_overrides, check_overrides, parse_overrides
 from jaxserve.checkpoint.safetensors import open_tensors
+from jaxserve.checkpoint.schemes import read_scheme
 from jaxserve.checkpoint.source import open_source
 from jaxserve.checkpoint.weights import load_weights, randomize_weights
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.models.bert import ENCODERS, BertModel, encoder_family
-from jaxserve.models.config import Settings
+from jaxserve.models.config import Arrangement, Settings
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.model import Model
 from jaxserve.models.splitting import Splitter, weight_bytes_each, weights_need
@@ -33,15 +40,12 @@ class Checkpoint:
         path: str | os.PathLike[str],
         revision: str | None = None,
         overrides: str | Mapping[str, Any] | None = None,
+        quantization: str | None = None,
     ) -> None:
         self._changes = parse_overrides(overrides)
         self.source = open_source(path, revision)
         self.config = apply_overrides(self.source.read_json("config.json"), self._changes)
-        if quantization := self.config.get("quantization_config"):
-            method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-            raise CheckpointError(
-                f"{self.source.name} is quantized ({method}), which is not supported. Use its float checkpoint."
-            )
+        self.scheme = read_scheme(self.config, self.source, quantization)
 
     def generation_config(self) -> dict[str, Any]:
         file = "generation_config.json"
@@ -61,6 +65,8 @@ class Checkpoint:
 
     def build_encoder(self, dtype: DTypeLike | None, on_cpu: bool) -> BertModel:
         """The model with shapes in place of weights."""
+        if self.scheme is not None:
+            raise InvalidArgumentError("An encoder runs only in floats. Use a float checkpoint, without quantization.")
         config = Settings(self.config)
         if (family := encoder_family(config)) is None:
             raise config.refuse("architectures", f"a list that names one of {', '.join(ENCODERS)}")
@@ -68,16 +74,30 @@ class Checkpoint:
         check_overrides(self._changes, config.read)
         return model
 
-    def splitter(self, dtype: DTypeLike | None, on_cpu: bool, fuse_shared: bool = True) -> Splitter:
-        splitter = Splitter(self.config, _resolve_dtype(dtype, on_cpu), fuse_shared)
+    def splitter(
+        self, dtype: DTypeLike | None, on_cpu: bool, fuse_shared: bool = True, fp8_cache: bool = False
+    ) -> Splitter:
+        scheme = self.scheme
+        if scheme is not None and any(re.search("shared_(experts|mlp)(?!_gate)", name) for name in scheme.skipped):
+            fuse_shared = False  # One stack cannot hold two formats.
+        arrangement = Arrangement(fuse_shared=fuse_shared, fp8_cache=fp8_cache)
+        finish = None if scheme is None else functools.partial(plan_quantized, scheme)
+        splitter = Splitter(self.config, _resolve_dtype(dtype, on_cpu), arrangement, finish)
         check_overrides(self._changes, splitter.keys_read)
         return splitter
 
-    def load(self, model: Model, layout: Layout, load_format: str = "auto") -> None:
+    def load(
+        self, model: Model, layout: Layout, load_format: str = "auto", cache_scales: list[float] | None = None
+    ) -> None:
         if load_format == "dummy":
             randomize_weights(model, layout)
         elif load_format in ("auto", "safetensors"):
-            load_weights(model, split_fused(model, open_tensors(self.source)), layout)
+            tensors: Mapping[str, Tensor] = published_names(model, open_tensors(self.source))
+            if isinstance(model, Decoder):
+                tensors = with_cache_scales(model, tensors, cache_scales)
+                if self.scheme is not None:
+                    tensors = decode_quantized(self.scheme, model, layout, tensors)
+            load_weights(model, split_fused(model, tensors), layout)
         else:
             raise InvalidArgumentError(f"load_format is {load_format!r}, but must be auto, safetensors or dummy.")
 
@@ -90,11 +110,12 @@ def load_model(
     device: str | None = None,
     load_format: str = "auto",
     json_model_override_args: str | Mapping[str, Any] | None = None,
+    quantization: str | None = None,
     tp_size: int = 1,
     ep_size: int = 1,
 ) -> Any:
     """The Flax module of a hub id or a folder, the same as `Engine.model`. The keywords are `Engine`'s."""
-    checkpoint = Checkpoint(path, revision, json_model_override_args)
+    checkpoint = Checkpoint(path, revision, json_model_override_args, quantization)
     sizes = Sizes(tp_size, ep_size).checked()
     layout = Layout.of(sizes, find_devices(device, tp_size))
     on_cpu = layout.devices[0].platform == "cpu"

@@ -13,9 +13,10 @@ import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
-from jaxserve.checkpoint.names import Piece, pieces_of, published_names
-from jaxserve.checkpoint.safetensors import StoredTensor
+from jaxserve.checkpoint.derived import Tensor
+from jaxserve.checkpoint.names import Piece, pieces_of
 from jaxserve.errors import CheckpointError
+from jaxserve.kernels.quantized import KINDS
 from jaxserve.models.layers.model import Model
 from jaxserve.models.layers.params import parameters, weight_bytes
 from jaxserve.sharding.mesh import Layout
@@ -24,19 +25,21 @@ type Bounds = tuple[range, ...]
 """The indices of a parameter that one device holds."""
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
+_EIGHT_BIT = [np.dtype(dtype).name for dtype in KINDS.values()]
 _REMEDY = "Check that config.json and the weights belong together and that the download is whole."
 
 
-def load_weights(model: Model, tensors: Mapping[str, StoredTensor], layout: Layout) -> None:
+def load_weights(model: Model, tensors: Mapping[str, Tensor], layout: Layout) -> None:
     """Checks every name and shape, then reads one device's share of one parameter at a time, and only this host's."""
-    tensors = published_names(model, tensors)
     plan = [(param, list(pieces_of(model, path, param.shape))) for path, param in parameters(model)]
-    _check(model, [piece for _, pieces in plan for piece in pieces], tensors)
+    _check(model, {piece.name: (piece, param.dtype) for param, pieces in plan for piece in pieces}, tensors)
     bar = tqdm(total=weight_bytes(model), desc="Loading", unit="B", unit_scale=True, leave=False, disable=None)
 
     def read(param: nnx.Variable, pieces: list[Piece], bounds: Bounds) -> np.ndarray:
         shard = np.empty([len(bound) for bound in bounds], param.dtype)
-        overlaps = ((piece.name, piece.within(param.shape, bounds, shard)) for piece in pieces)
+        # 8-bit values are held as their bits, and must not be converted on the way.
+        target = shard.view(tensors[pieces[0].name].dtype) if shard.dtype == np.uint8 else shard
+        overlaps = ((piece.name, piece.within(param.shape, bounds, target)) for piece in pieces)
         reads = [read for name, overlap in overlaps if overlap for read in tensors[name].reads(*overlap)]
         list(threads.map(operator.call, reads))
         return shard
@@ -60,21 +63,22 @@ def _fill(param: nnx.Variable, layout: Layout, make: Callable[[Bounds], Any]) ->
     param.set_value(jax.make_array_from_single_device_arrays(param.shape, sharding, shards))
 
 
-def _check(model: Model, pieces: list[Piece], tensors: Mapping[str, StoredTensor]) -> None:
-    if missing := [piece.name for piece in pieces if piece.name not in tensors]:
+def _check(model: Model, wanted: Mapping[str, tuple[Piece, np.dtype]], tensors: Mapping[str, Tensor]) -> None:
+    if missing := [name for name in wanted if name not in tensors]:
         raise CheckpointError(f"The checkpoint lacks {_listed(missing)}. {_REMEDY}")
-    for piece in pieces:
+    for piece, dtype in wanted.values():
         stored = tensors[piece.name]
         if stored.shape != piece.shape:
             raise CheckpointError(
                 f"{piece.name} in {stored.path} has shape {list(stored.shape)}, but config.json implies "
                 f"{list(piece.shape)}. {_REMEDY}"
             )
-        if stored.dtype.name not in _FLOATS:
+        if stored.dtype.name not in (_EIGHT_BIT if dtype == np.uint8 else _FLOATS):
             raise CheckpointError(
-                f"{piece.name} is stored as {stored.dtype}, which needs scales. Use a float checkpoint."
+                f"{piece.name} is stored as {stored.dtype}, which needs scales, and config.json describes no such "
+                "quantization. Use a float, FP8 or int8 checkpoint."
             )
-    unused = {name for name in tensors.keys() - {piece.name for piece in pieces} if not model.ignores(name)}
+    unused = {name for name in tensors.keys() - wanted.keys() if not model.ignores(name)}
     head, embedding = (f"{model.tensor_names.get(module)}.weight" for module in ("head", "embed"))
     if head in unused:
         if not _start_alike(tensors[head], tensors[embedding]):
@@ -87,7 +91,7 @@ def _check(model: Model, pieces: list[Piece], tensors: Mapping[str, StoredTensor
         raise CheckpointError(f"The model has no place for {_listed(sorted(unused))}. {_REMEDY}")
 
 
-def _start_alike(a: StoredTensor, b: StoredTensor) -> bool:
+def _start_alike(a: Tensor, b: Tensor) -> bool:
     """Compares the first million values, which is enough to tell a copy from a separately trained matrix."""
     if a.shape != b.shape:
         return False
@@ -105,13 +109,15 @@ def _listed(names: list[str]) -> str:
 def randomize_weights(model: nnx.Module, layout: Layout) -> None:
     """Makes random weights on the device, the same each time. Zeros would run faster than real weights do."""
 
-    def draw(number: int, param: nnx.Variable, bounds: Bounds) -> jax.Array:
+    def draw(number: int, param: nnx.Variable, dtype: Any, bounds: Bounds) -> jax.Array:
         seed = hash((number, *(bound.start for bound in bounds))) % 2**31
-        return _draw(tuple(map(len, bounds)), param.dtype, seed, *param.dummy)
+        return _draw(tuple(map(len, bounds)), dtype, seed, *param.dummy).view(param.dtype)
 
     with jax.default_device(layout.local_devices[0]):
-        for number, (_, param) in enumerate(parameters(model)):
-            _fill(param, layout, functools.partial(draw, number, param))
+        modules = dict(nnx.iter_graph(model))
+        for number, (path, param) in enumerate(parameters(model)):
+            dtype = KINDS[modules[path[:-1]].kind] if param.dtype == np.uint8 else param.dtype
+            _fill(param, layout, functools.partial(draw, number, param, dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -198,7 +198,9 @@ def _serve(options: EngineOptions) -> Generator | Encoder:
     if options.dist_init_addr is not None:
         hosts = Cluster(options.nnodes, options.node_rank, options.dist_init_addr, options.dist_timeout)
     try:
-        checkpoint = Checkpoint(options.model_path, options.revision, options.json_model_override_args)
+        checkpoint = Checkpoint(
+            options.model_path, options.revision, options.json_model_override_args, options.quantization
+        )
         if checkpoint.is_encoder:
             return Encoder(checkpoint, options)
         started = start(checkpoint, options, hosts)

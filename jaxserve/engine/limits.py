@@ -121,8 +121,10 @@ def plan_limits(model: Decoder, layout: Layout, options: EngineOptions, memory: 
 def cache_bytes(model: Decoder, layout: Layout, page_size: int, kinds: Iterable[PoolKind]) -> int:
     """On one device, with the spare pages."""
     pages = {kind.window: kind.pages + 1 for kind in kinds}
-    values = sum(pages[spec.window] * layout.values_each(spec.shape, spec.axes) for spec in model.cache_specs)
-    return values * page_size * model.dtype.itemsize
+    return page_size * sum(
+        pages[spec.window] * layout.values_each(spec.shape, spec.axes) * spec.dtype(model.dtype).itemsize
+        for spec in model.cache_specs
+    )
 
 
 def step_bytes(model: Decoder, layout: Layout, chunk: int, rows: int) -> int:

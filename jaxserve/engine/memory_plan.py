@@ -19,7 +19,9 @@ _USEFUL_CONTEXT = 4096
 
 def fit_model(checkpoint: Checkpoint, options: EngineOptions, memory: Memory, on_cpu: bool) -> tuple[Decoder, Limits]:
     """The model, with shapes in place of weights, and the engine's sizes. A refusal names a layout that would fit."""
-    splitter = checkpoint.splitter(options.dtype, on_cpu, not options.disable_shared_experts_fusion)
+    splitter = checkpoint.splitter(
+        options.dtype, on_cpu, not options.disable_shared_experts_fusion, options.kv_cache_dtype != "auto"
+    )
     model = splitter.build(options.sizes)
     try:
         return model, plan_limits(model, Layout.of(options.sizes), options, memory, on_cpu)
@@ -43,7 +45,9 @@ def plan_memory(model_path: str | os.PathLike[str], device_bytes: float, **keywo
     """
     total = checks.number("device_bytes", device_bytes, 0, 2**62, above=True)
     options = EngineOptions.parse({"model_path": model_path, **keywords})
-    checkpoint = Checkpoint(options.model_path, options.revision, options.json_model_override_args)
+    checkpoint = Checkpoint(
+        options.model_path, options.revision, options.json_model_override_args, options.quantization
+    )
     model, limits = fit_model(checkpoint, options, Memory(int(total), math.floor(total * gpu_share(options))), False)
     layout = Layout.of(options.sizes)
     return {

@@ -26,6 +26,9 @@ class EngineOptions:
     skip_tokenizer_init: bool = _option(False, "Load no tokenizer, and work with token ids alone.")
     dtype: str = _option("auto", "float32, bfloat16 or float16. auto is bfloat16 on an accelerator, float32 on a CPU.")
     load_format: str = _option("auto", "auto reads safetensors. dummy makes random weights from config.json alone.")
+    quantization: str | None = _option(None, "fp8 or int8 quantizes a float checkpoint while it loads.")
+    kv_cache_dtype: str = _option("auto", "auto is the model's dtype. fp8_e4m3 holds the cache in 8 bits.")
+    quantization_param_path: str | None = _option(None, "A JSON file of scales for an FP8 cache.")
     context_length: int | None = _option(None, "Most tokens in a request, prompt and output together.")
     chat_template: str | None = _option(None, "A Jinja template, or its path, to use instead of the checkpoint's.")
     json_model_override_args: str | None = _option(None, "A JSON object whose keys replace those of config.json.")
@@ -59,7 +62,16 @@ class EngineOptions:
     log_level: str | None = _option(None, "Level of the `jaxserve` logger: debug, info, warning, error or critical.")
 
     def __post_init__(self) -> None:
-        for name in ("model_path", "revision", "tokenizer_path", "chat_template", "device", "dist_init_addr"):
+        for name in (
+            "model_path",
+            "revision",
+            "tokenizer_path",
+            "chat_template",
+            "device",
+            "dist_init_addr",
+            "quantization",
+            "quantization_param_path",
+        ):
             if not isinstance(getattr(self, name), str | None):
                 raise checks.refuse(name, getattr(self, name), "a string")
         for name in (
@@ -90,6 +102,11 @@ class EngineOptions:
             if self.skip_tokenizer_init and getattr(self, name) is not None:
                 raise InvalidArgumentError(f"{name} has no use with skip_tokenizer_init=True. Leave one of them out.")
 
+        checks.choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "fp8_e4m3"))
+        if self.quantization_param_path is not None and (self.kv_cache_dtype == "auto" or self.load_format == "dummy"):
+            raise InvalidArgumentError(
+                "quantization_param_path needs kv_cache_dtype='fp8_e4m3' and real weights. Pass those, or leave it out."
+            )
         self._check_parallelism()
 
     @property
@@ -149,14 +166,11 @@ class EngineOptions:
 
 _NO_DRAFTS = "this version has no speculative decoding"
 _NO_ADAPTERS = "this version has no LoRA adapters"
-_NO_QUANTIZATION = "this version has no quantized weights or caches"
 
 FIXED_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "trust_remote_code": ((True, False), "it is a boolean, and either way no code from a checkpoint is run"),
     "attn_dp_size": ((), "it is read as dp_size with enable_dp_attention"),
     "tokenizer_mode": (("auto",), "the checkpoint's files choose the tokenizer"),
-    **dict.fromkeys(("quantization", "quantization_param_path"), ((), _NO_QUANTIZATION)),
-    "kv_cache_dtype": (("auto",), _NO_QUANTIZATION),
     **dict.fromkeys(
         ("speculative_algorithm", "speculative_draft_model_path", "speculative_num_steps"), ((), _NO_DRAFTS)
     ),

@@ -52,7 +52,7 @@ class Recipes:
         pools: list[Any] = [
             jax.ShapeDtypeStruct(
                 (layout.groups * pages[spec.window], limits.page_size, *spec.shape),
-                model.dtype,
+                spec.dtype(model.dtype),
                 sharding=layout.sharding("groups", None, *spec.axes),
             )
             for spec in model.cache_specs

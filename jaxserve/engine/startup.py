@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxserve
+from jaxserve.checkpoint.cache_scales import read_scale_file
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.checkpoint.source import open_source
 from jaxserve.checkpoint.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -63,10 +64,14 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
     if model.vision is not None:
         processor = ImageProcessor.from_config(checkpoint.preprocessor_config(), model.vision.tower.image_size)
 
-    checkpoint.load(model, layout, options.load_format)
+    path = options.quantization_param_path
+    checkpoint.load(
+        model, layout, options.load_format, None if path is None else read_scale_file(path, len(model.layers))
+    )
     hosts.exchange("loaded")
     facts = {
         "dtype": str(model.dtype),
+        "quantization": checkpoint.scheme and checkpoint.scheme.kind,
         "commit": checkpoint.source.commit,
         "kernels": ops.report(model.kernel_needs),
         "generation_config": generation,

@@ -15,6 +15,7 @@ from jaxtyping import Array
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import launch
+from jaxserve.kernels.triton.eight_bit import from_pool
 from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows, merge_splits, read_item, store_result
 from jaxserve.kernels.work_plan import plan_work, result_types
 
@@ -62,10 +63,9 @@ def absorbed_attention_kernel(
         keys = key + tl.arange(0, BLOCK_N)
         live = keys < end
         entries = pool + entry_rows(table, key, live, PAGE, BLOCK_N)[:, None] * (RANK + ROPE)
-        latents = tl.load(entries + ranks, live[:, None], 0.0)
-        scores = tl.dot(
-            rope_queries, tl.trans(tl.load(entries + RANK + ropes, live[:, None], 0.0)), input_precision=PRECISION
-        )
+        latents = from_pool(tl.load(entries + ranks, live[:, None], 0), queries.dtype)
+        rope_keys = from_pool(tl.load(entries + RANK + ropes, live[:, None], 0), queries.dtype)
+        scores = tl.dot(rope_queries, tl.trans(rope_keys), input_precision=PRECISION)
         scores = tl.dot(queries, tl.trans(latents), scores, input_precision=PRECISION)
         scores = tl.where(live[None, :] & (keys[None, :] <= (position + token)[:, None]), scores, float("-inf"))
         top, total, acc = accumulate(scores, latents, top, total, acc, SCALE, PRECISION)
@@ -104,7 +104,7 @@ def absorbed_attention(
         PAGE=pool.shape[1],
         TABLE_WIDTH=batch.page_table.shape[1],
         SCALE=scale * math.log2(math.e),
-        PRECISION=launch.precision_of(pool),
+        PRECISION=launch.precision_of(q_latent),
         SPLIT=shares > 0,
         TILE_HEADS=tile_heads,
         BLOCK_M=tile["block_m"],

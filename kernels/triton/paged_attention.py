@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import launch
+from jaxserve.kernels.triton.eight_bit import from_pool
 from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows, merge_splits, read_item, store_result
 from jaxserve.kernels.work_plan import plan_work, result_types
 
@@ -65,8 +66,10 @@ def paged_attention_kernel(
         unmasked = tl.maximum(position + 1, 0) // BLOCK_N * BLOCK_N
         for key in range(0, unmasked, BLOCK_N):
             entries = columns + entry_rows(table, key, True, PAGE, BLOCK_N)[:, None] * (KV_HEADS * 2 * DIM)
-            scores = tl.dot(queries, tl.trans(tl.load(entries)), input_precision=PRECISION)
-            top, total, acc = accumulate(scores, tl.load(entries + DIM), top, total, acc, SCALE, PRECISION)
+            scores = tl.dot(queries, tl.trans(from_pool(tl.load(entries), queries.dtype)), input_precision=PRECISION)
+            top, total, acc = accumulate(
+                scores, from_pool(tl.load(entries + DIM), queries.dtype), top, total, acc, SCALE, PRECISION
+            )
         begin = unmasked
 
     for key in range(begin, end, BLOCK_N):
@@ -79,9 +82,13 @@ def paged_attention_kernel(
         # Values are masked as well as scores: stale memory may hold NaN, and 0 * NaN is NaN.
         mask = live[:, None] & (dims < DIM)
         entries = columns + entry_rows(table, key, live, PAGE, BLOCK_N)[:, None] * (KV_HEADS * 2 * DIM)
-        scores = tl.dot(queries, tl.trans(tl.load(entries, mask, 0.0)), input_precision=PRECISION)
+        scores = tl.dot(
+            queries, tl.trans(from_pool(tl.load(entries, mask, 0), queries.dtype)), input_precision=PRECISION
+        )
         scores = tl.where(visible, scores, float("-inf"))
-        top, total, acc = accumulate(scores, tl.load(entries + DIM, mask, 0.0), top, total, acc, SCALE, PRECISION)
+        top, total, acc = accumulate(
+            scores, from_pool(tl.load(entries + DIM, mask, 0), queries.dtype), top, total, acc, SCALE, PRECISION
+        )
 
     part_rows = (index * (BLOCK_M // GROUP) + token) * (KV_HEADS * GROUP) + heads
     store_result(out, partial, log_sums, rows, part_rows, token < size, splits, top, total, acc, DIM)

@@ -10,10 +10,12 @@ from jaxtyping import Array, Float
 
 from jaxserve.kernels.attention import dense_attention
 from jaxserve.kernels.ops import Need
+from jaxserve.kernels.quantized import to_fp8
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.norm import RMSNorm
+from jaxserve.models.layers.params import cache_scales
 from jaxserve.models.layers.rope import Rope
 from jaxserve.sharding.attention import store_and_attend
 
@@ -33,6 +35,7 @@ class AttentionConfig:
     qk_norm_eps: float | None = None
     """If given, each head's query and key are normalised before the rotation."""
     norm_offset: float = 0.0
+    fp8_cache: bool = False
     scale: float | None = None
     """Of the scores. By default, one over the root of the head size."""
 
@@ -46,14 +49,26 @@ class AttentionConfig:
         rope = Rope.from_config(config, head_dim)
         copies = math.lcm(kv_heads, config.arrangement.shares) // kv_heads
         bias = config.flag("attention_bias", False)
-        return cls(hidden_size, kv_heads * copies, heads // kv_heads // copies, head_dim, rope, bias, kv_copies=copies)
+        return cls(
+            hidden_size,
+            kv_heads * copies,
+            heads // kv_heads // copies,
+            head_dim,
+            rope,
+            bias,
+            kv_copies=copies,
+            fp8_cache=config.arrangement.fp8_cache,
+        )
 
 
 class Attention(nnx.Module):
     def __init__(self, config: AttentionConfig, dtype: DTypeLike) -> None:
         self.config = config
         self.heads = config.kv_heads * config.group
-        self.cache_spec = CacheSpec((config.kv_heads, 2, config.head_dim), ("heads", None, None), config.window)
+        self.cache_spec = CacheSpec(
+            (config.kv_heads, 2, config.head_dim), ("heads", None, None), config.window, config.fp8_cache
+        )
+        self.cache_scales = cache_scales(config.fp8_cache)
         self.needs = (Need.of("paged_attention", head_dim=config.head_dim),)
         hidden = {"embed": config.hidden_size}
         # Each KV head sits beside its own queries, so splitting the heads over devices moves no data.
@@ -80,7 +95,11 @@ class Attention(nnx.Module):
             )
             return self.out(mixed, ctx), None
         kv = jnp.stack((k, v), axis=3)
+        if self.cache_scales is not None:  # The keys' scale moves onto the queries, and the values' onto the result.
+            q, kv = (q * self.cache_scales[0]).astype(q.dtype), to_fp8(kv / self.cache_scales[...][:, None])
         mixed, pool = store_and_attend(
             ctx.layout, ctx.ops, q, kv, cache.pool, cache.batch, scale=scale, window=config.window
         )
+        if self.cache_scales is not None:
+            mixed = (mixed * self.cache_scales[1]).astype(x.dtype)
         return self.out(mixed, ctx), pool

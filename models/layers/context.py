@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
+import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
 from jaxserve.kernels.ops import Ops
@@ -19,6 +21,10 @@ class CacheSpec:
     shape: tuple[int, ...]
     axes: Axes
     window: int | None = None
+    fp8: bool = False
+
+    def dtype(self, model_dtype: DTypeLike) -> np.dtype:
+        return np.dtype(np.uint8 if self.fp8 else model_dtype)
 
 
 class LayerCache(NamedTuple):

@@ -94,6 +94,7 @@ class Decoder(Model):
         "layers.*.attention.qkv": tuple(f"model.layers.*.self_attn.{part}_proj" for part in "qkv"),
         "layers.*.attention.q_norm": "model.layers.*.self_attn.q_norm",
         "layers.*.attention.k_norm": "model.layers.*.self_attn.k_norm",
+        "layers.*.attention.cache_scales": "model.layers.*.cache_scales",  # Made by the loader.
         "layers.*.attention.out": "model.layers.*.self_attn.o_proj",
         "layers.*.mlp.gate_up": ("model.layers.*.mlp.gate_proj", "model.layers.*.mlp.up_proj"),
         "layers.*.mlp.down": "model.layers.*.mlp.down_proj",

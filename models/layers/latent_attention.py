@@ -10,10 +10,12 @@ from jaxtyping import Array, Float
 from jaxserve.kernels.attention import dense_attention
 from jaxserve.kernels.matmul import precision_of
 from jaxserve.kernels.ops import Need
+from jaxserve.kernels.quantized import to_fp8
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.norm import RMSNorm
+from jaxserve.models.layers.params import cache_scales
 from jaxserve.models.layers.rope import Rope
 from jaxserve.sharding import latent_attention as sharded
 
@@ -31,6 +33,7 @@ class LatentConfig:
     rope_dim: int
     value_dim: int
     rope: Rope
+    fp8_cache: bool
 
     @classmethod
     def from_config(cls, config: Settings) -> "LatentConfig":
@@ -45,6 +48,7 @@ class LatentConfig:
             rope_dim=rope_dim,
             value_dim=config.integer("v_head_dim"),
             rope=replace(Rope.from_config(config, rope_dim), interleaved=config.flag("rope_interleave", True)),
+            fp8_cache=config.arrangement.fp8_cache,
         )
 
     @property
@@ -62,7 +66,8 @@ class LatentAttention(nnx.Module):
         self.config = c = config
         self.heads = c.heads
         entry = c.rank + c.rope_dim
-        self.cache_spec = CacheSpec((entry,), (None,))
+        self.cache_spec = CacheSpec((entry,), (None,), fp8=c.fp8_cache)
+        self.cache_scales = cache_scales(c.fp8_cache)
         self.needs = (
             Need.of("absorbed_attention", rank=c.rank, rope_dim=c.rope_dim),
             Need.of("expanded_attention", plain_dim=c.plain_dim, rope_dim=c.rope_dim, value_dim=c.value_dim),
@@ -79,7 +84,10 @@ class LatentAttention(nnx.Module):
             self.q_norm = RMSNorm(c.query_rank, _INNER_EPS, dtype)
             self.q_up = Linear({"_latent": c.query_rank}, query, dtype)
         self.kv_norm = RMSNorm(c.rank, _INNER_EPS, dtype)
-        self.kv_up = Linear({"_latent": c.rank}, {"heads": c.heads, "_dim": c.plain_dim + c.value_dim}, dtype)
+        # The absorbed form multiplies by this one head by head and from both sides, so it stays in floats.
+        self.kv_up = Linear(
+            {"_latent": c.rank}, {"heads": c.heads, "_dim": c.plain_dim + c.value_dim}, dtype, quantizable=False
+        )
         self.out = Linear({"heads": c.heads, "_dim": c.value_dim}, hidden, dtype)
 
     def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, Array | None]:
@@ -100,16 +108,29 @@ class LatentAttention(nnx.Module):
             return self.out(dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale)[:, :, :, 0], ctx), None
 
         batch, exact = ctx.cache.batch, precision_of(x.dtype)
-        pool = sharded.store(ctx.layout, ctx.cache.pool, jnp.concatenate((latent, k_rope), axis=-1), batch)
+        entries = jnp.concatenate((latent, k_rope), axis=-1)
+        entries = entries if self.cache_scales is None else to_fp8(entries / self.cache_scales[0])
+        pool = sharded.store(ctx.layout, ctx.cache.pool, entries, batch)
         expands = c.expands(x.shape[1], batch.counts.shape[1])
         # Absorbed: the key projection moves onto the queries, and the value projection onto the result.
         to_keys, to_values = jnp.split(self.kv_up.weight[...], [c.plain_dim], axis=1)
         q_latent = jnp.einsum("bthd,hdr->bthr", q_plain, to_keys, precision=exact)
         cached = sharded.absorbed(
-            ctx.layout, ctx.ops, q_latent, q_rope, pool, batch, scale=c.scale, prefix_only=expands
+            ctx.layout,
+            ctx.ops,
+            self._scaled(q_latent),
+            self._scaled(q_rope),
+            pool,
+            batch,
+            scale=c.scale,
+            prefix_only=expands,
         )
-        mixed = jnp.einsum("bthr,hdr->bthd", cached.out, to_values, precision=exact)
+        mixed = jnp.einsum("bthr,hdr->bthd", self._scaled(cached.out), to_values, precision=exact)
         if expands:
             arguments = (q_plain, q_rope, self.kv_up(latent, ctx), k_rope, cached._replace(out=mixed), batch)
             mixed = sharded.expanded(ctx.layout, ctx.ops, *arguments, scale=c.scale)
         return self.out(mixed, ctx), pool
+
+    def _scaled(self, x: Array) -> Array:
+        """An FP8 cache's scale moves onto the queries and the result. The latent is both key and value, so has one."""
+        return x if self.cache_scales is None else (x * self.cache_scales[0]).astype(x.dtype)

@@ -1,7 +1,7 @@
 """The one projection that all families use, and the token embedding."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 from flax import nnx
@@ -9,8 +9,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.matmul import dense
+from jaxserve.kernels.ops import Need
+from jaxserve.kernels.quantized import Quantized, Weight
 from jaxserve.models.layers.context import Context
-from jaxserve.models.layers.params import declare
+from jaxserve.models.layers.params import Buffer, declare
 from jaxserve.sharding.linear import project
 
 type Dims = Mapping[str, int]
@@ -19,6 +21,8 @@ type Dims = Mapping[str, int]
 A name that starts with an underscore only describes the axis, which is not split.
 """
 
+_DUMMY_VALUES = 60.0  # The deviation of random 8-bit values, which then fit every kind.
+
 
 class Linear(nnx.Module):
     """A weight of shape `[*outputs, *inputs]`.
@@ -26,6 +30,9 @@ class Linear(nnx.Module):
     Several checkpoint matrices can be fused into it: `parts` names an output axis and how much of it each one takes.
     `copies` says, for each part, how many times in a row the weight's first axis repeats each of that part's entries.
     """
+
+    op = "quantized_dense"
+    """What multiplies by it when it is quantized."""
 
     def __init__(
         self,
@@ -36,29 +43,54 @@ class Linear(nnx.Module):
         bias: bool = False,
         parts: tuple[str, tuple[int, ...]] | None = None,
         copies: tuple[int, ...] | None = None,
+        quantizable: bool = True,
     ) -> None:
         axes = tuple(None if name.startswith("_") else name for name in (*outputs, *inputs))
         self.output_rank = len(outputs)
         self.parts = None if parts is None else (list(outputs).index(parts[0]), parts[1])
         self.copies = copies
-        std = math.prod(inputs.values()) ** -0.5
-        self.weight = declare((*outputs.values(), *inputs.values()), dtype, axes, std=std)
-        self.bias = declare(tuple(outputs.values()), dtype, axes[: len(outputs)], std=0.1) if bias else None
+        self.quantizable, self.dtype = quantizable, jnp.dtype(dtype)
+        self.output_shape, self.output_axes = tuple(outputs.values()), axes[: len(outputs)]
+        self.input_shape, self.input_axes = tuple(inputs.values()), axes[len(outputs) :]
+        self.scales: nnx.Variable | None = nnx.data(None)
+        self.store_as(None)
+        self.bias = declare(self.output_shape, dtype, self.output_axes, std=0.1) if bias else None
+
+    def store_as(self, kind: str | None, group: int = 0) -> None:
+        """Declares the weight anew: in floats, or as 8-bit values with a scale for each `group` inputs."""
+        self.kind, inputs = kind, math.prod(self.input_shape)
+        self.needs: tuple[Need, ...] = ()
+        if kind is None:
+            shape, axes = (*self.output_shape, *self.input_shape), (*self.output_axes, *self.input_axes)
+            self.weight, self.scales = declare(shape, self.dtype, axes, std=inputs**-0.5), None
+            return
+        axes, scale = (*self.output_axes, self.input_axes[0]), inputs**-0.5 / _DUMMY_VALUES
+        self.weight = declare((*self.output_shape, inputs), jnp.uint8, axes, std=_DUMMY_VALUES, kind=Buffer)
+        self.scales = declare(
+            (*self.output_shape, inputs // group), jnp.float32, axes, mean=scale, std=scale / 9, kind=Buffer
+        )
+        self.needs = (Need.of(self.op, group=group * (group < inputs)),)
+
+    @property
+    def matrix(self) -> Weight:
+        if self.kind is None or self.scales is None:
+            return self.weight[...]
+        return Quantized(self.weight[...], self.scales[...], self.kind)
 
     def __call__(self, x: Float[Array, "batch tokens *inputs"], ctx: Context) -> Float[Array, "batch tokens *outputs"]:
-        if ctx.layout is None:
-            y = dense(x, self.weight[...])
-        else:
-            axes = self.weight.logical_axes
-            y = project(ctx.layout, x, self.weight[...], axes[: self.output_rank], axes[self.output_rank :])
+        y = self._multiply(x, ctx, add_up=True)
         return y if self.bias is None else y + self.bias[...]
 
     def unsummed(self, x: Array, ctx: Context) -> Float[Array, "parts batch tokens *outputs"]:
         """Each device's part of the result, for a caller that has a sum of its own to add it to. There is no bias."""
+        return self._multiply(x, ctx, add_up=False)
+
+    def _multiply(self, x: Array, ctx: Context, add_up: bool) -> Array:
+        multiply: Callable[..., Array] = dense if self.kind is None else ctx.ops["quantized_dense"]
         if ctx.layout is None:
-            return self(x, ctx)[None]
-        axes, rank = self.weight.logical_axes, self.output_rank
-        return project(ctx.layout, x, self.weight[...], axes[:rank], axes[rank:], add_up=False)
+            return multiply(x, self.matrix) if add_up else multiply(x, self.matrix)[None]
+        inputs = self.weight.logical_axes[self.output_rank :]
+        return project(ctx.layout, x, self.matrix, multiply, self.output_axes, inputs, add_up=add_up)
 
 
 class Embedding(nnx.Module):

@@ -43,6 +43,8 @@ class MoEConfig:
 class StackedLinear(Linear):
     """One matrix for each expert. The last `shared` of them are the slices of one wider checkpoint matrix."""
 
+    op = "experts"
+
     def __init__(
         self, routing: Routing, inputs: dict[str, int], outputs: dict[str, int], dtype: DTypeLike, **options: Any
     ) -> None:
@@ -56,7 +58,7 @@ class MoE(nnx.Module):
         self.routing = routing
         self.needs = (Need.of("route"), Need.of("experts"))
         self.values_per_token = (routing.top_k + config.shared) * (2 * config.hidden_size + config.width)
-        self.router = Linear(hidden, {"_experts": routing.experts}, dtype)
+        self.router = Linear(hidden, {"_experts": routing.experts}, dtype, quantizable=False)
         self.bias = declare((routing.experts,), jnp.float32, (None,), std=0.01, kind=Buffer) if config.biased else None
         self.gate_up = StackedLinear(routing, hidden, {"_half": 2, **width}, dtype, parts=("_half", (1, 1)))
         self.down = StackedLinear(routing, width, hidden, dtype)
@@ -69,7 +71,7 @@ class MoE(nnx.Module):
         """Returns the result, and the experts that each token chose."""
         logits = dense(x, self.router.weight[...], jnp.float32)
         bias = None if self.bias is None else self.bias[...]
-        weights = ExpertWeights(bias, self.gate_up.weight[...], self.down.weight[...])
+        weights = ExpertWeights(bias, self.gate_up.matrix, self.down.matrix)
         shared = None if self.shared is None else self.shared.down.unsummed(self.shared.activations(x, ctx), ctx)
         return mix_experts(ctx.layout, ctx.ops, self.routing, weights, x, logits, ctx.present, shared)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -25,6 +26,11 @@ def declare(
 ) -> nnx.Variable:
     """A parameter with no value yet. `mean` and `std` are those of its random value under `load_format="dummy"`."""
     return kind(jax.ShapeDtypeStruct(shape, dtype), logical_axes=axes, dummy=(mean, std))
+
+
+def cache_scales(fp8: bool) -> nnx.Variable | None:
+    """What an FP8 cache divides the keys and the values by."""
+    return declare((2,), jnp.float32, (None,), mean=1.0, std=0.0, kind=Buffer) if fp8 else None
 
 
 def parameters(model: nnx.Module) -> Iterator[tuple[tuple[Any, ...], nnx.Variable]]:

@@ -99,7 +99,7 @@ def test_damage_is_named_before_any_compilation(sharded, damage, compilations):
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
-        ({"quantization_config": {"quant_method": "hqq"}}, r"quantized \(hqq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'"),
         ({"vocab_size": 2**30, "hidden_size": 4096}, r"needs 35,184 GB .* free. No number of such devices"),
         ({"eos_token_id": "2"}, "eos_token_id is '2'"),
     ],

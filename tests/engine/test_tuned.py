@@ -14,6 +14,7 @@ from tests.fixtures import (
     assert_follows_oracle,
     cpu_engine,
     greedy,
+    logprobs_of,
     oracle_logprobs,
     random_prompts,
     randomized,
@@ -30,6 +31,19 @@ def test_interpreted_kernels_in_a_step(variant, tmp_path, interpreter, tuning, m
         assert "xla" not in engine.get_server_info()["kernels"].values()
         for prompt, result in zip(prompts, engine.generate(None, greedy(2), prompts, **ALL_LOGPROBS), strict=True):
             assert_follows_oracle(oracle, prompt, result)
+
+
+def test_interpreted_kernels_on_quantized_weights(tmp_path, interpreter, tuning, monkeypatch):
+    monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
+    VARIANTS["deepseek v3"](tmp_path)
+    results = []
+    for tuned in (False, True):
+        monkeypatch.setattr(
+            startup, "choose_ops", lambda needs, *_, t=tuned: Ops(tuple({n.op for n in needs if t}), tuning)
+        )
+        with cpu_engine(tmp_path, quantization="fp8", **CRAMPED) as engine:
+            results.append(logprobs_of(engine.generate(None, greedy(1), [5, 6, 7], **ALL_LOGPROBS)))
+    np.testing.assert_allclose(*results, atol=1e-4, rtol=0)
 
 
 def test_interpreted_kernels_on_a_mesh(tmp_path, interpreter, tuning, monkeypatch):

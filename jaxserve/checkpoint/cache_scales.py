@@ -1,0 +1,56 @@
+"""The scales of an FP8 cache: one for each layer's keys and one for its values."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from jaxserve.checkpoint.derived import Derived, Tensor
+from jaxserve.checkpoint.eight_bit import read_scales
+from jaxserve.errors import CheckpointError, InvalidArgumentError
+from jaxserve.models.layers.decoder import Decoder
+
+_STORED = re.compile(r"model\.layers\.(\d+)\.(?:self_attn|attention)\.(?:[kv]_proj\.)?(k|v|kv|q|prob)_scale")
+
+
+def read_scale_file(path: str, layers: int) -> list[float]:
+    """`quantization_param_path`. The file has a scale for each rank that made it, and the largest covers them all."""
+    try:
+        cache = json.loads(Path(path).read_bytes())["kv_cache"]
+        if cache["dtype"] != "float8_e4m3fn":
+            raise ValueError(f"kv_cache.dtype is {cache['dtype']!r}, not float8_e4m3fn")
+        ranks = list(cache["scaling_factor"].values())
+        if any(len(rank) != layers for rank in ranks):
+            raise ValueError(f"a rank does not have the model's {layers} layers")
+        scales = [[float(rank[str(layer)]) for rank in ranks] for layer in range(layers)]
+        if not all(0 < scale < math.inf for layer in scales for scale in layer):
+            raise ValueError("a scale is not a positive number")
+        return list(map(max, scales))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        reason = f"it lacks the key {error}" if isinstance(error, KeyError) else error
+        raise InvalidArgumentError(
+            f"quantization_param_path {path} cannot be used: {reason}. It must be JSON with "
+            "kv_cache.scaling_factor[rank][layer]."
+        ) from None
+
+
+def with_cache_scales(model: Decoder, stored: Mapping[str, Tensor], given: list[float] | None) -> dict[str, Tensor]:
+    """`given` wins over the checkpoint's scales, and the default is 1. A cache of floats needs none."""
+    found = {name: match for name in stored if (match := _STORED.fullmatch(name))}
+    tensors = {name: tensor for name, tensor in stored.items() if name not in found}
+    if model.layers[0].attention.cache_scales is None:
+        return tensors
+    scales = np.ones((model.config.num_layers, 2), np.float32) * np.array(given or [1])[:, None]
+    for name, match in found.items():
+        if given is None and int(match[1]) < len(scales) and match[2] in ("k", "v", "kv"):
+            if (scale := read_scales(name, stored[name])).size != 1 or scale.item() <= 0:
+                raise CheckpointError(
+                    f"{name} is not one positive number. Pass quantization_param_path, or a float cache."
+                )
+            scales[int(match[1]), ["kv".index(part) for part in match[2]]] = scale.item()
+    for layer, pair in enumerate(scales):
+        tensors[f"model.layers.{layer}.cache_scales"] = Derived(Path(), pair.dtype, pair.shape, pair.copy)
+    return tensors

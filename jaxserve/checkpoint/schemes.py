@@ -1,0 +1,118 @@
+"""What a checkpoint's settings say about its quantization. A method or a variant that is not known is refused."""
+
+import fnmatch
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxserve.checkpoint.source import Source
+from jaxserve.errors import CheckpointError, InvalidArgumentError
+from jaxserve.models.config import Settings
+
+ON_LOAD = ("fp8", "int8")
+_MODELOPT_FILE = "hf_quant_config.json"
+_SKIP_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    method: str
+    kind: str
+    """fp8 or int8."""
+    block: tuple[int, int] | None = None
+    """The rows and columns that share a scale. Otherwise a row or the whole tensor does."""
+    skipped: tuple[str, ...] = ()
+    on_load: bool = False
+    """The checkpoint holds floats."""
+
+    def skips(self, module: str) -> bool:
+        """Only a forecast, for the memory plan: the tensors decide. Every tool writes these lists in its own way."""
+        return any(
+            re.match(name[3:], module) if name.startswith("re:") else fnmatch.fnmatchcase(f".{module}.", f"*.{name}.*")
+            for name in self.skipped
+        )
+
+
+def read_scheme(config: Mapping[str, Any], source: Source, quantization: str | None) -> Scheme | None:
+    """`quantization` quantizes a float checkpoint, or names what a quantized one is."""
+    stored = _stored_scheme(config, source)
+    if quantization is None or (stored is not None and quantization in (stored.kind, stored.method)):
+        return stored
+    if stored is not None:
+        raise InvalidArgumentError(
+            f"quantization is {quantization!r}, but {source.name} is already {stored.kind} ({stored.method}). "
+            "Leave it out."
+        )
+    if quantization not in ON_LOAD:
+        raise InvalidArgumentError(f"quantization is {quantization!r}, but for a float checkpoint must be fp8 or int8.")
+    return Scheme(quantization, quantization, on_load=True)
+
+
+class _QuantizationSettings(Settings):
+    def refuse(self, key: str, expected: str) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoint's quantization is not supported: {self._prefix}{key} is {self.get(key)!r}, but must be "
+            f"{expected}. Use its float, FP8 or int8 release."
+        )
+
+    def part(self, key: str) -> "_QuantizationSettings":
+        if not isinstance(value := self.get(key), dict):
+            raise self.refuse(key, "an object")
+        return _QuantizationSettings(value, f"{self._prefix}{key}.")
+
+    def block(self, key: str) -> tuple[int, int]:
+        match self.get(key):
+            case [int(rows), int(columns)] if rows > 0 and columns > 0:
+                return rows, columns
+        raise self.refuse(key, "two positive integers")
+
+    def skipped(self) -> tuple[str, ...]:
+        names: list[str] = []
+        for key in _SKIP_KEYS:
+            value = self.get(key, [])
+            try:
+                names += [re.compile(name[3:]) and name if name.startswith("re:") else name for name in value]
+            except (re.error, TypeError, AttributeError):
+                raise self.refuse(key, "a list of module names or patterns") from None
+        return tuple(names)
+
+
+def _stored_scheme(config: Mapping[str, Any], source: Source) -> Scheme | None:
+    if config.get("quantization_config"):
+        settings = _QuantizationSettings(config).part("quantization_config")
+    elif source.has(_MODELOPT_FILE):
+        settings = _QuantizationSettings(source.read_json(_MODELOPT_FILE), f"{_MODELOPT_FILE}: ").part("quantization")
+    else:
+        return None
+    methods = ("fp8", "w8a8_fp8", "w8a8_int8", "blockwise_int8", "compressed-tensors", "modelopt")
+    method = settings.choice("quant_method", methods, "modelopt" if "quant_algo" in settings else None)
+    if method == "modelopt":
+        settings.choice("quant_algo", ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"))
+        return Scheme(method, "fp8", skipped=settings.skipped())
+    if method == "compressed-tensors":
+        return _compressed_tensors(settings)
+    settings.choice("activation_scheme", ("dynamic", "static"), "dynamic")
+    settings.choice("scale_fmt", ("float", "ue8m0"), "float")
+    if (kind := "int8" if method.endswith("int8") else "fp8") == "fp8":
+        settings.choice("fmt", ("e4m3", "e4m3fn", "e4m3fnuz"), "e4m3")
+    blockwise = method == "blockwise_int8" or "weight_block_size" in settings
+    return Scheme(method, kind, settings.block("weight_block_size") if blockwise else None, settings.skipped())
+
+
+def _compressed_tensors(settings: _QuantizationSettings) -> Scheme:
+    settings.choice("format", ("float-quantized", "int-quantized", "naive-quantized"))
+    for key in ("sparsity_config", "transform_config"):
+        if settings.get(key):
+            raise settings.refuse(key, "empty")
+    groups, found = settings.part("config_groups"), set()
+    for name in settings.get("config_groups"):
+        weights = groups.part(name).part("weights")
+        weights.expect(num_bits=8, symmetric=True, actorder=None)
+        strategy = weights.choice("strategy", ("tensor", "channel", "block", "group"))
+        block = weights.block("block_structure") if strategy == "block" else None
+        block = (1, weights.integer("group_size")) if strategy == "group" else block
+        found.add(("fp8" if weights.choice("type", ("float", "int"), "int") == "float" else "int8", block))
+    if len(found) != 1:
+        raise settings.refuse("config_groups", "groups whose weights all have one type and block size")
+    return Scheme("compressed-tensors", *found.pop(), settings.skipped())

@@ -1,0 +1,156 @@
+"""Products with 8-bit weights, and attention over an FP8 cache. PyTorch decodes the bytes for the oracle."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from jaxserve.kernels.ops import Ops
+from jaxserve.kernels.quantized import Quantized
+from jaxserve.kernels.tuning import Tuning
+from tests.kernels.batches import abstract_batch, paged_batch
+from tests.kernels.harness import relative_error
+
+OPS = ("quantized_dense", "experts", "paged_attention", "absorbed_attention")
+TYPES = {"fp8": torch.float8_e4m3fn, "fp8_fnuz": torch.float8_e4m3fnuz, "int8": torch.int8}
+
+
+def numbers(bits, kind="fp8"):
+    return torch.tensor(bits).view(TYPES[kind]).double().numpy()
+
+
+def random_weight(random, kind, group, *shape):
+    """Every byte that is a number occurs."""
+    bits = random.choice(np.flatnonzero(np.isfinite(numbers(np.arange(256, dtype=np.uint8), kind))), shape).astype(
+        np.uint8
+    )
+    scales = (random.uniform(0.5, 2, (*shape[:-1], shape[-1] // group)) / 70 / shape[-1] ** 0.5).astype(np.float32)
+    return Quantized(bits, scales, kind), numbers(bits, kind) * scales.repeat(group, -1)
+
+
+def near_fp8_values(random, shape, group):
+    """Activations, and what they round to. None lies near a tie, which the last bit of a division would decide."""
+    grid = torch.tensor(random.normal(0, 100, shape)).clamp(-400, 400).to(TYPES["fp8"]).double().numpy()
+    noise = random.uniform(0.98, 1.02, shape)
+    grid[:, ::group], noise[:, ::group] = 448, 1
+    scales = 2.0 ** random.integers(-9, -5, (shape[0], shape[1] // group)).repeat(group, 1)
+    return grid * noise * scales, grid * scales
+
+
+DENSE = [  # kind, tokens, outputs, inputs, group
+    ("fp8", 1, 96, 256, 128),
+    ("fp8", 37, 40, 192, 64),
+    ("fp8_fnuz", 3, 33, 200, 200),
+    ("int8", 16, 70, 96, 32),
+    ("int8", 1100, 130, 48, 48),
+]
+
+
+def check_dense(op, kind, tokens, outputs, inputs, group, dtype, tolerance, rounds=False):
+    random = np.random.default_rng(0)
+    weight, floats = random_weight(random, kind, group, 2, outputs, inputs)
+    x = random.normal(size=(tokens, inputs)).astype(dtype)
+    x, seen = near_fp8_values(random, x.shape, group) if rounds else (x, x)
+    x, want = x.astype(dtype), np.einsum("ti,hoi->tho", seen.astype(np.float64), floats)
+    assert relative_error(jax.jit(op)(x.reshape(1, tokens, 4, -1), weight)[0], want) < tolerance
+
+
+@pytest.mark.parametrize("case", DENSE, ids=str)
+def test_dense_reference(case):
+    check_dense(Ops()["quantized_dense"], *case, jnp.float32, 1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("case", DENSE, ids=str)
+def test_dense_kernel(case, architecture, kernel_dtype):
+    check_dense(Ops(OPS, Tuning.for_architecture(architecture))["quantized_dense"], *case, *kernel_dtype)
+
+
+def test_many_rows_go_through_the_fp8_tensor_cores(kernel_dtype):
+    op = Ops(OPS, Tuning.for_architecture("sm_90"))["quantized_dense"]
+    check_dense(op, "fp8", 150, 72, 256, 128, *kernel_dtype, rounds=True)
+
+
+def check_experts(op, kind, tokens, dtype, tolerance, float_down=False):
+    random = np.random.default_rng(0)
+    (gate_up, both), (down, out) = (random_weight(random, kind, 32, 4, *shape) for shape in ((2, 96, 64), (64, 96)))
+    x, shares = random.normal(size=(tokens, 64)).astype(dtype), random.uniform(0.1, 2, (tokens, 2)).astype(np.float32)
+    chosen = np.array([random.permutation([0, 2, 3])[:2] for _ in range(tokens)], np.int32)
+    gate, up = np.einsum("ti,tchoi->htco", x.astype(np.float64), both[chosen])
+    want = np.einsum("tco,tcio,tc->ti", gate / (1 + np.exp(-gate)) * up, out[chosen], shares)
+    assert (
+        relative_error(jax.jit(op)(x, gate_up, out.astype(dtype) if float_down else down, chosen, shares), want)
+        < tolerance
+    )
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_experts_reference(kind):
+    check_experts(Ops()["experts"], kind, 21, jnp.float32, 1e-5)
+
+
+@pytest.mark.parametrize(("kind", "tokens", "float_down"), [("fp8", 1, False), ("fp8", 70, True), ("int8", 150, False)])
+def test_experts_kernel(kind, tokens, float_down, kernel_dtype, tuning):
+    check_experts(Ops(OPS, tuning)["experts"], kind, tokens, *kernel_dtype, float_down)
+
+
+def test_experts_on_the_fp8_tensor_cores(kernel_dtype):
+    """Both products round their inputs to three bits, each by up to 1/16."""
+    check_experts(Ops(OPS, Tuning.for_architecture("sm_90"))["experts"], "fp8", 150, kernel_dtype[0], 2 / 16)
+
+
+@pytest.mark.parametrize("tuned", [(), OPS], ids=["reference", "kernel"])
+@pytest.mark.parametrize("name", ["uneven decodes", "mixed"])
+def test_an_fp8_cache_gives_what_its_values_would(name, tuned, kernel_dtype, tuning):
+    (dtype, tolerance), random = kernel_dtype, np.random.default_rng(0)
+    for op, entry, queries in (
+        ("paged_attention", (2, 2, 64), [(2, 3, 64)]),
+        ("absorbed_attention", (96,), [(4, 64), (4, 32)]),
+    ):
+        pool, batch, _ = paged_batch(random, name, 16, entry, jnp.float32)
+        bits = torch.tensor(np.asarray(pool)).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        q = [random.normal(size=(len(batch.addresses), *shape)).astype(dtype) for shape in queries]
+        got = jax.jit(functools.partial(Ops(tuned, tuning)[op], scale=0.1))(*q, bits, batch)
+        want = jax.jit(functools.partial(Ops()[op], scale=0.1))(
+            *(a.astype(np.float32) for a in (*q, numbers(bits))), batch
+        )
+        assert relative_error(jax.tree.leaves(got)[0], jax.tree.leaves(want)[0]) < tolerance
+
+
+def types(*shapes, dtype=jnp.bfloat16):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def abstract_weight(kind, *shape):
+    return Quantized(*types(shape, dtype=jnp.uint8), *types((*shape[:-1], shape[-1] // 128), dtype=jnp.float32), kind)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "tokens"),
+    [(90, "fp8", 1), (90, "fp8", 4096), (90, "int8", 4096), (80, "fp8", 1), (80, "fp8", 4096)],
+)
+def test_the_kernel_compiles(compile_for, capability, kind, tokens):
+    ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))
+    built = compile_for(
+        capability, ops["quantized_dense"], *types((1, tokens, 4096)), abstract_weight(kind, 6144, 4096)
+    )
+    weights = (abstract_weight(kind, 66, 2, 1408, 2048), abstract_weight(kind, 66, 2048, 1408))
+    choices = (*types((tokens, 8), dtype=jnp.int32), *types((tokens, 8), dtype=jnp.float32))
+    built += compile_for(capability, ops["experts"], *types((tokens, 2048)), *weights, *choices)[1:]
+    assert ["e4m3.e4m3" in kernel.asm["ptx"] for kernel in built] == [
+        (capability, kind, tokens) == (90, "fp8", 4096)
+    ] * 3
+
+
+@pytest.mark.parametrize("capability", [90, 80])
+def test_attention_compiles_for_an_fp8_cache(compile_for, capability):
+    ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))
+    for op, queries, entry in (
+        ("paged_attention", [(8, 8, 4, 128)], (8, 2, 128)),
+        ("absorbed_attention", [(8, 16, 512), (8, 16, 64)], (576,)),
+    ):
+        arguments = (*types(*queries), *types((99, 64, *entry), dtype=jnp.uint8), abstract_batch(8))
+        assert "mma" in compile_for(capability, functools.partial(ops[op], scale=0.1), *arguments)[0].asm["ptx"]
