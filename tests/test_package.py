@@ -34,10 +34,8 @@ def test_kernels_does_not_shadow_the_package_that_transformers_imports():
 
 def test_public_names_resolve_and_the_import_is_light():
     assert all(getattr(jaxserve, name).__name__ == name for name in jaxserve.__all__)
-    assert (
-        python("-c", "import sys, jaxserve.generate; print({'jax', 'transformers'} & set(sys.modules))").stdout
-        == "set()\n"
-    )
+    script = "import sys, jaxserve.generate, jaxserve.convert; print({'jax', 'transformers'} & set(sys.modules))"
+    assert python("-c", script).stdout == "set()\n"
 
 
 def test_the_wheel_holds_one_whole_package(checkout):

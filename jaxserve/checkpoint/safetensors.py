@@ -9,28 +9,33 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from jaxserve.checkpoint.source import Source
+from jaxserve.checkpoint.source import Source, is_inside
 from jaxserve.errors import CheckpointError
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+MANIFEST, ORBAX_FOLDER = "jaxserve.json", "orbax"
 _MAX_HEADER = 100_000_000  # The format's own limit.
 _READ_BYTES = 32 << 20
-_DTYPES: dict[str, Any] = {
+_TYPES: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "BOOL": np.bool_,
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
+DTYPES: dict[str, np.dtype] = {code: np.dtype(kind) for code, kind in _TYPES.items()}
 
 
 class Runs(NamedTuple):
@@ -83,7 +88,7 @@ class StoredTensor:
         begin = self.offset + first * size
         try:
             if self.path.stat().st_size < begin + span * size:
-                raise _damaged(self.path, "it became shorter while it was read")
+                raise damaged(self.path, "it became shorter while it was read")
             if span > target.size:  # Columns. A map reads only the pages that they lie in, with no call for each row.
                 mapped = np.memmap(self.path, np.uint8, "r", begin, span * size)
                 target[...] = np.ndarray(target.shape, self.dtype, mapped, strides=[s * size for s in strides])
@@ -93,9 +98,9 @@ class StoredTensor:
             with self.path.open("rb") as file:
                 file.seek(begin)
                 if file.readinto(buffer.reshape(-1).view(np.uint8).data) != buffer.nbytes:
-                    raise _damaged(self.path, "it became shorter while it was read")
+                    raise damaged(self.path, "it became shorter while it was read")
         except OSError as error:
-            raise _damaged(self.path, str(error)) from None
+            raise damaged(self.path, str(error)) from None
         if not direct:
             target[...] = buffer
 
@@ -118,27 +123,31 @@ def _parts(target: np.ndarray, first: int, strides: list[int], limit: int) -> It
 
 def open_tensors(source: Source) -> dict[str, StoredTensor]:
     """Fetches the weight files and checks their headers. Where there is an index, it alone says what is read."""
-    if not source.has(_INDEX):
-        if not source.has(_SINGLE):
+    if source.has(MANIFEST):
+        from jaxserve.checkpoint.orbax import open_orbax
+
+        return open_orbax(source)
+    if not source.has(INDEX):
+        if not source.has(SINGLE):
+            if source.files(ORBAX_FOLDER):
+                raise CheckpointError(
+                    f"{source.name} has Orbax weights but no {MANIFEST}. Restore or download the whole checkpoint."
+                )
             raise CheckpointError(
-                f"{source.name} has neither {_SINGLE} nor {_INDEX}. Download the weights, save them as "
+                f"{source.name} has neither {SINGLE} nor {INDEX}. Download the weights, save them as "
                 "safetensors (transformers' save_pretrained does), or pass load_format='dummy' for random ones."
             )
-        return read_header(source.fetch([_SINGLE])[0])
+        return read_header(source.fetch([SINGLE])[0])
 
-    files = source.read_json(_INDEX).get("weight_map")
-    if not isinstance(files, dict) or not all(map(_is_inside, files.values())):
-        raise _damaged(source.folder / _INDEX, "its weight_map must map tensor names to files of the checkpoint")
+    files = source.read_json(INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(map(is_inside, files.values())):
+        raise damaged(source.folder / INDEX, "its weight_map must map tensor names to files of the checkpoint")
     shards = sorted(set(files.values()))
     headers = dict(zip(shards, map(read_header, source.fetch(shards)), strict=True))
     for name, shard in files.items():
         if name not in headers[shard]:
-            raise _damaged(source.folder / shard, f"the index lists {name} in it, but it has no such tensor")
+            raise damaged(source.folder / shard, f"the index lists {name} in it, but it has no such tensor")
     return {name: headers[shard][name] for name, shard in files.items()}
-
-
-def _is_inside(file: object) -> bool:
-    return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
@@ -152,40 +161,40 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
                 )
             length = int.from_bytes(start, "little")
             if length > min(_MAX_HEADER, size - 8):
-                raise _damaged(path, f"its {size:,} bytes do not start with a whole safetensors header")
+                raise damaged(path, f"its {size:,} bytes do not start with a whole safetensors header")
             text = file.read(length)
     except OSError as error:
-        raise _damaged(path, str(error)) from None
+        raise damaged(path, str(error)) from None
     try:
         header = json.loads(text)
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict):
-        raise _damaged(path, "its header is not a JSON object")
+        raise damaged(path, "its header is not a JSON object")
     header.pop("__metadata__", None)
 
     tensors = {name: _parse_entry(path, name, entry, 8 + length) for name, entry in header.items()}
     end = 8 + length
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
         if tensor.offset != end:
-            raise _damaged(path, f"{name} does not start where the tensor before it ends")
+            raise damaged(path, f"{name} does not start where the tensor before it ends")
         end += tensor.nbytes
     if end != size:
-        raise _damaged(path, f"it has {size:,} bytes, but its header describes {end:,}")
+        raise damaged(path, f"it has {size:,} bytes, but its header describes {end:,}")
     return tensors
 
 
 def _parse_entry(path: Path, name: str, entry: object, data_start: int) -> StoredTensor:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
-            if dtype not in _DTYPES:
+            if dtype not in DTYPES:
                 raise CheckpointError(f"{name} in {path} has the unsupported dtype {dtype}. Use a float checkpoint.")
             if all(type(size) is int and size >= 0 for size in shape):
-                tensor = StoredTensor(path, data_start + begin, np.dtype(_DTYPES[dtype]), tuple(shape))
+                tensor = StoredTensor(path, data_start + begin, DTYPES[dtype], tuple(shape))
                 if tensor.nbytes == end - begin:
                     return tensor
-    raise _damaged(path, f"its header entry for {name} is malformed")
+    raise damaged(path, f"its header entry for {name} is malformed")
 
 
-def _damaged(path: Path, reason: str) -> CheckpointError:
+def damaged(path: Path, reason: str) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {reason}. Delete it and download or copy it again.")

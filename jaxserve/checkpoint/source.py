@@ -7,12 +7,14 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.sharding.devices import gigabytes
 
+UNFINISHED = ".jaxserve-partial"
+"""Ends the name of the folder within which a checkpoint is written."""
 _HUB_TIMEOUT = 10
 
 
@@ -27,6 +29,11 @@ class Source:
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
+
+    def files(self, subfolder: str = ".") -> list[str]:
+        """The files that lie directly in `subfolder`, by their names in the checkpoint."""
+        paths = (self.folder / subfolder).glob("*")
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths if path.is_file())
 
     def fetch(self, files: Iterable[str]) -> list[Path]:
         """Local paths of files that must exist."""
@@ -74,6 +81,10 @@ class HubSource(Source):
     def has(self, file: str) -> bool:
         return file in self._listed or super().has(file)
 
+    def files(self, subfolder: str = ".") -> list[str]:
+        listed = (file for file in self._listed if PurePosixPath(file).parent == PurePosixPath(subfolder))
+        return sorted({*listed, *super().files(subfolder)})
+
     def _download(self, files: list[str]) -> None:
         import huggingface_hub as hub
 
@@ -92,6 +103,11 @@ class HubSource(Source):
                 )
             for file in files:
                 hub.hf_hub_download(self.name, file, revision=self.commit)
+
+
+def is_inside(file: object) -> bool:
+    """Whether a name that one of a checkpoint's files gives stays within the checkpoint."""
+    return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 
 def _first_present(repo: str, revision: str | None, listing: Any, files: Sequence[str]) -> str:
@@ -136,6 +152,8 @@ def open_source(
             raise InvalidArgumentError(
                 f"revision={revision!r} applies to a hub id, and {name} is a folder. Leave it out."
             )
+        if any(part.endswith(UNFINISHED) for part in folder.resolve().parts):
+            raise CheckpointError(f"{name} belongs to a conversion that has not finished. Run jaxserve.convert again.")
         return Source(name, folder)
     if os.path.exists(folder) and name:
         raise CheckpointError(f"{name} is a file. Pass the folder that holds config.json and the safetensors files.")

@@ -34,9 +34,9 @@ class Handler(BaseHTTPRequestHandler):
                     {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in hub.files]}
                 ).encode(),
             )
-        body = hub.files[parts[4]]
+        body = hub.files[file := "/".join(parts[4:])]
         if self.command == "GET":
-            hub.downloads.append((commit, parts[4]))
+            hub.downloads.append((commit, file))
             hub.main = hub.main_after_a_download
         return self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}, body)
 

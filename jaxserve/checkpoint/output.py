@@ -1,0 +1,113 @@
+"""A checkpoint's folder that appears whole or not at all."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from jaxserve.checkpoint.safetensors import INDEX, MANIFEST, SINGLE
+from jaxserve.checkpoint.source import UNFINISHED
+from jaxserve.errors import InvalidArgumentError
+from jaxserve.sharding.devices import gigabytes
+
+
+class Output:
+    """Entering claims the name, so that a refusal comes before any download. `writing` then fills the folder."""
+
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool, source: Path | None = None) -> None:
+        self._name, self._overwrite = os.fspath(path), overwrite
+        if not self._name:
+            raise InvalidArgumentError("--output is empty. Name the folder to write.")
+        self._folder = Path(os.path.realpath(os.path.expanduser(path)))
+        if source is not None and source.resolve().is_relative_to(self._folder):
+            raise InvalidArgumentError(f"--output {self._name} holds the checkpoint being read. Choose another folder.")
+        if os.path.ismount(self._folder):
+            raise InvalidArgumentError(
+                f"--output {self._name} is a mount point, which cannot be replaced in one step. Name a folder in it."
+            )
+        # Beside the output, since a rename cannot cross file systems.
+        self._work = self._folder.with_name(f".{self._folder.name}{UNFINISHED}")
+        self._new, self._old = self._work / "new", self._work / "old"
+
+    def __enter__(self) -> Self:
+        with self._errors(), contextlib.ExitStack() as stack:
+            self._work.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((self._work / "lock").open("w"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The system releases it if this process is killed.
+            except BlockingIOError:
+                raise InvalidArgumentError(
+                    f"Another conversion is writing {self._name}. Wait for it, or choose another --output."
+                ) from None
+            stack.callback(self._leave)
+            self._tidy()
+            self._check()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._errors():
+            self._stack.close()
+
+    @contextlib.contextmanager
+    def writing(self, size: int) -> Iterator[Path]:
+        """An empty folder with room for `size` bytes. It becomes the output if the block ends without an error."""
+        with self._errors():
+            if size > (free := shutil.disk_usage(self._work).free):
+                raise InvalidArgumentError(
+                    f"--output {self._name} needs {gigabytes(size)} of disk, but {self._folder.parent} has "
+                    f"{gigabytes(free)} free. Free some space, or choose a folder on a larger disk."
+                )
+            self._new.mkdir()
+            yield self._new
+            for path in (*self._new.rglob("*"), self._new):  # Else a power cut could keep the name and lose the data.
+                _sync(path)
+            self._check()  # Again, since a write can take hours.
+            if self._folder.exists():
+                self._folder.rename(self._old)
+            self._new.rename(self._folder)
+            _sync(self._folder.parent)
+
+    def _check(self) -> None:
+        if not self._folder.exists() or (self._folder.is_dir() and not any(self._folder.iterdir())):
+            return
+        has_weights = any((self._folder / file).is_file() for file in (MANIFEST, SINGLE, INDEX))
+        if not (has_weights and (self._folder / "config.json").is_file()):
+            raise InvalidArgumentError(
+                f"--output {self._name} exists and is not a checkpoint, so even --overwrite does not replace it. "
+                "Choose a new or empty folder."
+            )
+        if not self._overwrite:
+            raise InvalidArgumentError(f"--output {self._name} exists. Choose another folder, or pass --overwrite.")
+
+    def _tidy(self) -> None:
+        """Ends a write from wherever it stopped, be it this process's or a killed one's."""
+        if self._old.exists() and self._new.exists():  # Between the two renames.
+            self._old.rename(self._folder)
+        for folder in (self._old, self._new):
+            if folder.exists():
+                shutil.rmtree(folder)
+
+    def _leave(self) -> None:
+        self._tidy()
+        shutil.rmtree(self._work, ignore_errors=True)  # NFS keeps a trace of the lock for as long as it is open.
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InvalidArgumentError(
+                f"Writing {self._name} failed: {error}. Choose an --output in a writable folder with room."
+            ) from error
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

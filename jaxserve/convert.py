@@ -1,0 +1,40 @@
+"""Copies a checkpoint, bit for bit, into a self-contained Orbax or safetensors folder."""
+
+import argparse
+import sys
+from collections.abc import Mapping
+
+from jaxserve import cli
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = cli.Parser("convert", __doc__)
+    parser.add_argument("--model", "--model-path", required=True, help="A hub id or a checkpoint's folder.")
+    parser.add_argument("--output", required=True, metavar="DIR", help="The folder to write.")
+    parser.add_argument("--format", choices=("orbax", "safetensors"), default="orbax", help="The default is orbax.")
+    parser.add_argument("--revision", help="A branch, tag or commit of the hub id.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace a checkpoint that is already at --output.")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    # Imported here, so that `--help` and a bad flag do not wait for JAX.
+    from jaxserve.checkpoint.blocks import Tensor
+    from jaxserve.checkpoint.export import companion_files, export
+    from jaxserve.checkpoint.output import Output
+    from jaxserve.checkpoint.safetensors import open_tensors
+    from jaxserve.checkpoint.source import open_source
+
+    source = open_source(arguments.model, arguments.revision)
+    with Output(arguments.output, arguments.overwrite, source.folder) as output:
+        config = source.read_json("config.json")
+        tensors: Mapping[str, Tensor] = open_tensors(source)
+        # A change of `tensors` and `config` belongs here: no values have been read yet, and none written.
+        export(output, arguments.format, tensors, config, companion_files(source))
+    print(f"Wrote {len(tensors):,} tensors to {arguments.output}.", file=sys.stderr)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run(main))
