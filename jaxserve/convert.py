@@ -1,4 +1,4 @@
-"""Copies a checkpoint, bit for bit, into a self-contained Orbax or safetensors folder."""
+"""Copies a checkpoint, bit for bit or quantized, into a self-contained Orbax or safetensors folder."""
 
 import argparse
 import sys
@@ -12,6 +12,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--model", "--model-path", required=True, help="A hub id or a checkpoint's folder.")
     parser.add_argument("--output", required=True, metavar="DIR", help="The folder to write.")
     parser.add_argument("--format", choices=("orbax", "safetensors"), default="orbax", help="The default is orbax.")
+    parser.add_argument("--quantization", choices=("fp8", "int8"), help="Store the layers' weights in 8 bits.")
     parser.add_argument("--revision", help="A branch, tag or commit of the hub id.")
     parser.add_argument("--overwrite", action="store_true", help="Replace a checkpoint that is already at --output.")
     return parser
@@ -22,15 +23,20 @@ def main(argv: list[str] | None = None) -> int:
     # Imported here, so that `--help` and a bad flag do not wait for JAX.
     from jaxserve.checkpoint.blocks import Tensor
     from jaxserve.checkpoint.export import companion_files, export
+    from jaxserve.checkpoint.load import Checkpoint
     from jaxserve.checkpoint.output import Output
     from jaxserve.checkpoint.safetensors import open_tensors
     from jaxserve.checkpoint.source import open_source
 
     source = open_source(arguments.model, arguments.revision)
     with Output(arguments.output, arguments.overwrite, source.folder) as output:
-        config = source.read_json("config.json")
-        tensors: Mapping[str, Tensor] = open_tensors(source)
-        # A change of `tensors` and `config` belongs here: no values have been read yet, and none written.
+        tensors: Mapping[str, Tensor]
+        if arguments.quantization is None:
+            config, tensors = source.read_json("config.json"), open_tensors(source)
+        else:
+            tensors, config = Checkpoint(
+                arguments.model, source.commit, quantization=arguments.quantization
+            ).quantized()
         export(output, arguments.format, tensors, config, companion_files(source))
     print(f"Wrote {len(tensors):,} tensors to {arguments.output}.", file=sys.stderr)
     return 0

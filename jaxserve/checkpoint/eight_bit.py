@@ -3,10 +3,8 @@
 Heads, embeddings, routers, MLA's `kv_b_proj` and vision towers are held as floats, whatever the checkpoint has.
 """
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -14,9 +12,10 @@ from flax import nnx
 from jaxserve.checkpoint.derived import Derived, Tensor, read_whole
 from jaxserve.checkpoint.fused import fused_prefix
 from jaxserve.checkpoint.names import pieces_of
+from jaxserve.checkpoint.quantize import quantized
 from jaxserve.checkpoint.schemes import Scheme
 from jaxserve.errors import CheckpointError
-from jaxserve.kernels.quantized import FP8_MAX, KINDS
+from jaxserve.kernels.quantized import KINDS
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.moe import StackedLinear
@@ -59,20 +58,13 @@ def decode_quantized(scheme: Scheme, model: Decoder, layout: Layout, stored: Map
         if weight.dtype in _KIND_OF and not model.ignores(f"{name}.weight") and not scheme.on_load:
             tensors |= _with_scales(name, tensors, scheme, held.get(name))
         elif name in held and weight.dtype.itemsize > 1 and len(weight.shape) == 2:
-            tensors |= _quantized_on_load(name, weight, scheme.kind, held[name])
+            pair = quantized(f"{name}.weight", weight, scheme.kind, weight.shape[1] // held[name])
+            tensors[f"{name}.weight"], tensors[f"{name}.scales"] = pair
     return tensors
 
 
-def quantize(matrix: np.ndarray, kind: str) -> tuple[np.ndarray, np.ndarray]:
-    """Symmetric, with a scale for each row."""
-    scales, most = row_scales(matrix, kind), FP8_MAX if kind == "fp8" else 127
-    values = np.clip(matrix.astype(np.float32) / scales, -most, most)
-    return (values if kind == "fp8" else values.round()).astype(KINDS[kind]), scales
-
-
-def row_scales(matrix: np.ndarray, kind: str) -> np.ndarray:
-    largest = np.abs(matrix.astype(np.float32)).max(1, keepdims=True)
-    return np.maximum(largest, np.float32(1e-30)) / np.float32(FP8_MAX if kind == "fp8" else 127)
+def quantizable_modules(model: Decoder) -> set[str]:
+    return {name for _, names in _projections(model) for name in names}
 
 
 def _projections(model: Decoder) -> Iterator[tuple[Linear, list[str]]]:
@@ -133,11 +125,3 @@ def read_scales(name: str, tensor: Tensor) -> np.ndarray:
     if stored.dtype.kind in "iub" or not np.isfinite(scales := stored.astype(np.float32)).all():
         raise CheckpointError(f"{name} in {tensor.path} does not hold finite floats. Download or quantize it again.")
     return scales
-
-
-def _quantized_on_load(name: str, weight: Tensor, kind: str, group: int) -> dict[str, Tensor]:
-    shape: Any = (weight.shape[0], weight.shape[1] // group)
-    matrix = functools.partial(read_whole, weight)
-    values = Derived(weight.path, np.dtype(KINDS[kind]), weight.shape, lambda: quantize(matrix(), kind)[0])
-    scales = Derived(weight.path, _FLOAT32, shape, lambda: np.broadcast_to(row_scales(matrix(), kind), shape))
-    return {f"{name}.weight": values, f"{name}.scales": scales}

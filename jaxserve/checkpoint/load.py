@@ -12,11 +12,12 @@ from jax.typing import DTypeLike
 
 from jaxserve.checkpoint.cache_scales import with_cache_scales
 from jaxserve.checkpoint.derived import Tensor
-from jaxserve.checkpoint.eight_bit import decode_quantized, plan_quantized
+from jaxserve.checkpoint.eight_bit import decode_quantized, plan_quantized, quantizable_modules
 from jaxserve.checkpoint.fused import split_fused
 from jaxserve.checkpoint.names import published_names
 from jaxserve.checkpoint.overrides import apply_overrides, check_overrides, parse_overrides
-from jaxserve.checkpoint.safetensors import open_tensors
+from jaxserve.checkpoint.quantize import as_compressed_tensors
+from jaxserve.checkpoint.safetensors import MANIFEST, open_tensors
 from jaxserve.checkpoint.schemes import read_scheme
 from jaxserve.checkpoint.source import open_source
 from jaxserve.checkpoint.weights import load_weights, randomize_weights
@@ -86,9 +87,21 @@ class Checkpoint:
         check_overrides(self._changes, splitter.keys_read)
         return splitter
 
+    def quantized(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The tensors and the config of a checkpoint that holds what `quantization` would make while loading."""
+        if self.scheme is None or not self.scheme.on_load or self.is_encoder:
+            raise InvalidArgumentError(f"quantization needs a decoder in floats, which {self.source.name} is not.")
+        model = self.splitter("float32", True).whole
+        tensors, settings = as_compressed_tensors(
+            model, open_tensors(self.source), quantizable_modules(model), self.scheme.kind
+        )
+        return tensors, self.config | {"quantization_config": settings}
+
     def load(
         self, model: Model, layout: Layout, load_format: str = "auto", cache_scales: list[float] | None = None
     ) -> None:
+        if load_format == "safetensors" and self.source.has(MANIFEST):
+            raise InvalidArgumentError(f"load_format is 'safetensors', but {self.source.name} is Orbax. Pass 'auto'.")
         if load_format == "dummy":
             randomize_weights(model, layout)
         elif load_format in ("auto", "safetensors"):

@@ -101,12 +101,14 @@ def _stored_scheme(config: Mapping[str, Any], source: Source) -> Scheme | None:
 
 
 def _compressed_tensors(settings: _QuantizationSettings) -> Scheme:
-    settings.choice("format", ("float-quantized", "int-quantized", "naive-quantized"))
+    formats = ("float-quantized", "int-quantized", "naive-quantized")
+    usual = settings.choice("format", formats)
     for key in ("sparsity_config", "transform_config"):
         if settings.get(key):
             raise settings.refuse(key, "empty")
     groups, found = settings.part("config_groups"), set()
     for name in settings.get("config_groups"):
+        groups.part(name).choice("format", formats, usual)
         weights = groups.part(name).part("weights")
         weights.expect(num_bits=8, symmetric=True, actorder=None)
         strategy = weights.choice("strategy", ("tensor", "channel", "block", "group"))

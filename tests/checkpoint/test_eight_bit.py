@@ -15,6 +15,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import jaxserve
 from benchmarks.shapes import SHAPES, config_folder
+from jaxserve import convert
 from jaxserve.models.layers.linear import Linear
 from tests.fixtures import (
     ALL_LOGPROBS,
@@ -187,6 +188,31 @@ def test_quantizing_while_loading(kind, name, tmp_path):
     assert np.abs(gradients.embed.weight[...]).max() > 0 and "qkv" not in gradients.layers[0].attention
     dummy = jaxserve.load_model(tmp_path / "plain", device="cpu", quantization=kind, load_format="dummy")
     assert 0.5 < logits_of(dummy).std() < 2
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+def test_the_compressed_tensors_package_reads_what_convert_writes_as_we_do(kind, tiny, tmp_path):
+    flags = [f"--model={tiny[0]}", f"--output={tmp_path / 'out'}", "--format=safetensors", f"--quantization={kind}"]
+    assert convert.main(flags) == 0
+    oracle, model = oracle_of(tmp_path / "out"), jaxserve.load_model(tmp_path / "out", device="cpu")
+    np.testing.assert_allclose(logits_of(model), oracle_logits(oracle, IDS), atol=1e-4, rtol=0)
+    np.testing.assert_array_equal(
+        model.layers[1].mlp.down.matrix.expand(jnp.float32), oracle.model.layers[1].mlp.down_proj.weight.detach()
+    )
+    assert set(kinds(model).values()) == {kind}
+    with pytest.raises(ValueError, match="needs a decoder in floats"):
+        convert.main([f"--model={tmp_path / 'out'}", f"--output={tmp_path / 'again'}", f"--quantization={kind}"])
+
+
+@pytest.mark.parametrize("family", ["deepseek v2", "gemma 3 with a tower", "internlm2"])
+def test_converting_to_orbax_gives_what_quantizing_on_load_does(family, tmp_path):
+    WIDE[family](tmp_path / "floats")
+    assert convert.main([f"--model={tmp_path / 'floats'}", f"--output={tmp_path / 'out'}", "--quantization=fp8"]) == 0
+    got = jaxserve.load_model(tmp_path / "out", device="cpu", tp_size=2)
+    want = jaxserve.load_model(tmp_path / "floats", device="cpu", tp_size=2, quantization="fp8")
+    jax.tree.map(np.testing.assert_array_equal, got, want)
+    with pytest.raises(ValueError, match="is Orbax"):
+        jaxserve.load_model(tmp_path / "out", load_format="safetensors")
 
 
 def test_deepseek_v3_as_published_fits_sixteen_gpus():
