@@ -1,4 +1,4 @@
-"""8-bit weights and caches, and their products in plain XLA.
+"""Quantized weights and caches, and their products in plain XLA.
 
 FP8 is held as uint8. On a CPU a scatter into a float8 pool copies the pool, and Triton refuses the type before Ada.
 """
@@ -15,6 +15,17 @@ from jaxserve.kernels.matmul import dense
 
 KINDS: dict[str, DTypeLike] = {"fp8": jnp.float8_e4m3fn, "fp8_fnuz": jnp.float8_e4m3fnuz, "int8": jnp.int8}
 FP8_MAX = 448.0
+_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+LEVELS: dict[str, tuple[float, ...]] = {
+    "uint4": tuple(map(float, range(16))),
+    "fp4": (*_FP4, *(-level for level in _FP4)),
+    "nf4": (
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+        *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+        *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ),
+}
+"""What each code of a 4-bit kind stands for. A byte holds two, the first in its low half."""
 
 
 @jax.tree_util.register_dataclass
@@ -25,10 +36,12 @@ class Quantized:
     values: UInt8[Array, "*outputs inputs"]
     scales: Float[Array, "*outputs groups"]
     kind: str = field(metadata={"static": True})
+    extra: Shaped[Array, "*outputs groups_or_shares"] | None = None
+    """For uint4, each group's zero. For fp4, whose scales are FP8, a factor for each device's share of a row."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+        return (*self.values.shape[:-1], self.values.shape[-1] * (2 if self.kind in LEVELS else 1))
 
     @property
     def ndim(self) -> int:
@@ -36,17 +49,25 @@ class Quantized:
 
     @property
     def group(self) -> int:
-        return self.values.shape[-1] // self.scales.shape[-1]
+        return self.shape[-1] // self.scales.shape[-1]
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, index: Array | int) -> "Quantized":
-        return Quantized(self.values[index], self.scales[index], self.kind)
+        return jax.tree.map(lambda array: array[index], self)
 
     def expand(self, dtype: DTypeLike) -> Float[Array, "*outputs inputs"]:
-        numbers = self.values.view(KINDS[self.kind]).astype(jnp.float32).reshape(*self.scales.shape, -1)
-        return (numbers * self.scales[..., None]).reshape(self.shape).astype(dtype)
+        if self.kind in LEVELS:
+            numbers = jnp.array(LEVELS[self.kind], jnp.float32)[jnp.stack((self.values & 15, self.values >> 4), -1)]
+        else:
+            numbers = self.values.view(KINDS[self.kind]).astype(jnp.float32)
+        numbers, scales = numbers.reshape(*self.scales.shape, -1), from_pool(self.scales).astype(jnp.float32)
+        if self.extra is not None and self.kind == "uint4":
+            numbers -= self.extra[..., None]
+        elif self.extra is not None:
+            scales *= self.extra[..., :1]
+        return (numbers * scales[..., None]).reshape(self.shape).astype(dtype)
 
 
 type Weight = Array | Quantized

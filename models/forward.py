@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
@@ -46,7 +47,7 @@ def forward(
             raise InvalidArgumentError(
                 f"input_embeds has shape {x.shape}, but must be [batch, length, {model.config.hidden_size}]."
             )
-    elif pixel_values is None:
+    elif pixel_values is None or np.shape(pixel_values)[:1] == (0,):
         x = model.embed(checked_ids("input_ids", input_ids, model.config.vocab_size))
     else:
         x, ahead = _with_images(model, input_ids, jnp.asarray(pixel_values))
@@ -69,6 +70,8 @@ def _with_images(model: Decoder, input_ids: ArrayLike | None, pixels: Array) -> 
     _, placeholder, _, count = vision.tokens
     if pixels.shape[1:] != (3, size := vision.tower.image_size, size):
         raise InvalidArgumentError(f"pixel_values has shape {pixels.shape}, but must be [images, 3, {size}, {size}].")
+    if not jnp.issubdtype(pixels.dtype, jnp.floating):
+        raise InvalidArgumentError(f"pixel_values is {pixels.dtype}, but must be floats that are already normalised.")
     ids = checked_ids("input_ids", input_ids, max(model.config.vocab_size, placeholder + 1))
     is_image = ids == placeholder
     if not isinstance(is_image, jax.core.Tracer) and is_image.sum() != len(pixels) * count:

@@ -75,6 +75,8 @@ class Gemma3WithImages(Gemma3):
         text = config.section("text_config")
         tied = config.flag("tie_word_embeddings", text.flag("tie_word_embeddings", True))
         model = super().from_config(text.with_values(tie_word_embeddings=tied), dtype)
+        if "tie_word_embeddings" in config:  # It hides the inner key, so an override of that one has no effect.
+            config.read.discard("text_config.tie_word_embeddings")
         model.vision = ImageEncoder(config, model.config.hidden_size, dtype)
         return model
 

@@ -28,9 +28,8 @@ class ImageTokens(NamedTuple):
 class ImageEncoder(nnx.Module):
     def __init__(self, config: Settings, hidden_size: int, dtype: DTypeLike) -> None:
         def token(name: str, default: int) -> int:  # transformers has used both spellings.
-            return config.integer(
-                f"{name}_token_index", config.integer(f"{name}_token_id", default, minimum=0), minimum=0
-            )
+            key = f"{name}_token_index" if f"{name}_token_index" in config else f"{name}_token_id"
+            return config.integer(key, default, minimum=0)
 
         vision = config.section("vision_config")
         self.tower = SiglipTower.from_config(vision, dtype)

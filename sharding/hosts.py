@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import itertools
 import logging
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 SILENCE_SECONDS = 15
 """A rank that gives no sign of life for this long is taken for dead."""
 _BEAT_SECONDS = 0.5
+_FOR_EVER_MS = 10**12
 _LEFT, _FAILED = "left", "failed: "
 _engine_numbers = itertools.count()  # Processes join once, and may then run one engine after another.
 
@@ -62,7 +64,8 @@ class Cluster(Hosts):
         self._exchanges, self._messages = itertools.count(), itertools.count()
         self._lock = threading.Lock()
         self._error: EngineError | None = None
-        self._callbacks: list[Callable[[EngineError], object]] = []
+        self._arrivals: queue.SimpleQueue[bytes | EngineError] = queue.SimpleQueue()
+        self._callbacks: list[Callable[[EngineError], object]] = [self._arrivals.put]
         self._last_word = ""
         self._leaving = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="jaxserve-heartbeat", daemon=True)
@@ -101,13 +104,20 @@ class Cluster(Hosts):
         self._store.key_value_set_bytes(f"{self._prefix}/{key}", data)
 
     def _wait_for(self, key: str) -> Any:
-        while self._error is None:
+        """One request, on a thread. Polling would not do: the store answers every request that timed out, too."""
+
+        def fetch() -> None:
             try:
-                return msgpack_restore(self._store.blocking_key_value_get_bytes(f"{self._prefix}/{key}", 1000))[0]
-            except jax.errors.JaxRuntimeError as error:
-                if not str(error).startswith("DEADLINE_EXCEEDED"):
-                    self._fail("The connection to rank 0 was lost.")
-        raise self._error
+                self._arrivals.put(self._store.blocking_key_value_get_bytes(f"{self._prefix}/{key}", _FOR_EVER_MS))
+            except jax.errors.JaxRuntimeError:
+                self._fail("The connection to rank 0 was lost.")
+
+        if self._error is not None:
+            raise self._error
+        threading.Thread(target=fetch, name="jaxserve-receive", daemon=True).start()
+        if isinstance(arrival := self._arrivals.get(), EngineError):
+            raise arrival
+        return msgpack_restore(arrival)[0]
 
     def _beat(self) -> None:
         """Counts up under this rank's key, and watches the others' counts."""

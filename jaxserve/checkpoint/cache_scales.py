@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxserve.checkpoint.derived import Derived, Tensor
-from jaxserve.checkpoint.eight_bit import read_scales
+from jaxserve.checkpoint.derived import Derived, Tensor, read_scales
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.models.layers.decoder import Decoder
 

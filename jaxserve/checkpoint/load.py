@@ -1,6 +1,7 @@
 """From a hub id or a folder to a model on the device."""
 
 import functools
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -12,10 +13,10 @@ from jax.typing import DTypeLike
 
 from jaxserve.checkpoint.cache_scales import with_cache_scales
 from jaxserve.checkpoint.derived import Tensor
-from jaxserve.checkpoint.eight_bit import decode_quantized, plan_quantized, quantizable_modules
 from jaxserve.checkpoint.fused import split_fused
 from jaxserve.checkpoint.names import published_names
 from jaxserve.checkpoint.overrides import apply_overrides, check_overrides, parse_overrides
+from jaxserve.checkpoint.packing import decode_quantized, plan_quantized, quantizable_modules
 from jaxserve.checkpoint.quantize import as_compressed_tensors
 from jaxserve.checkpoint.safetensors import MANIFEST, open_tensors
 from jaxserve.checkpoint.schemes import read_scheme
@@ -29,6 +30,8 @@ from jaxserve.models.layers.model import Model
 from jaxserve.models.splitting import Splitter, weight_bytes_each, weights_need
 from jaxserve.sharding.devices import find_devices, memory_of
 from jaxserve.sharding.mesh import Layout, Sizes
+
+logger = logging.getLogger(__name__)
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -47,6 +50,8 @@ class Checkpoint:
         self.source = open_source(path, revision)
         self.config = apply_overrides(self.source.read_json("config.json"), self._changes)
         self.scheme = read_scheme(self.config, self.source, quantization)
+        if self.scheme is not None and self.scheme.expands:
+            logger.warning("With desc_act, 4-bit weights are expanded to floats: four times the memory in bfloat16.")
 
     def generation_config(self) -> dict[str, Any]:
         file = "generation_config.json"

@@ -25,6 +25,12 @@ def parse_overrides(overrides: str | Mapping[str, Any] | None) -> Mapping[str, A
 
 def apply_overrides(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Rope has two spellings, and the file's must not hide an override in the other."""
+    if isinstance(by_layer := config.get("rope_parameters"), dict) and "full_attention" in by_layer:
+        for key in changes.keys() & {"rope_scaling", *_ROPE_BASICS}:
+            raise InvalidArgumentError(
+                f"json_model_override_args sets {key}, but this config has a rope for each kind of layer. "
+                "Override rope_parameters as a whole."
+            )
     merged = dict(config)
     for name in _ROPE_SECTIONS:
         if isinstance(section := config.get(name), dict):

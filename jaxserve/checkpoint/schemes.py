@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxserve.checkpoint.source import Source
@@ -12,19 +12,25 @@ from jaxserve.models.config import Settings
 
 ON_LOAD = ("fp8", "int8")
 _MODELOPT_FILE = "hf_quant_config.json"
-_SKIP_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules")
+_SKIP_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude_modules", "llm_int8_skip_modules")
 
 
 @dataclass(frozen=True)
 class Scheme:
     method: str
     kind: str
-    """fp8 or int8."""
+    """fp8, int8, uint4, fp4 or nf4."""
     block: tuple[int, int] | None = None
     """The rows and columns that share a scale. Otherwise a row or the whole tensor does."""
     skipped: tuple[str, ...] = ()
     on_load: bool = False
     """The checkpoint holds floats."""
+    symmetric: bool = True
+    expands: bool = False
+    """Its groups are scattered over the columns, which no format in memory can hold."""
+
+    def group(self, columns: int) -> int:
+        return self.block[1] if self.block else columns
 
     def skips(self, module: str) -> bool:
         """Only a forecast, for the memory plan: the tensors decide. Every tool writes these lists in its own way."""
@@ -53,7 +59,7 @@ class _QuantizationSettings(Settings):
     def refuse(self, key: str, expected: str) -> CheckpointError:
         return CheckpointError(
             f"The checkpoint's quantization is not supported: {self._prefix}{key} is {self.get(key)!r}, but must be "
-            f"{expected}. Use its float, FP8 or int8 release."
+            f"{expected}. Use another release of the model."
         )
 
     def part(self, key: str) -> "_QuantizationSettings":
@@ -66,6 +72,9 @@ class _QuantizationSettings(Settings):
             case [int(rows), int(columns)] if rows > 0 and columns > 0:
                 return rows, columns
         raise self.refuse(key, "two positive integers")
+
+    def groups(self, default: int | None = None) -> tuple[int, int] | None:
+        return None if self.get("group_size") == -1 else (1, self.integer("group_size", default))
 
     def skipped(self) -> tuple[str, ...]:
         names: list[str] = []
@@ -85,11 +94,33 @@ def _stored_scheme(config: Mapping[str, Any], source: Source) -> Scheme | None:
         settings = _QuantizationSettings(source.read_json(_MODELOPT_FILE), f"{_MODELOPT_FILE}: ").part("quantization")
     else:
         return None
-    methods = ("fp8", "w8a8_fp8", "w8a8_int8", "blockwise_int8", "compressed-tensors", "modelopt")
+    methods: tuple[str, ...] = ("fp8", "w8a8_fp8", "w8a8_int8", "blockwise_int8", "compressed-tensors", "modelopt")
+    methods += ("modelopt_fp4", "awq", "gptq", "bitsandbytes")
     method = settings.choice("quant_method", methods, "modelopt" if "quant_algo" in settings else None)
-    if method == "modelopt":
-        settings.choice("quant_algo", ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"))
-        return Scheme(method, "fp8", skipped=settings.skipped())
+    if method.startswith("modelopt"):
+        if settings.choice("quant_algo", ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4")) != "NVFP4":
+            return Scheme(method, "fp8", skipped=settings.skipped())
+        settings.expect(group_size=16)
+        return Scheme("modelopt_fp4", "fp4", (1, 16), settings.skipped())
+    if method == "awq":
+        settings.expect(bits=4, zero_point=True)
+        settings.choice("version", ("gemm", "GEMM"), "gemm")
+        return Scheme(method, "uint4", settings.groups(128), settings.skipped())
+    if method == "gptq":
+        settings.expect(bits=4, pack_dtype="int32", rotation=None)
+        if settings.get("dynamic"):
+            raise settings.refuse("dynamic", "empty")
+        layouts = ("gptq", "gptq_v2")
+        layout, groups = (
+            settings.choice("checkpoint_format", layouts, settings.choice("format", layouts, "gptq")),
+            settings.groups(128),
+        )
+        scattered = settings.flag("desc_act", False) and groups is not None
+        return Scheme(layout, "uint4", groups, settings.skipped(), expands=scattered)
+    if method == "bitsandbytes":
+        settings.expect(load_in_4bit=True, bnb_4bit_quant_storage="uint8")
+        settings.choice("bnb_4bit_quant_type", ("nf4",))
+        return Scheme(method, "nf4", (1, 64), settings.skipped())
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
     settings.choice("activation_scheme", ("dynamic", "static"), "dynamic")
@@ -101,20 +132,36 @@ def _stored_scheme(config: Mapping[str, Any], source: Source) -> Scheme | None:
 
 
 def _compressed_tensors(settings: _QuantizationSettings) -> Scheme:
-    formats = ("float-quantized", "int-quantized", "naive-quantized")
+    formats = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized")
     usual = settings.choice("format", formats)
     for key in ("sparsity_config", "transform_config"):
         if settings.get(key):
             raise settings.refuse(key, "empty")
     groups, found = settings.part("config_groups"), set()
     for name in settings.get("config_groups"):
-        groups.part(name).choice("format", formats, usual)
+        layout = groups.part(name).choice("format", formats, usual)
         weights = groups.part(name).part("weights")
-        weights.expect(num_bits=8, symmetric=True, actorder=None)
+        packed, integers = layout.endswith("pack-quantized"), layout == "pack-quantized"
+        weights.expect(num_bits=4 if packed else 8, **{} if integers else {"symmetric": True})
+        if weights.get("actorder") not in (None, False, "weight", "static"):  # These leave the columns in order.
+            raise weights.refuse("actorder", "null, weight or static")
+        if integers:
+            weights.expect(type="int")
+            by_group = weights.choice("strategy", ("channel", "group")) == "group"
+            symmetric = weights.flag("symmetric", True)
+            found.add(
+                Scheme("compressed-tensors", "uint4", weights.groups() if by_group else None, symmetric=symmetric)
+            )
+            continue
+        if packed:
+            weights.expect(type="float", group_size=16)
+            found.add(Scheme("compressed-tensors-nvfp4", "fp4", (1, 16)))
+            continue
         strategy = weights.choice("strategy", ("tensor", "channel", "block", "group"))
         block = weights.block("block_structure") if strategy == "block" else None
         block = (1, weights.integer("group_size")) if strategy == "group" else block
-        found.add(("fp8" if weights.choice("type", ("float", "int"), "int") == "float" else "int8", block))
+        kind = "fp8" if weights.choice("type", ("float", "int"), "int") == "float" else "int8"
+        found.add(Scheme("compressed-tensors", kind, block))
     if len(found) != 1:
         raise settings.refuse("config_groups", "groups whose weights all have one type and block size")
-    return Scheme("compressed-tensors", *found.pop(), settings.skipped())
+    return replace(found.pop(), skipped=settings.skipped())

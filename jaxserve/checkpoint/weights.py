@@ -25,7 +25,7 @@ type Bounds = tuple[range, ...]
 """The indices of a parameter that one device holds."""
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
-_EIGHT_BIT = [np.dtype(dtype).name for dtype in KINDS.values()]
+_EIGHT_BIT = [np.dtype(dtype).name for dtype in (np.uint8, *KINDS.values())]
 _REMEDY = "Check that config.json and the weights belong together and that the download is whole."
 
 
@@ -76,7 +76,7 @@ def _check(model: Model, wanted: Mapping[str, tuple[Piece, np.dtype]], tensors: 
         if stored.dtype.name not in (_EIGHT_BIT if dtype == np.uint8 else _FLOATS):
             raise CheckpointError(
                 f"{piece.name} is stored as {stored.dtype}, which needs scales, and config.json describes no such "
-                "quantization. Use a float, FP8 or int8 checkpoint."
+                "quantization. Restore its quantization_config and scales."
             )
     unused = {name for name in tensors.keys() - wanted.keys() if not model.ignores(name)}
     head, embedding = (f"{model.tensor_names.get(module)}.weight" for module in ("head", "embed"))
@@ -116,7 +116,9 @@ def randomize_weights(model: nnx.Module, layout: Layout) -> None:
     with jax.default_device(layout.local_devices[0]):
         modules = dict(nnx.iter_graph(model))
         for number, (path, param) in enumerate(parameters(model)):
-            dtype = KINDS[modules[path[:-1]].kind] if param.dtype == np.uint8 else param.dtype
+            dtype = (
+                KINDS.get(getattr(modules[path[:-1]], "kind", ""), param.dtype) if path[-1] == "weight" else param.dtype
+            )
             _fill(param, layout, functools.partial(draw, number, param, dtype))
 
 

@@ -132,7 +132,8 @@ def _eight_bits(image: "Image", name: str) -> "Image":
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.asarray(image)
-    if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
+    # Mode I is how Pillow holds some 16-bit files, and also what `convert("I")` makes of 8-bit values.
+    if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF or (image.mode == "I" and 0 < values.max() < 256):
         raise InvalidArgumentError(f"{name} has float or 32-bit values, whose range is unknown. Use 8 or 16 bits.")
     grey = ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
     if isinstance(transparent := image.info.get("transparency"), int):

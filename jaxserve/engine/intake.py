@@ -141,6 +141,11 @@ class Intake:
             return encode(prompt) if isinstance(prompt, str) else prompt, []
         spare = iter(sources)  # Image parts that name no source take these, in order.
         merged = [next(spare, None) if source is None else source for source in named] + list(spare)
+        if len(merged) > len(named) and any(source is not None for source in named):
+            raise InvalidArgumentError(
+                "image_data has more images than there are image parts without a source, so their order among the "
+                "messages' own images is unclear. Give each image a part."
+            )
         return images.build(prompt, [source for source in merged if source is not None], crops, encode)
 
     def _samples(

@@ -80,20 +80,24 @@ def plan_limits(model: Decoder, layout: Layout, options: EngineOptions, memory: 
     image_tokens = 0 if model.vision is None else model.vision.tokens.length
     chunk = max((options.chunked_prefill_size or (512 if on_cpu else 8192)) // groups, image_tokens, 1)
 
-    def kinds_with(pages: int) -> tuple[PoolKind, ...]:
-        """A window pool stops growing once every request has its window and two steps have their chunks."""
+    def kinds_with(pages: int, windows_for: int) -> tuple[PoolKind, ...]:
+        """A window pool stops growing once so many requests have their window, and two steps have their chunks."""
 
         def most(window: int) -> int:
-            return max_running * window_pages(window, 1, page_size) + 2 * -(-chunk // page_size)
+            return windows_for * window_pages(window, 1, page_size) + 2 * -(-chunk // page_size)
 
         windows = dict.fromkeys(spec.window for spec in model.cache_specs)
         return tuple(PoolKind(pages if window is None else min(pages, most(window)), window) for window in windows)
 
     def size_of(pages: int) -> int:
-        return cache_bytes(model, layout, page_size, kinds_with(pages))
+        return cache_bytes(model, layout, page_size, kinds_with(pages, windows_for))
 
     weights, step = weight_bytes_each(model, layout), step_bytes(model, layout, chunk, max_running)
     budget = _cache_budget(options, memory, weights, step, CPU_CACHE_BYTES / layout.mesh.size if on_cpu else None)
+    # When memory is short, one whole context comes before a window for every request.
+    windows_for, wanted = max_running, -(-(options.max_total_tokens or context) // page_size)
+    while windows_for > 1 and size_of(wanted) > budget:
+        windows_for = windows_for * 3 // 4
     fitting = 0
     for bit in reversed(range((2**31 // page_size).bit_length() - 1)):  # Token addresses are 32-bit.
         fitting += 1 << bit if size_of(fitting + (1 << bit)) <= budget else 0
@@ -107,7 +111,7 @@ def plan_limits(model: Decoder, layout: Layout, options: EngineOptions, memory: 
     if options.max_total_tokens is None:
         # Free memory wobbles from run to run. Rounding keeps the pools' shapes, and so the compiled programs, the same.
         grain = 1 << max(fitting.bit_length() - 6, 0)
-        pages = min(fitting // grain * grain, max_running * -(-context // page_size))
+        pages = min(max(fitting // grain * grain, wanted * (wanted <= fitting)), max_running * wanted)
     elif (pages := -(-options.max_total_tokens // page_size)) > fitting:
         raise InvalidArgumentError(
             f"max_total_tokens is {options.max_total_tokens}, which takes {gigabytes(size_of(pages))}, but only "
@@ -115,7 +119,9 @@ def plan_limits(model: Decoder, layout: Layout, options: EngineOptions, memory: 
         )
     total = pages * page_size
     images = (image_tokens, _image_slots(model, layout, chunk))
-    return Limits(page_size, kinds_with(pages), total, min(context, total), max_running, min(chunk, total), *images)
+    return Limits(
+        page_size, kinds_with(pages, windows_for), total, min(context, total), max_running, min(chunk, total), *images
+    )
 
 
 def cache_bytes(model: Decoder, layout: Layout, page_size: int, kinds: Iterable[PoolKind]) -> int:

@@ -1,5 +1,6 @@
 """What fits on the devices, worked out from the config alone, before any weight is downloaded."""
 
+import dataclasses
 import math
 import os
 from typing import Any
@@ -8,7 +9,7 @@ from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.engine import checks
 from jaxserve.engine.limits import Limits, NoRoomError, cache_bytes, gpu_share, plan_limits, step_bytes
 from jaxserve.engine.options import EngineOptions
-from jaxserve.errors import CheckpointError, JaxserveError
+from jaxserve.errors import CheckpointError, InvalidArgumentError, JaxserveError
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.splitting import weight_bytes_each
 from jaxserve.sharding.devices import Memory
@@ -28,14 +29,20 @@ def fit_model(checkpoint: Checkpoint, options: EngineOptions, memory: Memory, on
     except NoRoomError as error:
         problem = f"{checkpoint.source.name} {error}"
 
+    usual = dataclasses.replace(
+        options, mem_fraction_static=None
+    )  # A share that suits one layout may not suit another.
+
     def fits(model: Decoder, layout: Layout) -> bool:
         try:
-            context = plan_limits(model, layout, options, memory, on_cpu).context_length
+            context = plan_limits(model, layout, usual, memory, on_cpu).context_length
         except JaxserveError:
             return False
-        return on_cpu or context >= min(options.context_length or model.config.rope.max_length, _USEFUL_CONTEXT)
+        asked = (options.context_length, options.max_total_tokens, model.config.rope.max_length, _USEFUL_CONTEXT)
+        return on_cpu or context >= min(filter(None, asked))
 
-    raise CheckpointError(f"{problem} {splitter.what_fits(options.sizes, fits)}")
+    default = " That is with the default mem_fraction_static." * (options.mem_fraction_static is not None)
+    raise CheckpointError(f"{problem} {splitter.what_fits(options.sizes, fits)}{default}")
 
 
 def plan_memory(model_path: str | os.PathLike[str], device_bytes: float, **keywords: Any) -> dict[str, int]:
@@ -48,6 +55,8 @@ def plan_memory(model_path: str | os.PathLike[str], device_bytes: float, **keywo
     checkpoint = Checkpoint(
         options.model_path, options.revision, options.json_model_override_args, options.quantization
     )
+    if checkpoint.is_encoder:
+        raise InvalidArgumentError("plan_memory is for decoders. An encoder has no cache, and runs on one device.")
     model, limits = fit_model(checkpoint, options, Memory(int(total), math.floor(total * gpu_share(options))), False)
     layout = Layout.of(options.sizes)
     return {

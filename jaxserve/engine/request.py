@@ -146,6 +146,9 @@ class Request(Sequence):
             "e2e_latency": progress.time - self.arrived,
         }
         if self.embeds:
+            meta["truncated_tokens"] = 0
+            if progress.finish_reason and progress.finish_reason["type"] == "length":
+                meta["finish_reason"] = {"type": "stop", "matched": None}
             return {"embedding": None if self.embedding is None else self.embedding.tolist(), "meta_info": meta}
         if self.logprobs:
             for side, scores in (("input", self.prompt_scores[:]), ("output", self.output_scores[: len(ids)])):

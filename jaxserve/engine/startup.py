@@ -51,10 +51,11 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
     memory = Memory.least(hosts.exchange(list(memory_of(layout.local_devices))))
     model, limits = fit_model(checkpoint, options, memory, device.platform == "cpu")
     if limits.context_length < (context := options.context_length or model.config.rope.max_length):
+        by_choice = options.max_total_tokens is not None or device.platform == "cpu"
         logger.log(
             logging.WARNING if options.max_total_tokens is None else logging.INFO,
-            "The cache holds %d tokens, so the context is cut from %d to that. Raise max_total_tokens for more.",
-            *(limits.total_tokens, context),
+            "The cache holds %d tokens, so the context is cut from %d to that. Raise %s for more.",
+            *(limits.total_tokens, context, "max_total_tokens" if by_choice else "mem_fraction_static or tp_size"),
         )
     ops = choose_ops(model.kernel_needs, device, options.kernel_backend)
     tokenizer = load_tokenizer(checkpoint, options) if hosts.rank == 0 else None
@@ -86,6 +87,8 @@ def _check_agreement(options: EngineOptions, checkpoint: Checkpoint, hosts: Host
     shared = {name: value for name, value in dataclasses.asdict(options).items() if name not in _OWN_TO_EACH_HOST}
     shared |= {f"config.json's {key}": value for key, value in checkpoint.config.items()}
     shared |= {"the version of jaxserve": jaxserve.__version__, "the version of JAX": jax.__version__}
+    if "vision_config" in checkpoint.config:
+        shared |= {f"the image processor's {key}": value for key, value in checkpoint.preprocessor_config().items()}
     commit = "the model's commit"  # A folder has none, and may be a copy of any.
     ranks = hosts.exchange({name: repr(value) for name, value in shared.items()} | {commit: checkpoint.source.commit})
     for rank, theirs in enumerate(ranks):

@@ -1,4 +1,4 @@
-"""Dense and grouped products with 8-bit weights. See `jaxserve.kernels.quantized` and `jaxserve.kernels.experts`.
+"""Dense and grouped products with quantized weights. See `jaxserve.kernels.quantized` and `jaxserve.kernels.experts`.
 
 A block of the inputs never crosses a group, so its product is scaled once, in float32. With few rows the weights are
 widened, and the activations stay as they are. With many, FP8 weights meet activations that were quantized for the step.
@@ -9,24 +9,54 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jaxtyping import Array
 
 from jaxserve.kernels.experts import Groups
-from jaxserve.kernels.quantized import Quantized, quantize_rows
+from jaxserve.kernels.quantized import LEVELS, Quantized, quantize_rows
 from jaxserve.kernels.triton import launch
-from jaxserve.kernels.triton.eight_bit import widen
+from jaxserve.kernels.triton.eight_bit import from_pool, widen
 
 
 @triton.jit
-def _product(block, weights, inside, KIND: tl.constexpr, PRECISION: tl.constexpr):
-    bits = tl.load(weights, inside, 0)
+def _product(
+    block,
+    weights,
+    scales,
+    extra,
+    rows,
+    done,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    KIND: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """`block` times the same inputs of `rows` of the weights, scaled."""
+    group = rows * (K // GROUP) + done // GROUP
+    scale = from_pool(tl.load(scales + group), tl.float32).to(tl.float32)
+    EACH: tl.constexpr = 2 if KIND == "uint4" or KIND == "fp4" or KIND == "nf4" else 1
+    k = tl.arange(0, BLOCK_K // EACH)[None, :]
+    inside = k < ((K - done) // EACH if K % BLOCK_K else BLOCK_K)
+    bits = tl.load(weights + rows[:, None] * (K // EACH) + done // EACH + k, inside, 0)
     if block.dtype == tl.uint8:
-        result = tl.dot(block.to(tl.float8e4nv, bitcast=True), tl.trans(bits.to(tl.float8e4nv, bitcast=True)))
+        product = tl.dot(block.to(tl.float8e4nv, bitcast=True), tl.trans(bits.to(tl.float8e4nv, bitcast=True)))
     else:
-        result = tl.dot(block, tl.trans(widen(bits, block.dtype, KIND)), input_precision=PRECISION)
-    return result
+        if EACH == 1:
+            numbers = widen(bits, block.dtype, KIND)
+        else:
+            codes = tl.interleave(bits & 15, bits >> 4)
+            if KIND == "uint4":
+                numbers = codes.to(tl.float32) - tl.load(extra + group).to(tl.float32)[:, None]
+            elif KIND == "nf4":
+                numbers = tl.load(extra + codes.to(tl.int32))
+            else:  # As an FP8 byte, the code is 64 times too small.
+                numbers = widen(((codes & 8) << 4) | ((codes & 7) << 2), tl.float32, "fp8") * 64
+                scale *= tl.load(extra + rows)
+        product = tl.dot(block, tl.trans(numbers.to(block.dtype)), input_precision=PRECISION)
+    return product * scale[None, :]
 
 
 @triton.jit
@@ -35,6 +65,7 @@ def quantized_matmul_kernel(
     x_scales,
     weights,
     scales,
+    extra,
     rows,
     tile_experts,
     out,
@@ -68,17 +99,17 @@ def quantized_matmul_kernel(
     k = tl.arange(0, BLOCK_K)[None, :]
     sources = (tokens if GATHER else m).to(tl.int64)[:, None]
     matrix_rows = expert.to(tl.int64) * (N * (1 + GATED)) + n % N
-    b, b_scales = weights + matrix_rows[:, None] * K + k, scales + matrix_rows[None, :] * (K // GROUP)
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     values = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for done in range(0, K, BLOCK_K):
         inside = k < (K - done if K % BLOCK_K else BLOCK_K)
         block = tl.load(x + sources * K + k + done, live & inside, 0)
         own = tl.load(x_scales + sources * (K // BLOCK_K) + done // BLOCK_K, live, 0.0) if FP8_INPUTS else 1.0
-        acc += _product(block, b + done, inside, KIND, PRECISION) * own * tl.load(b_scales + done // GROUP)
+        acc += _product(block, weights, scales, extra, matrix_rows, done, K, GROUP, KIND, PRECISION, BLOCK_K) * own
         if GATED:
-            scale = tl.load(b_scales + N * (K // GROUP) + done // GROUP)
-            values += _product(block, b + N * K + done, inside, KIND, PRECISION) * own * scale
+            values += (
+                _product(block, weights, scales, extra, matrix_rows + N, done, K, GROUP, KIND, PRECISION, BLOCK_K) * own
+            )
     if GATED:
         acc = acc / (1 + tl.exp(-acc)) * values
     tl.store(out + m.to(tl.int64)[:, None] * N + n[None, :], acc.to(out.dtype.element_ty), live & (n < N)[None, :])
@@ -103,11 +134,12 @@ def grouped_matmul(
     fp8_inputs = native and tile.get("fp8_inputs", False) and k % block_k == 0 and block_k >= 32
     inputs = quantize_rows(x, block_k) if fp8_inputs else None
     unused = weights.scales
+    extra = jnp.array(LEVELS["nf4"], jnp.float32) if weights.extra is None else weights.extra
     return launch.launch(
         quantized_matmul_kernel,
         (
             *((x, unused) if inputs is None else (inputs.values, inputs.scales)),
-            *(weights.values, weights.scales),
+            *(weights.values, weights.scales, extra),
             *((unused, unused) if groups is None else (groups.rows, groups.tile_experts)),
         ),
         outputs=(jax.ShapeDtypeStruct((m, n), x.dtype),),

@@ -1,6 +1,7 @@
 """The one projection that all families use, and the token embedding."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.matmul import dense
 from jaxserve.kernels.ops import Need
-from jaxserve.kernels.quantized import Quantized, Weight
+from jaxserve.kernels.quantized import LEVELS, Quantized, Weight
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.params import Buffer, declare
 from jaxserve.sharding.linear import project
@@ -20,8 +21,6 @@ type Dims = Mapping[str, int]
 
 A name that starts with an underscore only describes the axis, which is not split.
 """
-
-_DUMMY_VALUES = 60.0  # The deviation of random 8-bit values, which then fit every kind.
 
 
 class Linear(nnx.Module):
@@ -53,29 +52,48 @@ class Linear(nnx.Module):
         self.output_shape, self.output_axes = tuple(outputs.values()), axes[: len(outputs)]
         self.input_shape, self.input_axes = tuple(inputs.values()), axes[len(outputs) :]
         self.scales: nnx.Variable | None = nnx.data(None)
+        self.extra: nnx.Variable | None = nnx.data(None)
         self.store_as(None)
         self.bias = declare(self.output_shape, dtype, self.output_axes, std=0.1) if bias else None
 
-    def store_as(self, kind: str | None, group: int = 0) -> None:
-        """Declares the weight anew: in floats, or as 8-bit values with a scale for each `group` inputs."""
-        self.kind, inputs = kind, math.prod(self.input_shape)
+    def store_as(self, kind: str | None, group: int = 0, shares: int = 1, scale_dtype: DTypeLike | None = None) -> None:
+        """Declares the weight anew: in floats, or as the arrays of a `Quantized` whose inputs `shares`
+        devices split.
+        """
+        self.kind, self.group, inputs = kind, group, math.prod(self.input_shape)
+        self.scales = self.extra = None
         self.needs: tuple[Need, ...] = ()
         if kind is None:
             shape, axes = (*self.output_shape, *self.input_shape), (*self.output_axes, *self.input_axes)
-            self.weight, self.scales = declare(shape, self.dtype, axes, std=inputs**-0.5), None
+            self.weight = declare(shape, self.dtype, axes, std=inputs**-0.5)
             return
-        axes, scale = (*self.output_axes, self.input_axes[0]), inputs**-0.5 / _DUMMY_VALUES
-        self.weight = declare((*self.output_shape, inputs), jnp.uint8, axes, std=_DUMMY_VALUES, kind=Buffer)
-        self.scales = declare(
-            (*self.output_shape, inputs // group), jnp.float32, axes, mean=scale, std=scale / 9, kind=Buffer
-        )
-        self.needs = (Need.of(self.op, group=group * (group < inputs)),)
+
+        def each_row(count: int, dtype: DTypeLike, mean: float, std: float) -> nnx.Variable:
+            axes = (*self.output_axes, self.input_axes[0])
+            return declare((*self.output_shape, count), dtype, axes, mean=mean, std=std, kind=Buffer)
+
+        # Dummy values: every pair of codes, or 8-bit numbers that fit each kind. The scales then give the usual size.
+        if kind in LEVELS:
+            self.weight, deviation = each_row(inputs // 2, jnp.uint8, 128, 73.8), statistics.pstdev(LEVELS[kind])
+        else:
+            self.weight, deviation = each_row(inputs, jnp.uint8, 0, 60), 60
+        scale = inputs**-0.5 / deviation
+        if kind == "fp4":  # 56 is the byte of an FP8 1.
+            self.scales, self.extra = (
+                each_row(inputs // group, jnp.uint8, 56, 1),
+                each_row(shares, jnp.float32, scale, 0),
+            )
+        else:
+            scale_dtype = scale_dtype or (jnp.float16 if kind == "uint4" else jnp.float32)
+            self.scales = each_row(inputs // group, scale_dtype, scale, scale / 9)
+            self.extra = each_row(inputs // group, jnp.uint8, 8, 0.5) if kind == "uint4" else None
+        self.needs = (Need.of(self.op, group=group * (group * shares < inputs)),)
 
     @property
     def matrix(self) -> Weight:
         if self.kind is None or self.scales is None:
             return self.weight[...]
-        return Quantized(self.weight[...], self.scales[...], self.kind)
+        return Quantized(self.weight[...], self.scales[...], self.kind, None if self.extra is None else self.extra[...])
 
     def __call__(self, x: Float[Array, "batch tokens *inputs"], ctx: Context) -> Float[Array, "batch tokens *outputs"]:
         y = self._multiply(x, ctx, add_up=True)

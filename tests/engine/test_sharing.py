@@ -52,6 +52,7 @@ def test_a_decoder_embeds_its_last_token(tiny, options):
         with pytest.raises(ValueError, match="rerank needs a cross-encoder"):
             engine.rerank(["a", "b"])
     for prompt, result in zip([*prompts, prompts[1]], results, strict=True):
+        assert (result["meta_info"]["finish_reason"]["type"], result["meta_info"]["truncated_tokens"]) == ("stop", 0)
         last = tiny[1].model(torch.tensor([prompt])).last_hidden_state[0, -1].detach()
         np.testing.assert_allclose(result["embedding"], last / last.norm(), atol=1e-5)
 

@@ -1,4 +1,4 @@
-"""Products with 8-bit weights, and attention over an FP8 cache. PyTorch decodes the bytes for the oracle."""
+"""Products with quantized weights, and attention over an FP8 cache. PyTorch decodes the bytes for the oracle."""
 
 import functools
 
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from jaxserve.kernels.ops import Ops
-from jaxserve.kernels.quantized import Quantized
+from jaxserve.kernels.quantized import LEVELS, Quantized
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.batches import abstract_batch, paged_batch
 from tests.kernels.harness import relative_error
@@ -24,6 +24,19 @@ def numbers(bits, kind="fp8"):
 
 def random_weight(random, kind, group, *shape):
     """Every byte that is a number occurs."""
+    if kind in LEVELS:  # The reference decodes these. It is compared with each format's library where they are read.
+        grid = (*shape[:-1], shape[-1] // group)
+        bits, scales = (
+            random.integers(0, 256, (*shape[:-1], shape[-1] // 2), np.uint8),
+            random.uniform(0.02, 0.05, grid),
+        )
+        parts = {
+            "uint4": (scales.astype(np.float16), kind, random.integers(0, 17, grid, np.uint8)),
+            "nf4": (scales.astype(np.float32) * 5, kind),
+            "fp4": (random.integers(40, 70, grid, np.uint8), kind, scales[..., :1].astype(np.float32)),
+        }
+        weight = jax.tree.map(jnp.asarray, Quantized(bits, *parts[kind]))
+        return weight, np.asarray(weight.expand(jnp.float32), np.float64)
     bits = random.choice(np.flatnonzero(np.isfinite(numbers(np.arange(256, dtype=np.uint8), kind))), shape).astype(
         np.uint8
     )
@@ -45,6 +58,10 @@ DENSE = [  # kind, tokens, outputs, inputs, group
     ("fp8", 37, 40, 192, 64),
     ("fp8_fnuz", 3, 33, 200, 200),
     ("int8", 16, 70, 96, 32),
+    ("uint4", 1, 40, 256, 128),
+    ("uint4", 70, 40, 72, 72),
+    ("nf4", 5, 33, 128, 64),
+    ("fp4", 19, 33, 96, 16),
     ("int8", 1100, 130, 48, 48),
 ]
 
@@ -92,7 +109,10 @@ def test_experts_reference(kind):
     check_experts(Ops()["experts"], kind, 21, jnp.float32, 1e-5)
 
 
-@pytest.mark.parametrize(("kind", "tokens", "float_down"), [("fp8", 1, False), ("fp8", 70, True), ("int8", 150, False)])
+@pytest.mark.parametrize(
+    ("kind", "tokens", "float_down"),
+    [("fp8", 1, False), ("fp8", 70, True), ("int8", 150, False), ("uint4", 9, False), ("fp4", 40, False)],
+)
 def test_experts_kernel(kind, tokens, float_down, kernel_dtype, tuning):
     check_experts(Ops(OPS, tuning)["experts"], kind, tokens, *kernel_dtype, float_down)
 
@@ -125,12 +145,25 @@ def types(*shapes, dtype=jnp.bfloat16):
 
 
 def abstract_weight(kind, *shape):
+    if kind in LEVELS:
+        group = {"uint4": 128, "nf4": 64, "fp4": 16}[kind]
+        one_row = random_weight(np.random.default_rng(0), kind, group, shape[-1])[0]
+        return jax.tree.map(lambda array: jax.ShapeDtypeStruct((*shape[:-1], *array.shape), array.dtype), one_row)
     return Quantized(*types(shape, dtype=jnp.uint8), *types((*shape[:-1], shape[-1] // 128), dtype=jnp.float32), kind)
 
 
 @pytest.mark.parametrize(
     ("capability", "kind", "tokens"),
-    [(90, "fp8", 1), (90, "fp8", 4096), (90, "int8", 4096), (80, "fp8", 1), (80, "fp8", 4096)],
+    [
+        (90, "fp8", 1),
+        (90, "fp8", 4096),
+        (90, "int8", 4096),
+        (80, "fp8", 1),
+        (80, "fp8", 4096),
+        (90, "uint4", 1),
+        (90, "fp4", 4096),
+        (80, "nf4", 1),
+    ],
 )
 def test_the_kernel_compiles(compile_for, capability, kind, tokens):
     ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))

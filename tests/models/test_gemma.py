@@ -215,3 +215,27 @@ def test_overrides_reach_the_text_config(gemma):
         jaxserve.load_model(gemma[0], json_model_override_args={"text_config": {"sliding_windw": 5}})
     with pytest.raises(jaxserve.CheckpointError, match=r"text_config\.attn_logit_softcapping is 50"):
         jaxserve.load_model(gemma[0], json_model_override_args={"text_config": {"attn_logit_softcapping": 50}})
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"image_token_id": 5}, {"text_config": {"rope_theta": 5}}, {"text_config": {"rope_scaling": {}}}],
+    ids=str,
+)
+def test_an_override_that_another_spelling_hides_is_refused(gemma, changes):
+    with pytest.raises(jaxserve.InvalidArgumentError, match="json_model_override_args sets"):
+        jaxserve.load_model(gemma[0], json_model_override_args=changes)
+
+
+def test_images_whose_order_is_unclear_are_refused(engine):
+    turns = [{"role": "user", "content": MARK}, {"role": "user", "content": [{"type": "image", "image": B}]}]
+    with pytest.raises(jaxserve.InvalidArgumentError, match="their order"):
+        engine.chat(turns, image_data=A)
+
+
+def test_forward_with_no_images_or_raw_pixels(gemma):
+    model, inputs = jaxserve.load_model(gemma[0], device="cpu"), inputs_for("text", [])
+    logits = jax.jit(jaxserve.forward)(model, np.array(inputs["input_ids"]), pixel_values=np.zeros((0, 3, 24, 24)))
+    np.testing.assert_allclose(jax.nn.log_softmax(logits[0]), oracle_with_images(gemma[1], inputs), atol=1e-4)
+    with pytest.raises(jaxserve.InvalidArgumentError, match="already normalised"):
+        jaxserve.forward(model, [[PLACEHOLDER] * COUNT], pixel_values=np.zeros((1, 3, 24, 24), np.uint8))

@@ -6,9 +6,14 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+from unittest import mock
 
+import jax
 import pytest
+from flax.serialization import msgpack_serialize
 
+from jaxserve.sharding import hosts
 from jaxserve.sharding.hosts import SILENCE_SECONDS
 from tests.fixtures import ALL_LOGPROBS, SMOL_FLAGS, P, cpu_engine, greedy, logprobs_of, random_prompts
 from tests.sharding.layouts import WIDE, keywords
@@ -114,3 +119,23 @@ def test_a_rank_that_cannot_start_tells_the_other_why(tiny, spawn, address, seco
     for rank in two_ranks(spawn, address, {"model_path": str(tiny[0]), "tp_size": 2}, {}, second=second):
         assert message in rank.communicate(timeout=100)[1]
         assert rank.returncode == 1
+
+
+def test_a_waiting_rank_asks_for_a_message_once(monkeypatch):
+    """The store answers every request for a key, so polling would send a message once for each second of waiting."""
+    asked, arrived = [], threading.Event()
+
+    def get(key, milliseconds):
+        asked.append(key)
+        if not arrived.wait(min(milliseconds / 1000, 60)):
+            raise jax.errors.JaxRuntimeError("DEADLINE_EXCEEDED")
+        return msgpack_serialize(["step"])
+
+    monkeypatch.setattr(hosts, "_join", lambda *_: None)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    store = mock.Mock(blocking_key_value_get_bytes=get, key_value_dir_get=lambda _: [])
+    monkeypatch.setattr(hosts.distributed.global_state, "client", store)
+    cluster = hosts.Cluster(2, 1, "unused", 60)
+    threading.Timer(2.5, arrived.set).start()
+    assert (cluster.receive(), len(asked)) == ("step", 1)
+    cluster.leave()

@@ -96,3 +96,17 @@ def test_a_host_reads_only_its_own_devices_slices(sizes, tmp_path, monkeypatch):
     checkpoint.load(model, layout)
     plan = jaxserve.plan_memory(tmp_path, H100, dtype="float32", **keywords(*sizes))
     assert sum(sizes_read) == plan["weight_bytes"] < (tmp_path / "model.safetensors").stat().st_size / 5
+
+
+def test_windows_leave_room_for_one_whole_context(folder_of):
+    plans = [jaxserve.plan_memory(folder_of("gemma-3-4b"), size) for size in (24e9, H100)]
+    assert [plan["context_length"] for plan in plans] == [131_072] * 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "options", "devices"),
+    [("llama-3.1-8b", 16e9, {"max_total_tokens": 2000}, 2), ("deepseek-v3", H100, {"mem_fraction_static": 0.9}, 32)],
+)
+def test_a_layout_is_named_whatever_the_cache_options(folder_of, shape, size, options, devices):
+    with pytest.raises(jaxserve.CheckpointError, match=f"It fits {devices} such devices"):
+        jaxserve.plan_memory(folder_of(shape), size, **options)

@@ -1,0 +1,230 @@
+"""Readers of the 4-bit layouts. Each checks one matrix's tensors, and says how to unpack them when they are needed."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from jaxserve.checkpoint.derived import Derived, Tensor, read_scales, read_whole
+from jaxserve.checkpoint.schemes import Scheme
+from jaxserve.errors import CheckpointError
+from jaxserve.kernels.quantized import LEVELS
+
+type Later = Callable[[], np.ndarray]
+
+_BYTE, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+_FLOATS = ("float32", "float16", "bfloat16")
+_AWQ_ORDER = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # The nibble that holds each of eight columns.
+_NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
+
+
+@dataclass(frozen=True)
+class FourBit:
+    """A weight is `(level of its code - zero) * scale * factor`."""
+
+    path: Path
+    kind: str
+    shape: tuple[int, int]
+    scale_dtype: np.dtype
+    codes: Later
+    groups: Callable[[int], tuple[np.ndarray, np.ndarray]]
+    """For every so many columns of each row, the index of its scale and its zero."""
+    scales: Later
+    zeros: Later | None = None
+    factor: Later | None = None
+
+    def floats(self) -> Derived:
+        def compute() -> np.ndarray:
+            at, levels = self.groups(1), np.array(LEVELS[self.kind], np.float32)[self.codes()]
+            scales = self.scales()[at] * (np.float32(1) if self.factor is None else self.factor())
+            return (levels if self.zeros is None else levels - self.zeros()[at]) * scales
+
+        return Derived(self.path, _FLOAT32, self.shape, compute)
+
+    def packed(self, group: int, shares: int) -> dict[str, Derived]:
+        """By the names of a `Linear`'s parameters."""
+        (rows, columns), zeros, factor = self.shape, self.zeros, self.factor
+
+        def two_a_byte() -> np.ndarray:
+            return (codes := self.codes())[:, ::2] | codes[:, 1::2] << 4
+
+        grid = (rows, columns // group)
+        parts = {
+            "weight": Derived(self.path, _BYTE, (rows, columns // 2), two_a_byte),
+            "scales": Derived(self.path, self.scale_dtype, grid, lambda: self.scales()[self.groups(group)]),
+        }
+        if zeros is not None:
+            parts["extra"] = Derived(self.path, _BYTE, grid, lambda: zeros()[self.groups(group)])
+        if factor is not None:
+            parts["extra"] = Derived(self.path, _FLOAT32, (rows, shares), lambda: np.full((rows, shares), factor()))
+        return parts
+
+
+class _Module:
+    """One matrix's tensors, which it takes out of the checkpoint's."""
+
+    def __init__(self, name: str, tensors: dict[str, Tensor]) -> None:
+        self.name, self._tensors = name, tensors
+
+    def __contains__(self, leaf: str) -> bool:
+        return f"{self.name}.{leaf}" in self._tensors
+
+    def drop(self, *leaves: str) -> None:
+        for leaf in leaves:
+            self._tensors.pop(f"{self.name}.{leaf}", None)
+
+    def take(self, leaf: str, dtypes: tuple[str, ...], *shape: int | None) -> Tensor:
+        """A size of None may be anything. No sizes means one number."""
+        if (tensor := self._tensors.pop(f"{self.name}.{leaf}", None)) is None:
+            raise self.refuse(leaf, "is missing")
+        sizes = tensor.shape if shape else tuple(size for size in tensor.shape if size != 1)
+        fits = len(sizes) == len(shape) and all(want in (None, got) for want, got in zip(shape, sizes, strict=True))
+        if not fits or tensor.dtype.name not in dtypes:
+            raise self.refuse(leaf, f"is {tensor.dtype}{list(tensor.shape)}, not {' or '.join(dtypes)}{list(shape)}")
+        return tensor
+
+    def scales(self, leaf: str, dtypes: tuple[str, ...], *shape: int) -> tuple[np.dtype, Later]:
+        tensor = self.take(leaf, dtypes, *shape)
+        return tensor.dtype, lambda: read_scales(f"{self.name}.{leaf}", tensor)
+
+    def refuse(self, leaf: str, problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name}.{leaf} {problem}. Check that config.json and the weights belong together and that the "
+            "download is whole."
+        )
+
+
+def take_four_bit(scheme: Scheme, tensors: dict[str, Tensor]) -> dict[str, FourBit]:
+    """Removes every 4-bit matrix's tensors from `tensors`. Returns the matrices by the names of their modules."""
+    marker, read = _READERS[scheme.method]
+    names = [name.removesuffix(marker) for name in tensors if name.endswith(marker)]
+    return {name: read(_Module(name, tensors), scheme) for name in names}
+
+
+def _nibbles(tensor: Tensor, axis: int) -> np.ndarray:
+    """Lowest first, along `axis`."""
+    packed = np.ascontiguousarray(np.moveaxis(read_whole(tensor), axis, -1)).view(np.uint8)
+    return np.moveaxis(np.stack((packed & 15, packed >> 4), -1).reshape(len(packed), -1), -1, axis)
+
+
+def _by_row(rows: int, columns: int, size: int) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
+    return lambda step: (np.arange(rows)[:, None], np.arange(0, columns, step)[None] // size)
+
+
+def _awq(module: _Module, scheme: Scheme) -> FourBit:
+    values = module.take("qweight", ("int32",), None, None)
+    rows, columns = 8 * values.shape[1], values.shape[0]
+    count = -(-columns // (size := scheme.group(columns)))
+    zeros = module.take("qzeros", ("int32",), count, rows // 8)
+    dtype, scales = module.scales("scales", _FLOATS, count, rows)
+
+    def in_order(tensor: Tensor) -> Later:
+        return lambda: _nibbles(tensor, 1).reshape(-1, rows // 8, 8)[..., _AWQ_ORDER].reshape(-1, rows).T
+
+    groups = _by_row(rows, columns, size)
+    return FourBit(
+        values.path, "uint4", (rows, columns), dtype, in_order(values), groups, lambda: scales().T, in_order(zeros)
+    )
+
+
+def _gptq(module: _Module, scheme: Scheme) -> FourBit:
+    values = module.take("qweight", ("int32",), None, None)
+    rows, columns = values.shape[1], 8 * values.shape[0]
+    count = -(-columns // (size := scheme.group(columns)))
+    zeros = module.take("qzeros", ("int32",), count, rows // 8)
+    dtype, scales = module.scales("scales", _FLOATS, count, rows)
+    order = plain = np.arange(columns) // size
+    if "g_idx" in module or scheme.expands:
+        order = read_whole(module.take("g_idx", ("int32", "int64"), columns))
+        if order.min() < 0 or order.max() >= count or not (scheme.expands or np.array_equal(order, plain)):
+            raise module.refuse("g_idx", f"does not name {count} groups in the order that desc_act describes")
+    stored_less = np.uint8(scheme.method == "gptq")  # The first version stores each zero less one.
+    return FourBit(
+        *(values.path, "uint4", (rows, columns), dtype),
+        codes=lambda: _nibbles(values, 0).T,
+        groups=lambda step: (np.arange(rows)[:, None], order[None, ::step]),
+        scales=lambda: scales().T,
+        zeros=lambda: _nibbles(zeros, 1).T + stored_less,
+    )
+
+
+def _compressed(module: _Module, scheme: Scheme) -> FourBit:
+    rows, columns = read_whole(module.take("weight_shape", ("int32", "int64"), 2)).tolist()
+    values = module.take("weight_packed", ("int32",), rows, -(-columns // 8))
+    count = -(-columns // (size := scheme.group(columns)))
+    dtype, scales = module.scales("weight_scale", _FLOATS, rows, count)
+    stored = None if scheme.symmetric else module.take("weight_zero_point", ("int32",), -(-rows // 8), count)
+
+    def zeros() -> np.ndarray:  # Codes and zeros are both signed numbers plus 8.
+        return np.full((rows, count), 8, np.uint8) if stored is None else _nibbles(stored, 0)[:rows]
+
+    groups = _by_row(rows, columns, size)
+    return FourBit(
+        values.path, "uint4", (rows, columns), dtype, lambda: _nibbles(values, 1)[:, :columns], groups, scales, zeros
+    )
+
+
+def _nvfp4(module: _Module, scheme: Scheme) -> FourBit:
+    modelopt = scheme.method == "modelopt_fp4"
+    values = module.take("weight" if modelopt else "weight_packed", ("uint8",), None, None)
+    rows, columns = values.shape[0], 2 * values.shape[1]
+    _, scales = module.scales("weight_scale", ("float8_e4m3fn",), rows, -(-columns // 16))
+    _, whole = module.scales("weight_scale_2" if modelopt else "weight_global_scale", _FLOATS)
+    module.drop("input_scale", "input_global_scale")
+    return FourBit(
+        *(values.path, "fp4", (rows, columns), np.dtype(ml_dtypes.float8_e4m3fn)),
+        codes=lambda: _nibbles(values, 1),
+        groups=_by_row(rows, columns, 16),
+        scales=scales,
+        factor=lambda: (whole() if modelopt else 1 / whole()).reshape(()),
+    )
+
+
+def _nf4(module: _Module, scheme: Scheme) -> FourBit:
+    try:
+        state = json.loads(read_whole(module.take(_NF4_STATE, ("uint8",), None)).tobytes())
+        (rows, columns), size = map(int, state["shape"]), int(state["blocksize"])
+        nested = (
+            (int(state["nested_blocksize"]), np.float32(state["nested_offset"])) if "nested_offset" in state else None
+        )
+    except (ValueError, KeyError, TypeError):
+        raise module.refuse(_NF4_STATE, "does not hold a matrix's shape and block size") from None
+    if size <= 0 or size % scheme.group(columns):
+        raise module.refuse(_NF4_STATE, f"has blocks of {size}, which is no multiple of {scheme.group(columns)}")
+    values, count = module.take("weight", ("uint8",), -(-rows * columns // 2), 1), -(-rows * columns // size)
+    if not np.array_equal(
+        read_whole(module.take("weight.quant_map", ("float32",), 16)), np.array(LEVELS["nf4"], np.float32)
+    ):
+        raise module.refuse("weight.quant_map", "does not hold NF4's levels")
+    if nested is None:
+        _, scales = module.scales("weight.absmax", _FLOATS, count)
+    else:
+        codes = module.take("weight.absmax", ("uint8",), count)
+        _, levels = module.scales("weight.nested_quant_map", _FLOATS, 256)
+        _, outer = module.scales("weight.nested_absmax", _FLOATS, -(-count // nested[0]))
+
+        def scales() -> np.ndarray:
+            return levels()[read_whole(codes)] * outer()[np.arange(count) // nested[0]] + nested[1]
+
+    return FourBit(
+        *(values.path, "nf4", (rows, columns), _FLOAT32),
+        # The blocks run over the flattened matrix, and the high nibble comes first.
+        codes=lambda: _nibbles(values, 1)[:, ::-1].ravel()[: rows * columns].reshape(rows, columns),
+        groups=lambda step: (np.array(0), (np.arange(rows)[:, None] * columns + np.arange(0, columns, step)) // size),
+        scales=lambda: scales()[None],
+    )
+
+
+_READERS: dict[str, tuple[str, Callable[[_Module, Scheme], FourBit]]] = {
+    "awq": (".qweight", _awq),
+    "gptq": (".qweight", _gptq),
+    "gptq_v2": (".qweight", _gptq),
+    "compressed-tensors": (".weight_packed", _compressed),
+    "compressed-tensors-nvfp4": (".weight_packed", _nvfp4),
+    "modelopt_fp4": (".weight_scale_2", _nvfp4),
+    "bitsandbytes": (f".{_NF4_STATE}", _nf4),
+}
+"""For each method, how the name of one of a matrix's tensors ends, and its reader."""

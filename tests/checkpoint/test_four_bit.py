@@ -1,0 +1,111 @@
+"""4-bit checkpoints. Each stored matrix was packed, and unpacked again, by its format's own library."""
+
+import json
+import logging
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+import jaxserve
+from jaxserve.kernels.quantized import as_floats
+from tests.checkpoint.test_eight_bit import IDS, PROJECTION, change_tensors, compressed, kinds, logits_of, oracle_of
+from tests.fixtures import P_IDS, edit_json, oracle_logits, save_llama
+from tests.sharding.layouts import WIDE
+
+STORED = sorted((Path(__file__).parent / "stored" / "four_bit").glob("*.safetensors"))
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+def with_stored_matrix(folder, file):
+    """A Llama in which one projection is quantized. Returns the oracle, and that projection's floats."""
+    oracle = save_llama(folder, hidden_size=64, intermediate_size=128)
+    with safetensors.safe_open(file, "pt") as stored:
+        edit_json(folder / "config.json", quantization_config=json.loads(stored.metadata()["quantization_config"]))
+    tensors = safetensors.torch.load_file(file)
+    oracle.get_submodule(DOWN).weight.data = expected = tensors.pop("expected")
+    change_tensors(folder, **{f"{DOWN}.weight": None} | {DOWN + name[1:]: value for name, value in tensors.items()})
+    return oracle, expected.numpy()
+
+
+@pytest.mark.parametrize("tp_size", [1, 4])
+@pytest.mark.parametrize("file", STORED, ids=lambda file: file.stem)
+def test_each_reader_decodes_what_its_library_does(file, tp_size, tmp_path, caplog):
+    oracle, expected = with_stored_matrix(tmp_path, file)
+    with caplog.at_level(logging.WARNING, "jaxserve"):
+        model = jaxserve.load_model(tmp_path, device="cpu", tp_size=tp_size)
+    down = model.layers[1].mlp.down
+    got = np.asarray(as_floats(down.matrix, jnp.float32))
+    # That library divides by a scale, where we multiply by its reciprocal.
+    np.testing.assert_allclose(got, expected, rtol=3e-7 if file.stem == "compressed_nvfp4" else 0, atol=0)
+    assert (down.kind is None) == (file.stem == "gptq_desc_act") == ("expanded" in caplog.text)
+    if tp_size > 1:
+        np.testing.assert_allclose(logits_of(model), oracle_logits(oracle, IDS), atol=1e-4, rtol=0)
+    elif down.kind is not None:
+        packed = sum(t.nbytes for name, t in safetensors.torch.load_file(file).items() if name != "expected")
+        assert sum(leaf.nbytes for leaf in jax.tree.leaves(down)) < 1.1 * packed
+
+
+@pytest.mark.parametrize("file", STORED, ids=lambda file: file.stem)
+def test_a_missing_scale_or_zero_is_refused_by_name(file, tmp_path):
+    with_stored_matrix(tmp_path, file)
+    whole = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    needed = [
+        name for name in whole if name.startswith(DOWN) and re.search("scale|absmax|zero", name) and "input" not in name
+    ]
+    assert needed
+    for name in needed:
+        change_tensors(tmp_path, **whole | {name: None})
+        with pytest.raises(jaxserve.CheckpointError, match=DOWN):
+            jaxserve.load_model(tmp_path, device="cpu")
+
+
+def pack_folder(folder, floats, group):
+    """Rewrites every projection in compressed-tensors' 4-bit layout, and `floats` as its dequantized twin."""
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    dequantized = dict(weights)
+    for key in filter(PROJECTION.fullmatch, dequantized):
+        groups = (matrix := weights.pop(key)).float().unflatten(1, (-1, group))
+        scales = (groups.abs().amax(-1, keepdim=True) / 7).half()
+        codes = (groups / scales).round()
+        dequantized[key] = (codes * scales).flatten(1)
+        weights[f"{key}_packed"] = pack_to_int32(codes.flatten(1).to(torch.int8), 4).contiguous()
+        weights[f"{key}_scale"], weights[f"{key}_shape"] = scales[..., 0], torch.tensor(matrix.shape)
+    floats.mkdir()
+    (floats / "config.json").write_text((folder / "config.json").read_text())
+    (folder / "model.safetensors").unlink()
+    for target, tensors in ((folder, weights), (floats, dequantized)):
+        safetensors.torch.save_file(tensors, target / "model.safetensors", {"format": "pt"})
+    settings = compressed("int", "group", num_bits=4, group_size=group) | {"format": "pack-quantized"}
+    edit_json(folder / "config.json", quantization_config=settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("deepseek v3", (4, 1)), ("deepseek v3", (4, 2)), ("internlm2", (4, 1))], ids=str
+)
+def test_fused_projections_and_experts_on_a_mesh(family, sizes, tmp_path):
+    WIDE[family](tmp_path / "packed")
+    pack_folder(tmp_path / "packed", tmp_path / "floats", 4)
+    model = jaxserve.load_model(tmp_path / "packed", device="cpu", tp_size=sizes[0], ep_size=sizes[1])
+    want = logits_of(jaxserve.load_model(tmp_path / "floats", device="cpu"))
+    np.testing.assert_allclose(logits_of(model), want, atol=1e-4, rtol=0)
+    assert kinds(model)["gate_up"] == kinds(model)["down"] == "uint4"
+
+
+def test_smollm2_in_four_bits(smol_copy, tmp_path):
+    pack_folder(smol_copy, tmp_path / "floats", 64)
+    want = oracle_logits(oracle_of(tmp_path / "floats"), P_IDS)
+    np.testing.assert_allclose(logits_of(jaxserve.load_model(smol_copy, device="cpu"), P_IDS), want, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("file", STORED, ids=lambda file: file.stem)
+def test_dummy_weights(file, tmp_path):
+    with_stored_matrix(tmp_path, file)
+    model = jaxserve.load_model(tmp_path, device="cpu", load_format="dummy")
+    assert 0.7 < as_floats(model.layers[0].mlp.down.matrix, jnp.float32).std() * 128**0.5 < 1.4
