@@ -77,7 +77,7 @@ def test_a_conversation_keeps_its_history(command):
         (["--prompt", "word " * 200], "the cache holds 128"),
         (["--prompt", "x", "--temperature", "-1"], "temperature is -1"),
         (["--prompt", "x", "--top-k", "many"], "--top-k"),
-        (["--prompt", "x", "--quantization", "fp8"], "quantization"),
+        (["--prompt", "x", "--quantization", "fp3"], "quantization"),
         (["--prompt", "x", "--raw", "--system", "y"], "--system"),
         (["--prompt", "x", "--colour"], "--colour"),
         (["--prompt-file", "missing.txt"], "missing.txt"),

@@ -248,3 +248,8 @@ def test_a_saved_config_is_read():
 def test_an_unsupported_setting_is_refused_by_name(key, value):
     with pytest.raises(CheckpointError, match=rf"preprocessor_config\.json: {key} is"):
         ImageProcessor.from_config({key: value}, 28)
+
+
+def test_eight_bit_values_in_a_32_bit_image_are_not_taken_for_black():
+    with pytest.raises(InvalidArgumentError, match="whose range is unknown"):
+        open_image(Image.new("L", (4, 4), 128).convert("I"))
