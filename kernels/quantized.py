@@ -25,23 +25,36 @@ LEVELS: dict[str, tuple[float, ...]] = {
         *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
     ),
 }
-"""What each code of a 4-bit kind stands for. A byte holds two, the first in its low half."""
+"""What each code of a 4-bit kind stands for."""
+NIBBLES = (*LEVELS, "q4_k", "q6_k")
+"""The kinds whose `values` hold two codes a byte, the first in its low half."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Quantized:
-    """Each row is cut into equal groups, with a scale for each. Scales by tensor, channel or block all become this."""
+    """Each row is cut into equal groups, with a scale for each. Scales by tensor, channel or block all become this.
+
+    Some kinds also cut the row into longer runs, with factors for each in `outer`.
+
+    | Kind | A weight | `extra` |
+    |---|---|---|
+    | fp8, fp8_fnuz, int8, nf4 | number * scale | |
+    | uint4 | (code - zero) * scale | Each group's zero |
+    | fp4 | number * scale * factor, and the scale is the byte of an FP8 number | |
+    | q4_k | code * scale * first factor - offset * second factor | Each group's offset |
+    | q6_k | (code - 32) * scale * factor | Each code's top two bits: four a byte, the first lowest |
+    """
 
     values: UInt8[Array, "*outputs inputs"]
-    scales: Float[Array, "*outputs groups"]
+    scales: Shaped[Array, "*outputs groups"]
     kind: str = field(metadata={"static": True})
-    extra: Shaped[Array, "*outputs groups_or_shares"] | None = None
-    """For uint4, each group's zero. For fp4, whose scales are FP8, a factor for each device's share of a row."""
+    extra: UInt8[Array, "*outputs extra"] | None = None
+    outer: Float[Array, "*outputs factors"] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.values.shape[:-1], self.values.shape[-1] * (2 if self.kind in LEVELS else 1))
+        return (*self.values.shape[:-1], self.values.shape[-1] * (2 if self.kind in NIBBLES else 1))
 
     @property
     def ndim(self) -> int:
@@ -51,6 +64,10 @@ class Quantized:
     def group(self) -> int:
         return self.shape[-1] // self.scales.shape[-1]
 
+    @property
+    def run(self) -> int:
+        return self.shape[-1] // (1 if self.outer is None else self.outer.shape[-1] // (1 + (self.kind == "q4_k")))
+
     def __len__(self) -> int:
         return len(self.values)
 
@@ -58,16 +75,33 @@ class Quantized:
         return jax.tree.map(lambda array: array[index], self)
 
     def expand(self, dtype: DTypeLike) -> Float[Array, "*outputs inputs"]:
-        if self.kind in LEVELS:
-            numbers = jnp.array(LEVELS[self.kind], jnp.float32)[jnp.stack((self.values & 15, self.values >> 4), -1)]
-        else:
-            numbers = self.values.view(KINDS[self.kind]).astype(jnp.float32)
-        numbers, scales = numbers.reshape(*self.scales.shape, -1), from_pool(self.scales).astype(jnp.float32)
+        numbers = self._numbers().reshape(*self.scales.shape, -1)
+        scales = (from_pool(self.scales) if self.kind == "fp4" else self.scales).astype(jnp.float32)
+        if self.outer is not None:
+            factors = self.outer.astype(jnp.float32).reshape(*self.shape[:-1], self.shape[-1] // self.run, -1)
+            factors = factors.repeat(self.run // self.group, -2)
+            scales *= factors[..., 0]
         if self.extra is not None and self.kind == "uint4":
             numbers -= self.extra[..., None]
-        elif self.extra is not None:
-            scales *= self.extra[..., :1]
-        return (numbers * scales[..., None]).reshape(self.shape).astype(dtype)
+        numbers *= scales[..., None]
+        if self.extra is not None and self.kind == "q4_k":
+            numbers -= (self.extra * factors[..., 1])[..., None]
+        return numbers.reshape(self.shape).astype(dtype)
+
+    def _numbers(self) -> Array:
+        if self.kind in KINDS:
+            return self.values.view(KINDS[self.kind]).astype(jnp.float32)
+        codes = _fields(self.values, 4)
+        if self.extra is not None and self.kind == "q6_k":
+            return (codes | _fields(self.extra, 2) << 4).astype(jnp.float32) - 32
+        if self.kind in ("fp4", "nf4"):
+            return jnp.array(LEVELS[self.kind], jnp.float32)[codes]
+        return codes.astype(jnp.float32)
+
+
+def _fields(packed: UInt8[Array, "*any bytes"], bits: int) -> UInt8[Array, "*any fields"]:
+    fields = packed[..., None] >> jnp.arange(0, 8, bits, jnp.uint8) & 2**bits - 1
+    return fields.reshape(*packed.shape[:-1], -1)
 
 
 type Weight = Array | Quantized

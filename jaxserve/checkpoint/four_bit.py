@@ -59,7 +59,7 @@ class FourBit:
         if zeros is not None:
             parts["extra"] = Derived(self.path, _BYTE, grid, lambda: zeros()[self.groups(group)])
         if factor is not None:
-            parts["extra"] = Derived(self.path, _FLOAT32, (rows, shares), lambda: np.full((rows, shares), factor()))
+            parts["outer"] = Derived(self.path, _FLOAT32, (rows, shares), lambda: np.full((rows, shares), factor()))
         return parts
 
 

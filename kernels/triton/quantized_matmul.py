@@ -135,6 +135,7 @@ def grouped_matmul(
     inputs = quantize_rows(x, block_k) if fp8_inputs else None
     unused = weights.scales
     extra = jnp.array(LEVELS["nf4"], jnp.float32) if weights.extra is None else weights.extra
+    extra = extra if weights.outer is None else weights.outer
     return launch.launch(
         quantized_matmul_kernel,
         (

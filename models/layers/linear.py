@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.matmul import dense
 from jaxserve.kernels.ops import Need
-from jaxserve.kernels.quantized import LEVELS, Quantized, Weight
+from jaxserve.kernels.quantized import LEVELS, NIBBLES, Quantized, Weight
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.params import Buffer, declare
 from jaxserve.sharding.linear import project
@@ -53,15 +53,14 @@ class Linear(nnx.Module):
         self.input_shape, self.input_axes = tuple(inputs.values()), axes[len(outputs) :]
         self.scales: nnx.Variable | None = nnx.data(None)
         self.extra: nnx.Variable | None = nnx.data(None)
+        self.outer: nnx.Variable | None = nnx.data(None)
         self.store_as(None)
         self.bias = declare(self.output_shape, dtype, self.output_axes, std=0.1) if bias else None
 
     def store_as(self, kind: str | None, group: int = 0, shares: int = 1, scale_dtype: DTypeLike | None = None) -> None:
-        """Declares the weight anew: in floats, or as the arrays of a `Quantized` whose inputs `shares`
-        devices split.
-        """
+        """Declares the weight anew: in floats, or as a `Quantized` whose inputs `shares` devices split."""
         self.kind, self.group, inputs = kind, group, math.prod(self.input_shape)
-        self.scales = self.extra = None
+        self.scales = self.extra = self.outer = None
         self.needs: tuple[Need, ...] = ()
         if kind is None:
             shape, axes = (*self.output_shape, *self.input_shape), (*self.output_axes, *self.input_axes)
@@ -72,28 +71,33 @@ class Linear(nnx.Module):
             axes = (*self.output_axes, self.input_axes[0])
             return declare((*self.output_shape, count), dtype, axes, mean=mean, std=std, kind=Buffer)
 
-        # Dummy values: every pair of codes, or 8-bit numbers that fit each kind. The scales then give the usual size.
-        if kind in LEVELS:
-            self.weight, deviation = each_row(inputs // 2, jnp.uint8, 128, 73.8), statistics.pstdev(LEVELS[kind])
-        else:
-            self.weight, deviation = each_row(inputs, jnp.uint8, 0, 60), 60
-        scale = inputs**-0.5 / deviation
+        def any_bytes(count: int) -> nnx.Variable:
+            return each_row(count, jnp.uint8, 128, 73.8)
+
+        # Dummy values: every code, or 8-bit numbers that fit each kind. The scales then give the usual size.
+        self.weight = any_bytes(inputs // 2) if kind in NIBBLES else each_row(inputs, jnp.uint8, 0, 60)
+        deviation = statistics.pstdev(LEVELS.get(kind, range(64 if kind == "q6_k" else 16))) if kind in NIBBLES else 60
+        scale, groups, runs = inputs**-0.5 / deviation, inputs // group, inputs // math.gcd(inputs // shares, 256)
         if kind == "fp4":  # 56 is the byte of an FP8 1.
-            self.scales, self.extra = (
-                each_row(inputs // group, jnp.uint8, 56, 1),
-                each_row(shares, jnp.float32, scale, 0),
-            )
+            self.scales, self.outer = each_row(groups, jnp.uint8, 56, 1), each_row(shares, jnp.float32, scale, 0)
+        elif kind == "q4_k":
+            self.scales, self.extra = each_row(groups, jnp.uint8, 8.5, 0), each_row(groups, jnp.uint8, 60.5, 1)
+            self.outer = each_row(2 * runs, jnp.float16, scale / 8, 0)
+        elif kind == "q6_k":
+            self.scales, self.extra = each_row(groups, jnp.int8, 0, 8), any_bytes(inputs // 4)
+            self.outer = each_row(runs, jnp.float16, scale / 8, 0)
         else:
             scale_dtype = scale_dtype or (jnp.float16 if kind == "uint4" else jnp.float32)
-            self.scales = each_row(inputs // group, scale_dtype, scale, scale / 9)
-            self.extra = each_row(inputs // group, jnp.uint8, 8, 0.5) if kind == "uint4" else None
+            self.scales = each_row(groups, scale_dtype, scale, scale / 9)
+            self.extra = each_row(groups, jnp.uint8, 8, 0.5) if kind == "uint4" else None
         self.needs = (Need.of(self.op, group=group * (group * shares < inputs)),)
 
     @property
     def matrix(self) -> Weight:
         if self.kind is None or self.scales is None:
             return self.weight[...]
-        return Quantized(self.weight[...], self.scales[...], self.kind, None if self.extra is None else self.extra[...])
+        optional = (None if part is None else part[...] for part in (self.extra, self.outer))
+        return Quantized(self.weight[...], self.scales[...], self.kind, *optional)
 
     def __call__(self, x: Float[Array, "batch tokens *inputs"], ctx: Context) -> Float[Array, "batch tokens *outputs"]:
         y = self._multiply(x, ctx, add_up=True)

@@ -33,7 +33,7 @@ def random_weight(random, kind, group, *shape):
         parts = {
             "uint4": (scales.astype(np.float16), kind, random.integers(0, 17, grid, np.uint8)),
             "nf4": (scales.astype(np.float32) * 5, kind),
-            "fp4": (random.integers(40, 70, grid, np.uint8), kind, scales[..., :1].astype(np.float32)),
+            "fp4": (random.integers(40, 70, grid, np.uint8), kind, None, scales[..., :1].astype(np.float32)),
         }
         weight = jax.tree.map(jnp.asarray, Quantized(bits, *parts[kind]))
         return weight, np.asarray(weight.expand(jnp.float32), np.float64)
