@@ -12,10 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.shapes import BYTES_PER_SECOND, FLOPS_PER_SECOND
+from jaxserve.checkpoint.weights import random_values
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.experts import sort_pairs
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.quantized import KINDS, Quantized
+from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.params import parameters
 
 LAUNCHES = 16
 PAGE_SIZE = 64
@@ -47,8 +51,9 @@ def launch_arguments(case: Any, ops: Ops) -> tuple[Any, ...]:
 def compile_launches(case: Any, ops: Ops) -> jax.stages.Compiled:
     """`LAUNCHES` calls in one program, which shares their planning as the layers of a step do. Needs no data."""
     types = jax.eval_shape(lambda: launch_arguments(case, ops))
+    options = ops.compiler_options(getattr(case, "rows", 1))
     call = jax.jit(functools.partial(case.call, ops))  # Lowered once, not once a launch.
-    return jax.jit(lambda firsts, *rest: [call(first, *rest) for first in firsts]).lower(*types).compile()
+    return jax.jit(lambda firsts, *rest: [call(first, *rest) for first in firsts]).lower(*types).compile(options)
 
 
 def time_launches(program: jax.stages.Compiled, case: Any, ops: Ops) -> float:
@@ -185,6 +190,8 @@ class ExpertsCase:
     """
 
     tokens: int
+    kind: str | None = None
+    """Quantizes the weights, in groups of 128."""
 
     def chosen(self) -> np.ndarray:
         routed = np.random.default_rng(0).random((self.tokens, 64)).argsort()[:, :6]
@@ -193,7 +200,10 @@ class ExpertsCase:
     def arguments(self, ops: Ops) -> tuple[Any, ...]:
         # Each launch has other experts, or those of a single token would stay in L2.
         chosen = [jnp.asarray((self.chosen() + 8 * launch) % 66) for launch in range(LAUNCHES)]
-        weights = (random_array(*shape, std=0.02) for shape in ((66, 2, 1408, 2048), (66, 2048, 1408)))
+        weights = (
+            random_array(*shape, std=0.02) if self.kind is None else random_quantized(self.kind, 128, *shape)
+            for shape in ((66, 2, 1408, 2048), (66, 2048, 1408))
+        )
         return chosen, random_array(self.tokens, 2048), *weights
 
     def call(self, ops: Ops, chosen: jax.Array, *arrays: jax.Array) -> jax.Array:
@@ -205,7 +215,48 @@ class ExpertsCase:
 
     @property
     def bytes(self) -> float:
-        return 2 * len(np.unique(self.chosen())) * 3 * 2048 * 1408
+        value_bytes = {None: 2, "fp8": 1 + 4 / 128, "uint4": 0.5 + 3 / 128}[self.kind]
+        return value_bytes * len(np.unique(self.chosen())) * 3 * 2048 * 1408
+
+
+def random_quantized(kind: str, group: int | None, *shape: int, seed: int = 0) -> Quantized:
+    """Without `group`, a scale for each row."""
+    linear = Linear({"_inputs": shape[-1]}, {f"_{axis}": size for axis, size in enumerate(shape[:-1])}, jnp.bfloat16)
+    linear.store_as(kind, group or shape[-1])
+    for number, ((name,), param) in enumerate(parameters(linear)):
+        dtype = KINDS.get(kind, param.dtype) if name == "weight" else param.dtype
+        param.set_value(random_values(param.shape, dtype, 8 * seed + number, *param.dummy).view(param.dtype))
+    return linear.matrix
+
+
+LLAMA_LAYER = ((6144, 4096), (4096, 4096), (28_672, 4096), (4096, 14_336))
+
+
+@dataclass(frozen=True)
+class QuantizedCase:
+    """Dense products with quantized matrices, by default the four of a Llama-3.1-8B layer."""
+
+    kind: str
+    group: int | None
+    rows: int
+    shapes: tuple[tuple[int, int], ...] = LLAMA_LAYER
+
+    def weights(self, seed: int = 0) -> list[Quantized]:
+        return [random_quantized(self.kind, self.group, *shape, seed=seed) for shape in self.shapes]
+
+    def arguments(self, ops: Ops) -> tuple[Any, ...]:
+        return list(map(self.weights, range(LAUNCHES))), [random_array(1, self.rows, k) for _, k in self.shapes]
+
+    def call(self, ops: Ops, weights: list[Quantized], inputs: list[jax.Array]) -> list[jax.Array]:
+        return list(map(ops["quantized_dense"], inputs, weights))
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.rows * sum(n * k for n, k in self.shapes)
+
+    @property
+    def bytes(self) -> float:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(self.weights)))
 
 
 def limit_microseconds(case: Any) -> float:

@@ -132,3 +132,11 @@ def quantize_rows(x: Float[Array, "rows inputs"], group: int) -> Quantized:
     wide = x.astype(jnp.float32).reshape(len(x), -1, group)
     scales = jnp.maximum(jnp.abs(wide).max(-1), 1e-30) / FP8_MAX
     return Quantized(to_fp8(wide / scales[..., None]).reshape(x.shape), scales, "fp8")
+
+
+def fp8_dense(x: Float[Array, "batch tokens *inputs"], weight: Quantized) -> Float[Array, "batch tokens *outputs"]:
+    """For FP8 weights with one scale a row. With one for each token too, cuBLAS runs this on the FP8 tensor cores."""
+    inputs = quantize_rows(x.reshape(-1, weight.shape[-1]), weight.shape[-1])
+    unscaled = jnp.bfloat16 if x.dtype == jnp.bfloat16 else jnp.float32  # It would overflow float16.
+    y = dense(from_pool(inputs.values)[None], from_pool(weight.values), unscaled).reshape(len(inputs), -1)
+    return (y * inputs.scales * weight.scales.ravel()).astype(x.dtype).reshape(*x.shape[:2], *weight.shape[:-1])

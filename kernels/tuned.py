@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxserve.kernels import quantized
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.bidirectional import cudnn_accepts
 from jaxserve.kernels.experts import run_experts
@@ -89,8 +90,19 @@ def full_attention(q: Array, k: Array, v: Array, *, scale: float, tuning: Tuning
 
 
 def quantized_dense(x: Array, weight: Quantized, *, tuning: Tuning) -> Array:
-    tile = tuning.tile("quantized_matmul", value_bytes=x.dtype.itemsize, rows_each=x.shape[0] * x.shape[1])
+    """A tile with `library` is for so many rows that cuBLAS wins, even if the weights have to be expanded for it."""
+    tile = _quantized_tile(tuning, "quantized_dense", x, weight, x.shape[0] * x.shape[1])
+    as_fp8 = weight.kind == "fp8" and tile.get("fp8_inputs", False)
+    if as_fp8 and weight.group == weight.shape[-1]:
+        return quantized.fp8_dense(x, weight)
+    if tile.get("library", False) and not as_fp8:
+        return quantized.quantized_dense(x, weight)
     return quantized_matmul.quantized_dense(x, weight, tile=tile)
+
+
+def _quantized_tile(tuning: Tuning, table: str, x: Array, weight: Quantized, rows: int) -> dict[str, Any]:
+    bits = 4 if weight.kind in quantized.NIBBLES else 8
+    return tuning.tile(table, value_bytes=x.dtype.itemsize, rows_each=rows, bits=bits)
 
 
 def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
@@ -102,7 +114,8 @@ def experts(
 ) -> Array:
     if isinstance(gate_up, Quantized) or isinstance(down, Quantized):
         rows_each = -(-chosen.size // sets // len(down))
-        tile = tuning.tile("quantized_matmul", value_bytes=x.dtype.itemsize, rows_each=rows_each)
+        packed = gate_up if isinstance(gate_up, Quantized) else down
+        tile = _quantized_tile(tuning, "experts.quantized", x, packed, rows_each)
         matmul: Callable[..., Array]
         tile_rows, matmul = tile["block_m"], functools.partial(_either_matmul, tile=tile)
     else:

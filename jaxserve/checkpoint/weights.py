@@ -111,7 +111,7 @@ def randomize_weights(model: nnx.Module, layout: Layout) -> None:
 
     def draw(number: int, param: nnx.Variable, dtype: Any, bounds: Bounds) -> jax.Array:
         seed = hash((number, *(bound.start for bound in bounds))) % 2**31
-        return _draw(tuple(map(len, bounds)), dtype, seed, *param.dummy).view(param.dtype)
+        return random_values(tuple(map(len, bounds)), dtype, seed, *param.dummy).view(param.dtype)
 
     with jax.default_device(layout.local_devices[0]):
         modules = dict(nnx.iter_graph(model))
@@ -123,7 +123,7 @@ def randomize_weights(model: nnx.Module, layout: Layout) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _draw(shape: tuple[int, ...], dtype: np.dtype, seed: int, mean: float, std: float) -> jax.Array:
+def random_values(shape: tuple[int, ...], dtype: np.dtype, seed: int, mean: float, std: float) -> jax.Array:
     def block(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return (mean + std * jax.random.uniform(key, shape, jnp.float32, -(3**0.5), 3**0.5)).astype(dtype)
 

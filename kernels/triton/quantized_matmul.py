@@ -1,7 +1,8 @@
 """Dense and grouped products with quantized weights. See `jaxserve.kernels.quantized` and `jaxserve.kernels.experts`.
 
-A block of the inputs never crosses a group, so its product is scaled once, in float32. With few rows the weights are
-widened, and the activations stay as they are. With many, FP8 weights meet activations that were quantized for the step.
+The weights are the left operand, since only that one can reach the tensor cores from registers, and the right one may
+be as narrow as the batch. A single row needs no tensor cores. With many rows, FP8 weights stay as they are, and meet
+activations that were quantized for the step.
 """
 
 import math
@@ -17,68 +18,73 @@ from jaxtyping import Array
 from jaxserve.kernels.experts import Groups
 from jaxserve.kernels.quantized import LEVELS, Quantized, quantize_rows
 from jaxserve.kernels.triton import launch
-from jaxserve.kernels.triton.eight_bit import from_pool, widen
+from jaxserve.kernels.triton.unpack import load_weights, widened
 
 
 @triton.jit
-def _product(
+def _add_product(
+    acc,
     block,
-    weights,
+    block_scales,
+    values,
     scales,
     extra,
+    outer,
     rows,
     done,
     K: tl.constexpr,
     GROUP: tl.constexpr,
+    RUN: tl.constexpr,
     KIND: tl.constexpr,
+    STEP: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """`block` times the same inputs of `rows` of the weights, scaled."""
-    group = rows * (K // GROUP) + done // GROUP
-    scale = from_pool(tl.load(scales + group), tl.float32).to(tl.float32)
-    EACH: tl.constexpr = 2 if KIND == "uint4" or KIND == "fp4" or KIND == "nf4" else 1
-    k = tl.arange(0, BLOCK_K // EACH)[None, :]
-    inside = k < ((K - done) // EACH if K % BLOCK_K else BLOCK_K)
-    bits = tl.load(weights + rows[:, None] * (K // EACH) + done // EACH + k, inside, 0)
+    """`block` is `[tokens, inputs]`."""
     if block.dtype == tl.uint8:
-        product = tl.dot(block.to(tl.float8e4nv, bitcast=True), tl.trans(bits.to(tl.float8e4nv, bitcast=True)))
+        bits = tl.load(values + rows[:, None] * K + done + tl.arange(0, BLOCK_K)[None, :])
+        product = tl.dot(bits.to(tl.float8e4nv, bitcast=True), tl.trans(block.to(tl.float8e4nv, bitcast=True)))
+        scale = tl.load(scales + rows * (K // GROUP) + done // GROUP).to(tl.float32)
+        acc += product * block_scales[None, :] * scale[:, None]
     else:
-        if EACH == 1:
-            numbers = widen(bits, block.dtype, KIND)
+        numbers, scale, offset = load_weights(
+            values, scales, extra, outer, rows, done, K, GROUP, RUN, KIND, STEP, BLOCK_K
+        )
+        if block.shape[0] == 1:  # Only neighbours, which one thread holds, are added up here.
+            RUNS: tl.constexpr = BLOCK_K // 16
+            row = block.to(tl.float32)
+            acc += tl.sum((numbers * row).reshape(acc.shape[0], RUNS, 16), 2) * widened(scale, RUNS)
+            acc -= tl.sum(row.reshape(1, RUNS, 16), 2) * widened(offset, RUNS)
         else:
-            codes = tl.interleave(bits & 15, bits >> 4)
-            if KIND == "uint4":
-                numbers = codes.to(tl.float32) - tl.load(extra + group).to(tl.float32)[:, None]
-            elif KIND == "nf4":
-                numbers = tl.load(extra + codes.to(tl.int32))
-            else:  # As an FP8 byte, the code is 64 times too small.
-                numbers = widen(((codes & 8) << 4) | ((codes & 7) << 2), tl.float32, "fp8") * 64
-                scale *= tl.load(extra + rows)
-        product = tl.dot(block, tl.trans(numbers.to(block.dtype)), input_precision=PRECISION)
-    return product * scale[None, :]
+            weights = numbers * widened(scale, BLOCK_K) - widened(offset, BLOCK_K)
+            acc = tl.dot(weights.to(block.dtype), tl.trans(block), acc, input_precision=PRECISION)
+    return acc
 
 
 @triton.jit
 def quantized_matmul_kernel(
     x,
     x_scales,
-    weights,
+    values,
     scales,
     extra,
+    outer,
     rows,
     tile_experts,
     out,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    SPAN: tl.constexpr,
     GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    STEP: tl.constexpr,
     KIND: tl.constexpr,
-    FP8_INPUTS: tl.constexpr,
     GROUPED: tl.constexpr,
     GATED: tl.constexpr,
     GATHER: tl.constexpr,
     PRECISION: tl.constexpr,
+    STAGES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -95,24 +101,30 @@ def quantized_matmul_kernel(
     if expert < 0:
         return
 
-    live = (tokens >= 0)[:, None]
-    k = tl.arange(0, BLOCK_K)[None, :]
-    sources = (tokens if GATHER else m).to(tl.int64)[:, None]
-    matrix_rows = expert.to(tl.int64) * (N * (1 + GATED)) + n % N
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    values = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for done in range(0, K, BLOCK_K):
-        inside = k < (K - done if K % BLOCK_K else BLOCK_K)
-        block = tl.load(x + sources * K + k + done, live & inside, 0)
-        own = tl.load(x_scales + sources * (K // BLOCK_K) + done // BLOCK_K, live, 0.0) if FP8_INPUTS else 1.0
-        acc += _product(block, weights, scales, extra, matrix_rows, done, K, GROUP, KIND, PRECISION, BLOCK_K) * own
+    live = tokens >= 0
+    sources = tl.where(live, tokens if GATHER else m, 0).to(tl.int64)
+    own = expert.to(tl.int64) * (N * (1 + GATED)) + n % N
+    acc = tl.zeros([BLOCK_N, BLOCK_K // 16 if BLOCK_M == 1 else BLOCK_M], tl.float32)
+    up = acc
+    for offset in tl.range(0, SPAN, BLOCK_K, num_stages=STAGES):
+        done = tl.multiple_of(tl.program_id(1) * SPAN + offset, BLOCK_K)
+        k = done + tl.arange(0, BLOCK_K)[None, :]
+        block = tl.load(x + sources[:, None] * K + k, live[:, None] & (k < K) if K % BLOCK_K else live[:, None], 0)
+        sizes = tl.load(x_scales + sources * (K // BLOCK_K) + done // BLOCK_K) if block.dtype == tl.uint8 else 1.0
+        acc = _add_product(
+            acc, block, sizes, values, scales, extra, outer, own, done, K, GROUP, RUN, KIND, STEP, PRECISION, BLOCK_K
+        )
         if GATED:
-            values += (
-                _product(block, weights, scales, extra, matrix_rows + N, done, K, GROUP, KIND, PRECISION, BLOCK_K) * own
+            ups = own + N
+            up = _add_product(
+                up, block, sizes, values, scales, extra, outer, ups, done, K, GROUP, RUN, KIND, STEP, PRECISION, BLOCK_K
             )
+    if BLOCK_M == 1:
+        acc, up = tl.sum(acc, 1)[:, None], tl.sum(up, 1)[:, None]
     if GATED:
-        acc = acc / (1 + tl.exp(-acc)) * values
-    tl.store(out + m.to(tl.int64)[:, None] * N + n[None, :], acc.to(out.dtype.element_ty), live & (n < N)[None, :])
+        acc = acc / (1 + tl.exp(-acc)) * up
+    places = (tl.program_id(1) * M + m).to(tl.int64)[None, :] * N + n[:, None]
+    tl.store(out + places, acc.to(out.dtype.element_ty), live[None, :] & (n < N)[:, None])
 
 
 def quantized_dense(x: Array, weight: Quantized, *, tile: Mapping[str, Any]) -> Array:
@@ -125,39 +137,50 @@ def quantized_dense(x: Array, weight: Quantized, *, tile: Mapping[str, Any]) -> 
 def grouped_matmul(
     x: Array, weights: Quantized, groups: Groups | None, *, gather: bool, tile: Mapping[str, Any]
 ) -> Array:
-    """The same function as `jaxserve.kernels.experts.grouped_matmul`. Without `groups`, one matrix for every row."""
+    """The same function as `jaxserve.kernels.experts.grouped_matmul`. Without `groups`, one matrix for every row.
+
+    A dense product that would have fewer than the tile's `programs` is also split along its inputs.
+    """
     *_, n, k = weights.shape
     gated, m = weights.ndim == 4, len(x if groups is None else groups.rows)
-    block_n = tile["block_n"] // (1 + gated)
-    block_k = tile["block_k"] if weights.group == k else math.gcd(tile["block_k"], weights.group)
+    block_m = tile["block_m"] if groups is None else m // len(groups.tile_experts)
+    block_n, block_k = tile["block_n"] // (1 + gated), min(tile["block_k"], max(triton.next_power_of_2(k), 32))
     native = weights.kind == "fp8" and tile.get("native_fp8", False)
-    fp8_inputs = native and tile.get("fp8_inputs", False) and k % block_k == 0 and block_k >= 32
-    inputs = quantize_rows(x, block_k) if fp8_inputs else None
+    inputs = None
+    if native and tile.get("fp8_inputs", False) and weights.group % 32 == 0:
+        inputs = quantize_rows(x, block_k := math.gcd(block_k, weights.group))
+    programs, blocks = triton.cdiv(m, block_m) * triton.cdiv(n, block_n), triton.cdiv(k, block_k)
+    wanted = 1 if groups is not None else max(tile.get("programs", 1) // programs, 1)
+    splits = max(count for count in range(1, min(wanted, 8) + 1) if blocks % count == 0)
     unused = weights.scales
-    extra = jnp.array(LEVELS["nf4"], jnp.float32) if weights.extra is None else weights.extra
-    extra = extra if weights.outer is None else weights.outer
-    return launch.launch(
+    extra = jnp.array(LEVELS["nf4"], jnp.float32) if weights.kind == "nf4" else weights.extra
+    [parts] = launch.launch(
         quantized_matmul_kernel,
         (
             *((x, unused) if inputs is None else (inputs.values, inputs.scales)),
-            *(weights.values, weights.scales, extra),
+            *(unused if part is None else part for part in (weights.values, weights.scales, extra, weights.outer)),
             *((unused, unused) if groups is None else (groups.rows, groups.tile_experts)),
         ),
-        outputs=(jax.ShapeDtypeStruct((m, n), x.dtype),),
-        grid=(triton.cdiv(m, tile["block_m"]) * triton.cdiv(n, block_n),),
+        outputs=(jax.ShapeDtypeStruct((splits, m, n), x.dtype if splits == 1 else jnp.float32),),
+        grid=(programs, splits),
         warps=tile["warps"],
         stages=tile["stages"],
         M=m if groups is None else 0,
         N=n,
         K=k,
+        SPAN=blocks // splits * block_k,
         GROUP=weights.group,
+        RUN=weights.run,
+        STEP=block_k if weights.group == k else math.gcd(block_k, weights.group),
         KIND="native" if native else weights.kind,
-        FP8_INPUTS=fp8_inputs,
         GROUPED=groups is not None,
         GATED=int(gated),
         GATHER=gather,
         PRECISION=launch.precision_of(x),
-        BLOCK_M=tile["block_m"],
+        STAGES=1 if weights.kind == "nf4" else tile["stages"],  # Its table would be copied ahead for every weight.
+        BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
-    )[0]
+    )
+    # A sum of slices joins whatever reads the result, where a reduction would be a launch of its own.
+    return sum(parts[1:], parts[0]).astype(x.dtype)

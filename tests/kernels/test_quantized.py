@@ -1,6 +1,7 @@
 """Products with quantized weights, and attention over an FP8 cache. PyTorch decodes the bytes for the oracle."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from jaxserve.kernels.ops import Ops
-from jaxserve.kernels.quantized import LEVELS, Quantized
+from jaxserve.kernels.quantized import NIBBLES, Quantized
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.batches import abstract_batch, paged_batch
 from tests.kernels.harness import relative_error
@@ -24,14 +25,18 @@ def numbers(bits, kind="fp8"):
 
 def random_weight(random, kind, group, *shape):
     """Every byte that is a number occurs."""
-    if kind in LEVELS:  # The reference decodes these. It is compared with each format's library where they are read.
+    if kind in NIBBLES:  # The reference decodes these. It is compared with each format's library where they are read.
         grid = (*shape[:-1], shape[-1] // group)
         bits, scales = (
             random.integers(0, 256, (*shape[:-1], shape[-1] // 2), np.uint8),
             random.uniform(0.02, 0.05, grid),
         )
+        small, runs = random.integers(0, 64, (2, *grid), np.uint8), shape[-1] // math.gcd(shape[-1], 256)
+        factors = random.uniform(1e-4, 4e-4, (math.prod(shape[:-1]), runs)).astype(np.float16)
         parts = {
             "uint4": (scales.astype(np.float16), kind, random.integers(0, 17, grid, np.uint8)),
+            "q4_k": (*small[:1], kind, small[1], np.hstack((factors, factors[::-1])).reshape(*shape[:-1], -1)),
+            "q6_k": (small[0].view(np.int8) - 32, kind, bits[..., ::-2], factors.reshape(*shape[:-1], -1)),
             "nf4": (scales.astype(np.float32) * 5, kind),
             "fp4": (random.integers(40, 70, grid, np.uint8), kind, None, scales[..., :1].astype(np.float32)),
         }
@@ -62,6 +67,13 @@ DENSE = [  # kind, tokens, outputs, inputs, group
     ("uint4", 70, 40, 72, 72),
     ("nf4", 5, 33, 128, 64),
     ("fp4", 19, 33, 96, 16),
+    ("fp4", 1, 33, 96, 16),
+    ("nf4", 1, 9, 192, 64),
+    ("int8", 1, 9, 96, 32),
+    ("q4_k", 1, 9, 768, 32),
+    ("q4_k", 12, 40, 512, 32),
+    ("q6_k", 1, 9, 384, 16),
+    ("q6_k", 40, 40, 512, 16),
     ("int8", 1100, 130, 48, 48),
 ]
 
@@ -88,7 +100,8 @@ def test_dense_kernel(case, architecture, kernel_dtype):
 
 def test_many_rows_go_through_the_fp8_tensor_cores(kernel_dtype):
     op = Ops(OPS, Tuning.for_architecture("sm_90"))["quantized_dense"]
-    check_dense(op, "fp8", 150, 72, 256, 128, *kernel_dtype, rounds=True)
+    for group in (128, 256):
+        check_dense(op, "fp8", 150, 72, 256, group, *kernel_dtype, rounds=True)
 
 
 def check_experts(op, kind, tokens, dtype, tolerance, float_down=False):
@@ -145,8 +158,8 @@ def types(*shapes, dtype=jnp.bfloat16):
 
 
 def abstract_weight(kind, *shape):
-    if kind in LEVELS:
-        group = {"uint4": 128, "nf4": 64, "fp4": 16}[kind]
+    if kind in NIBBLES:
+        group = {"uint4": 128, "nf4": 64, "fp4": 16, "q4_k": 32, "q6_k": 16}[kind]
         one_row = random_weight(np.random.default_rng(0), kind, group, shape[-1])[0]
         return jax.tree.map(lambda array: jax.ShapeDtypeStruct((*shape[:-1], *array.shape), array.dtype), one_row)
     return Quantized(*types(shape, dtype=jnp.uint8), *types((*shape[:-1], shape[-1] // 128), dtype=jnp.float32), kind)
@@ -163,6 +176,8 @@ def abstract_weight(kind, *shape):
         (90, "uint4", 1),
         (90, "fp4", 4096),
         (80, "nf4", 1),
+        (90, "q4_k", 16),
+        (80, "q6_k", 64),
     ],
 )
 def test_the_kernel_compiles(compile_for, capability, kind, tokens):
