@@ -43,7 +43,7 @@ def print_hotspots(work: Callable[[], object], steps: int, top: int = 25) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
-    parser.add_argument("--batch", type=int, nargs="+", default=[1, 64], help="Decode batches to profile.")
+    parser.add_argument("--batch", type=int, nargs="*", default=[1, 64], help="Decode batches to profile.")
     parser.add_argument("--prompt", type=int, default=1024)
     arguments = parser.parse_args()
     with runners.dummy_engine(SHAPES[arguments.shape]) as engine:

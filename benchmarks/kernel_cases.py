@@ -162,7 +162,7 @@ class MatmulCase:
         from jaxserve.kernels.tuned import choose_matmul
 
         weights: Any = jax.ShapeDtypeStruct((self.experts, self.outputs, self.inputs), jnp.bfloat16)
-        return choose_matmul(self.rows, [weights], ops.tuning)
+        return choose_matmul(weights, self.rows, [weights], ops.tuning)
 
     def arguments(self, ops: Ops) -> tuple[Any, ...]:
         groups = jax.jit(sort_pairs, static_argnums=(1, 2))(self.chosen(), self.experts, self.kernel(ops)[0])
@@ -245,10 +245,14 @@ class QuantizedCase:
         return [random_quantized(self.kind, self.group, *shape, seed=seed) for shape in self.shapes]
 
     def arguments(self, ops: Ops) -> tuple[Any, ...]:
-        return list(map(self.weights, range(LAUNCHES))), [random_array(1, self.rows, k) for _, k in self.shapes]
+        """Each launch has inputs of its own too, or XLA would join the products."""
+        return ([(self.inputs(), self.weights(launch)) for launch in range(LAUNCHES)],)
 
-    def call(self, ops: Ops, weights: list[Quantized], inputs: list[jax.Array]) -> list[jax.Array]:
-        return list(map(ops["quantized_dense"], inputs, weights))
+    def inputs(self) -> list[jax.Array]:
+        return [random_array(1, self.rows, k) for _, k in self.shapes]
+
+    def call(self, ops: Ops, operands: tuple[list[jax.Array], list[Quantized]]) -> list[jax.Array]:
+        return list(map(ops["quantized_dense"], *operands))
 
     @property
     def flops(self) -> float:

@@ -16,6 +16,7 @@ from benchmarks.kernel_cases import (
     AttentionCase,
     ExpandedCase,
     MatmulCase,
+    QuantizedCase,
     compile_launches,
     limit_microseconds,
     microseconds,
@@ -42,6 +43,7 @@ CASES: dict[str, tuple[str, Any, dict[str, Any]]] = {
         f"grouped-{rows}": ("experts", MatmulCase(rows), {"torch._grouped_mm": peers.torch_grouped_mm})
         for rows in (384, 24_576)
     },
+    "block-fp8-16": ("quantized_dense", QuantizedCase("fp8", 128, 16, ((28_672, 4096),)), {}),
 }
 
 

@@ -26,9 +26,14 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     model = Splitter(SHAPES[arguments.shape], jnp.bfloat16).whole
-    values = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
+    values = np.random.default_rng(0).normal(0, 0.02, 1_000_000).astype(jnp.bfloat16)
+
+    def windows(shape: tuple[int, ...]) -> np.ndarray:
+        """Each row starts one value later than the last, so making a tensor costs nothing."""
+        return np.ndarray(shape, values.dtype, values, strides=(values.itemsize,) * len(shape))
+
     tensors = {
-        piece.name: Derived(Path(), values.dtype, piece.shape, functools.partial(np.resize, values, piece.shape))
+        piece.name: Derived(Path(), values.dtype, piece.shape, functools.partial(windows, piece.shape))
         for path, param in parameters(model)
         for piece in pieces_of(model, path, param.shape)
     }

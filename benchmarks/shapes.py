@@ -141,6 +141,17 @@ SHAPES["tiny-moe"] = (
     }
 )
 
+_QUANTIZED = {
+    "fp8": {"quant_method": "fp8"},
+    "block-fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
+}
+SHAPES |= {
+    f"{name}-{suffix}": SHAPES[name] | {"quantization_config": settings}
+    for name in ("llama-3.1-8b", "deepseek-v2-lite", "tiny")
+    for suffix, settings in _QUANTIZED.items()
+}
+
 
 @contextmanager
 def config_folder(config: dict[str, Any]) -> Iterator[str]:
@@ -151,7 +162,7 @@ def config_folder(config: dict[str, Any]) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Costs:
-    """Calculated from a model's shapes, for two bytes a value and evenly spread routing."""
+    """Calculated from a model's shapes, for evenly spread routing. Products are counted at bfloat16's rate."""
 
     common_weights: int
     """Those of the layers that every token is multiplied by."""
@@ -161,6 +172,8 @@ class Costs:
     head_weights: int
     cached_values: int
     """For one token, over all layers."""
+    weight_bytes: float
+    """Of one weight in a layer. The head and the cache take two a value."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Costs":
@@ -173,20 +186,23 @@ class Costs:
         model = build_model(Settings(config, arrangement=Arrangement(fuse_shared=False)), jax.numpy.bfloat16)
         blocks = [layer.mlp for layer in model.layers if isinstance(layer.mlp, MoE)]
         routed = sum(block.gate_up.weight.size + block.down.weight.size for block in blocks)
+        method = config.get("quantization_config", {}).get("quant_method")
         return cls(
             common_weights=sum(leaf.size for leaf in jax.tree.leaves(model.layers)) - routed,
             routed_weights=routed,
             routed_share=blocks[0].routing.top_k / blocks[0].routing.experts if blocks else 0,
             head_weights=model.embed.weight.size,
             cached_values=sum(math.prod(spec.shape) for spec in model.cache_specs),
+            weight_bytes={None: 2, "fp8": 1, "awq": 0.5 + 2.5 / 128}[method],
         )
 
     def decode_seconds(self, contexts: Sequence[float]) -> float:
         """One step: the slower of reading and multiplying by the weights, plus reading the cache."""
         batch = len(contexts)
-        read = self.common_weights + self.head_weights + self.routed_weights * (1 - (1 - self.routed_share) ** batch)
+        weights = self.common_weights + self.routed_weights * (1 - (1 - self.routed_share) ** batch)
+        read = self.weight_bytes * weights + 2 * self.head_weights
         multiply = self.prefill_seconds(batch) + 2 * self.head_weights * batch / FLOPS_PER_SECOND
-        return max(2 * read / BYTES_PER_SECOND, multiply) + 2 * self.cached_values * sum(contexts) / BYTES_PER_SECOND
+        return max(read / BYTES_PER_SECOND, multiply) + 2 * self.cached_values * sum(contexts) / BYTES_PER_SECOND
 
     def prefill_seconds(self, tokens: int) -> float:
         """The layers' matrix products alone, without attention."""

@@ -71,8 +71,11 @@ class Quantized:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, index: Array | int) -> "Quantized":
+    def __getitem__(self, index: Array | int | None) -> "Quantized":
         return jax.tree.map(lambda array: array[index], self)
+
+    def as_matrix(self) -> "Quantized":
+        return jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), self)
 
     def expand(self, dtype: DTypeLike) -> Float[Array, "*outputs inputs"]:
         numbers = self._numbers().reshape(*self.scales.shape, -1)

@@ -19,7 +19,7 @@ from jaxserve.kernels.experts import run_experts
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
-from jaxserve.kernels.quantized import Quantized
+from jaxserve.kernels.quantized import Quantized, Weight
 from jaxserve.kernels.triton import experts as triton_experts
 from jaxserve.kernels.triton import latent_attention, quantized_matmul, routing
 from jaxserve.kernels.triton import packed_attention as triton_packed
@@ -31,6 +31,8 @@ def declines(op: str, **shape: int) -> str | None:
     """Why no kernel can run `op` at these sizes, if none can."""
     if op in ("paged_attention", "packed_attention", "full_attention") and shape["head_dim"] > 256:
         return f"head size {shape['head_dim']} is above 256"
+    if shape.get("nibbles", 0) % 8:
+        return f"its rows of {shape['nibbles']} 4-bit weights are not whole 32-bit words"
     if shape.get("group", 0) % 16:
         return f"its quantized weights have a scale for every {shape['group']} inputs, which is no multiple of 16"
     if op in ("absorbed_attention", "expanded_attention"):
@@ -91,18 +93,21 @@ def full_attention(q: Array, k: Array, v: Array, *, scale: float, tuning: Tuning
 
 def quantized_dense(x: Array, weight: Quantized, *, tuning: Tuning) -> Array:
     """A tile with `library` is for so many rows that cuBLAS wins, even if the weights have to be expanded for it."""
-    tile = _quantized_tile(tuning, "quantized_dense", x, weight, x.shape[0] * x.shape[1])
-    as_fp8 = weight.kind == "fp8" and tile.get("fp8_inputs", False)
-    if as_fp8 and weight.group == weight.shape[-1]:
+    rows, matrix = x.reshape(-1, weight.shape[-1]), weight.as_matrix()
+    by_row = weight.kind == "fp8" and weight.group == weight.shape[-1]
+    mosaic = not by_row and not mosaic_matmul.declines(tuning.architecture, matrix)
+    tile = tuning.tile("quantized_dense", mosaic, **_product_sizes(x, weight, len(rows)))
+    if by_row and tile.get("fp8_inputs", False):
         return quantized.fp8_dense(x, weight)
-    if tile.get("library", False) and not as_fp8:
+    if tile.get("library", False):
         return quantized.quantized_dense(x, weight)
-    return quantized_matmul.quantized_dense(x, weight, tile=tile)
+    kernel = mosaic_matmul if "kernel" in tile else quantized_matmul
+    return kernel.quantized_dense(rows, matrix, tile=tile).reshape(*x.shape[:2], *weight.shape[:-1])
 
 
-def _quantized_tile(tuning: Tuning, table: str, x: Array, weight: Quantized, rows: int) -> dict[str, Any]:
-    bits = 4 if weight.kind in quantized.NIBBLES else 8
-    return tuning.tile(table, value_bytes=x.dtype.itemsize, rows_each=rows, bits=bits)
+def _product_sizes(x: Array, weight: Weight, rows_each: int) -> dict[str, int]:
+    bits = 4 if getattr(weight, "kind", None) in quantized.NIBBLES else 8
+    return {"value_bytes": x.dtype.itemsize, "rows_each": rows_each, "bits": bits}
 
 
 def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
@@ -112,27 +117,24 @@ def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
 def experts(
     x: Array, gate_up: Any, down: Any, chosen: Array, weights: Array, sets: int = 1, *, tuning: Tuning
 ) -> Array:
-    if isinstance(gate_up, Quantized) or isinstance(down, Quantized):
-        rows_each = -(-chosen.size // sets // len(down))
-        packed = gate_up if isinstance(gate_up, Quantized) else down
-        tile = _quantized_tile(tuning, "experts.quantized", x, packed, rows_each)
-        matmul: Callable[..., Array]
-        tile_rows, matmul = tile["block_m"], functools.partial(_either_matmul, tile=tile)
-    else:
-        tile_rows, matmul = choose_matmul(chosen.size // sets, [gate_up, down], tuning)
+    tile_rows, matmul = choose_matmul(x, chosen.size // sets, [gate_up, down], tuning)
     return run_experts(x, gate_up, down, triton_experts.sort_pairs(chosen, len(down), tile_rows), weights, matmul)
 
 
-def _either_matmul(x: Array, weights: Any, *arguments: Any, **options: Any) -> Array:
-    """A checkpoint may leave one of an expert's two matrices in floats."""
-    kernel = quantized_matmul if isinstance(weights, Quantized) else triton_experts
-    return kernel.grouped_matmul(x, weights, *arguments, **options)
-
-
-def choose_matmul(pairs: int, matrices: list[Array], tuning: Tuning) -> tuple[int, Callable[..., Array]]:
+def choose_matmul(x: Array, pairs: int, matrices: list[Weight], tuning: Tuning) -> tuple[int, Callable[..., Array]]:
     """The height of a tile, and the grouped matmul for it."""
-    count = len(matrices[0])
+    packed = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
     mosaic = not any(mosaic_matmul.declines(tuning.architecture, matrix) for matrix in matrices)
-    tile = tuning.tile("experts", mosaic, value_bytes=matrices[0].dtype.itemsize, rows_each=-(-pairs // count))
-    kernel, rows = (mosaic_matmul, mosaic_matmul.TILE_ROWS) if "kernel" in tile else (triton_experts, tile["block_m"])
-    return rows, functools.partial(kernel.grouped_matmul, tile=tile)
+    sizes = _product_sizes(x, (packed or matrices)[0], -(-pairs // len(matrices[0])))
+    tile = tuning.tile("experts.quantized" if packed else "experts", mosaic, **sizes)
+    if "kernel" in tile:
+        return mosaic_matmul.TILE_ROWS, functools.partial(mosaic_matmul.grouped_matmul, tile=tile)
+
+    def matmul(x: Array, weights: Any, *arguments: Any, **options: Any) -> Array:
+        if isinstance(weights, Quantized):
+            return quantized_matmul.grouped_matmul(x, weights, *arguments, **options, tile=tile)
+        # A checkpoint may leave one of an expert's two matrices in floats.
+        own = tuning.tile("experts", False, **sizes | {"rows_each": 1}) if packed else tile
+        return triton_experts.grouped_matmul(x, weights, *arguments, **options, tile=own)
+
+    return tile["block_m"], matmul

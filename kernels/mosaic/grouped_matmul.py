@@ -2,10 +2,13 @@
 
 One block on each multiprocessor takes (tile, columns) jobs in turn. A job is 128 rows against two panels of 128 weight
 rows: a gate's and its values', or two neighbours. The copies of the next job run while this one's result is stored.
+
+FP8 weights meet activations that were quantized for each token and 128 inputs. Each such step's product is then scaled
+and added by one warpgroup while the other has the tensor cores.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,34 +19,62 @@ from jaxtyping import Array
 from jaxserve.kernels.experts import Groups
 from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.mosaic.hopper import ROWS
+from jaxserve.kernels.quantized import Quantized, Weight, from_pool, quantize_rows
 
-TILE_ROWS, _PANEL, _DEPTH, _STAGES = 2 * ROWS, 128, 64, 4
+TILE_ROWS, _PANEL, _STEP_BYTES, _STAGES, _STORED = 2 * ROWS, 128, 128, 4, 64
 
 
-def declines(architecture: str, weights: Array) -> str | None:
+class _Ring(NamedTuple):
+    """The stages in shared memory. The scales are there only for FP8."""
+
+    filled: Any
+    drained: Any
+    a: Any
+    b: Any
+    a_scales: Any = None
+    b_scales: Any = None
+
+
+def declines(architecture: str, weights: Weight) -> str | None:
     *_, n, k = weights.shape
-    if n % (_PANEL if weights.ndim == 4 else 2 * _PANEL) or k % _DEPTH:
+    if n % (_PANEL if weights.ndim == 4 else 2 * _PANEL) or k % (_STEP_BYTES // 2):
         return f"weights of {n} x {k} are not whole panels"
-    return hopper.declines(architecture, weights.dtype)
+    if not isinstance(weights, Quantized):
+        return hopper.declines(architecture, weights.dtype)
+    if weights.kind != "fp8" or weights.group % _STEP_BYTES:
+        return f"its quantized weights are not FP8 in groups of a multiple of {_STEP_BYTES}"
+    return hopper.declines(architecture, jnp.bfloat16)
 
 
-def grouped_matmul(x: Array, weights: Array, groups: Groups, *, gather: bool, tile: Mapping[str, int]) -> Array:
+def quantized_dense(x: Array, weight: Quantized, *, tile: Mapping[str, int]) -> Array:
+    """One expert, which takes every row. `weight` is a matrix."""
+    rows = jnp.pad(x, ((0, -len(x) % TILE_ROWS), (0, 0)))
+    return _multiply(rows, weight[None], jnp.zeros(len(rows) // TILE_ROWS, jnp.int32), None, tile, band=8)[: len(x)]
+
+
+def grouped_matmul(x: Array, weights: Weight, groups: Groups, *, gather: bool, tile: Mapping[str, int]) -> Array:
+    return _multiply(x, weights, groups.tile_experts, groups.rows if gather else None, tile, band=1)
+
+
+def _multiply(x: Array, weights: Weight, experts: Array, rows: Array | None, tile: Mapping[str, int], band: int) -> Array:
+    """Jobs go through `band` tiles at a time, column by column, so that both operands stay in L2."""
     *_, n, k = weights.shape
-    gated, programs = weights.ndim == 4, tile["programs"]
-    width = _PANEL if gated else 2 * _PANEL
-    columns, depth_steps = n // width, k // _DEPTH
+    gated, programs, fp8 = weights.ndim == 4, tile["programs"], isinstance(weights, Quantized)
+    width, depth = _PANEL if gated else 2 * _PANEL, _STEP_BYTES // (1 if fp8 else 2)
+    columns, steps, group = n // width, k // depth, getattr(weights, "group", k)
 
-    def body(
-        x: Any, weights: Any, experts: Any, used: Any, out: Any, a: Any, b: Any, staging: Any, filled: Any, drained: Any
-    ) -> None:
-        program = jax.lax.axis_index("program")
-        turns = jax.lax.div(used[0] * columns - program + programs - 1, programs)
+    def body(operands: Any, experts: Any, used: Any, out: Any, ring: _Ring, staging: Any) -> None:
+        program, tiles = jax.lax.axis_index("program"), used[0]
+        turns = jax.lax.div(tiles * columns - program + programs - 1, programs)
 
         def job(turn: Array) -> tuple[Array, Array]:
-            return jax.lax.div(program + turn * programs, columns), jax.lax.rem(program + turn * programs, columns)
+            number = program + turn * programs
+            top, place = jax.lax.div(number, band * columns) * band, jax.lax.rem(number, band * columns)
+            height = jnp.minimum(tiles - top, band)
+            return top + jax.lax.rem(place, height), jax.lax.div(place, height)
 
         def stage_of(turn: Array, step: Array | int) -> Array:
-            return jax.lax.rem(turn * depth_steps + step, _STAGES)
+            return jax.lax.rem(turn * steps + step, _STAGES)
 
         def copy() -> None:
             @pl.loop(0, turns)
@@ -51,59 +82,105 @@ def grouped_matmul(x: Array, weights: Array, groups: Groups, *, gather: bool, ti
                 row_tile, column = job(turn)
                 first = experts[row_tile] * (2 * n if gated else n) + column * width
 
-                @pl.loop(0, depth_steps)
+                @pl.loop(0, steps)
                 def _(step: Array) -> None:
-                    stage, depth = stage_of(turn, step), pl.ds(step * _DEPTH, _DEPTH)
-                    pl.when(turn * depth_steps + step >= _STAGES)(lambda: plgpu.barrier_wait(drained.at[stage]))
-                    plgpu.copy_gmem_to_smem(
-                        x.at[pl.ds(row_tile * TILE_ROWS, TILE_ROWS), depth], a.at[stage], filled.at[stage]
-                    )
+                    stage, inputs = stage_of(turn, step), pl.ds(step * depth, depth)
+                    pl.when(turn * steps + step >= _STAGES)(lambda: plgpu.barrier_wait(ring.drained.at[stage]))
+                    tokens, arrived = pl.ds(row_tile * TILE_ROWS, TILE_ROWS), ring.filled.at[stage]
+                    plgpu.copy_gmem_to_smem(operands[0].at[tokens, inputs], ring.a.at[stage], arrived)
+                    if fp8:
+                        plgpu.copy_gmem_to_smem(operands[2].at[step, tokens], ring.a_scales.at[stage], arrived)
                     for panel in range(2):
-                        source = weights.at[pl.ds(first + panel * (n if gated else _PANEL), _PANEL), depth]
-                        plgpu.copy_gmem_to_smem(source, b.at[stage, pl.ds(panel * _PANEL, _PANEL)], filled.at[stage])
+                        own, place = pl.ds(first + panel * (n if gated else _PANEL), _PANEL), _panel(stage, panel)
+                        plgpu.copy_gmem_to_smem(operands[1].at[own, inputs], ring.b.at[place], arrived)
+                        if fp8:
+                            scales = operands[3].at[jax.lax.div(step * depth, group), own]
+                            plgpu.copy_gmem_to_smem(scales, ring.b_scales.at[place], arrived)
 
-            hopper.drain(drained, turns * depth_steps, _STAGES)
+            hopper.drain(ring.drained, turns * steps, _STAGES)
 
         def multiply(half: Array) -> None:
             @pl.loop(0, turns)
             def _(turn: Array) -> None:
-                def product(acc: Any) -> Array:
-                    @pl.loop(0, depth_steps)
-                    def _(step: Array) -> None:
-                        stage = stage_of(turn, step)
-                        plgpu.barrier_wait(filled.at[stage])
-                        plgpu.wgmma(acc, a.at[stage, pl.ds(half * ROWS, ROWS)], b.at[stage].transpose((1, 0)))
-                        plgpu.wgmma_wait(1)  # This step stays in flight; the one before is done with its stage.
-                        pl.when(step > 0)(lambda: plgpu.barrier_arrive(drained.at[stage_of(turn, step - 1)]))
-
-                    return acc[...]
-
-                y = pl.run_scoped(product, plgpu.ACC((ROWS, 2 * _PANEL), jnp.float32))
-                plgpu.barrier_arrive(drained.at[stage_of(turn, depth_steps - 1)])
-                left, right = y[:, :_PANEL], y[:, _PANEL:]
+                product = _scaled_product if fp8 else _product
+                left, right = product(ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step))
                 row_tile, column = job(turn)
+                tokens = pl.ds(row_tile * TILE_ROWS + half * ROWS, ROWS)
                 for index, panel in enumerate([left * right / (1 + jnp.exp(-left))] if gated else [left, right]):
-                    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                    staging.at[half][...] = panel.astype(out.dtype)
-                    plgpu.commit_smem()
-                    place = (
-                        pl.ds(row_tile * TILE_ROWS + half * ROWS, ROWS),
-                        pl.ds(column * width + index * _PANEL, _PANEL),
-                    )
-                    plgpu.copy_smem_to_gmem(staging.at[half], out.at[place])
+                    for done in range(0, _PANEL, stored := staging.shape[-1]):
+                        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                        staging.at[half][...] = panel[:, done : done + stored].astype(out.dtype)
+                        plgpu.commit_smem()
+                        place = pl.ds(column * width + index * _PANEL + done, stored)
+                        plgpu.copy_smem_to_gmem(staging.at[half], out.at[tokens, place])
 
             plgpu.wait_smem_to_gmem(0)
 
         hopper.specialize(multiply, copy)
 
-    scratch = (
-        hopper.shared((_STAGES, TILE_ROWS, _DEPTH), x.dtype),
-        hopper.shared((_STAGES, 2 * _PANEL, _DEPTH), x.dtype),
-        hopper.shared((2, ROWS, _PANEL), x.dtype),
-        plgpu.Barrier(num_arrivals=3, num_barriers=_STAGES),
+    operands = _operands(x, weights, rows)
+    ring = _Ring(
+        plgpu.Barrier(num_arrivals=6 if fp8 else 3, num_barriers=_STAGES),
         plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+        *(hopper.shared((_STAGES, size, depth), operands[0].dtype) for size in (TILE_ROWS, 2 * _PANEL)),
+        *(plgpu.SMEM((_STAGES, size), jnp.float32) for size in (TILE_ROWS, 2 * _PANEL) if fp8),
     )
-    run = hopper.kernel(body, jax.ShapeDtypeStruct((len(groups.rows), n), x.dtype), scratch, {"program": programs})
-    used = jnp.sum(groups.tile_experts >= 0, dtype=jnp.int32)[None]
-    # TMA copies whole boxes, so the rows are gathered first.
-    return run(x.at[groups.rows].get(mode="clip") if gather else x, weights.reshape(-1, k), groups.tile_experts, used)
+    scratch = (ring, hopper.shared((2, ROWS, _STORED if fp8 else _PANEL), x.dtype))
+    run = hopper.kernel(body, jax.ShapeDtypeStruct((len(operands[0]), n), x.dtype), scratch, {"program": programs})
+    return run(operands, experts, jnp.sum(experts >= 0, dtype=jnp.int32)[None])
+
+
+def _operands(x: Array, weights: Weight, rows: Array | None) -> tuple[Array, ...]:
+    """TMA copies whole boxes, so the rows are gathered first, and each step's scales are put side by side."""
+
+    def in_order(array: Array) -> Array:
+        return array if rows is None else array.at[rows].get(mode="clip")
+
+    if not isinstance(weights, Quantized):
+        return in_order(x), weights.reshape(-1, x.shape[1])
+    pair = jax.tree.map(in_order, quantize_rows(x, _STEP_BYTES)), weights.as_matrix()
+    return *(from_pool(each.values) for each in pair), *(each.scales.astype(jnp.float32).T for each in pair)
+
+
+def _panel(stage: Array, panel: int) -> tuple[Any, ...]:
+    return stage, pl.ds(panel * _PANEL, _PANEL)
+
+
+def _product(ring: _Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
+    def accumulate(acc: Any) -> Array:
+        @pl.loop(0, steps)
+        def _(step: Array) -> None:
+            stage = stage_of(step)
+            plgpu.barrier_wait(ring.filled.at[stage])
+            plgpu.wgmma(acc, ring.a.at[stage, tokens], ring.b.at[stage].transpose((1, 0)))
+            plgpu.wgmma_wait(1)  # This step stays in flight; the one before is done with its stage.
+            pl.when(step > 0)(lambda: plgpu.barrier_arrive(ring.drained.at[stage_of(step - 1)]))
+
+        return acc[...]
+
+    y = pl.run_scoped(accumulate, plgpu.ACC((ROWS, 2 * _PANEL), jnp.float32))
+    plgpu.barrier_arrive(ring.drained.at[stage_of(steps - 1)])
+    return y[:, :_PANEL], y[:, _PANEL:]
+
+
+def _scaled_product(ring: _Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
+    def along(axis: int, scales: Any) -> Array:
+        values = plgpu.load(scales, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+        return jax.lax.broadcast_in_dim(values, (ROWS, _PANEL), (axis,))
+
+    def add_panel(stage: Array, panel: int, total: Array) -> Array:
+        def multiply(acc: Any) -> Array:
+            plgpu.wgmma(acc, ring.a.at[stage, tokens], ring.b.at[_panel(stage, panel)].transpose((1, 0)))
+            return acc[...]
+
+        y = pl.run_scoped(multiply, plgpu.ACC((ROWS, _PANEL), jnp.float32))
+        return total + y * along(0, ring.a_scales.at[stage, tokens]) * along(1, ring.b_scales.at[_panel(stage, panel)])
+
+    def one_step(step: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
+        plgpu.barrier_wait(ring.filled.at[stage := stage_of(step)])
+        totals = tuple(add_panel(stage, panel, total) for panel, total in enumerate(totals))
+        plgpu.barrier_arrive(ring.drained.at[stage])
+        return totals
+
+    zeros = plgpu.layout_cast(jnp.zeros((ROWS, _PANEL), jnp.float32), plgpu.Layout.WGMMA)
+    return jax.lax.fori_loop(0, steps, one_step, (zeros, zeros))

@@ -21,7 +21,8 @@ def declines(architecture: str, dtype: DTypeLike) -> str | None:
 
 def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory in the layout that TMA writes and the tensor cores read."""
-    transforms = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
+    row = 128 // jnp.dtype(dtype).itemsize
+    transforms = (plgpu.TilingTransform((8, row)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

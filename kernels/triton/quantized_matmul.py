@@ -128,10 +128,8 @@ def quantized_matmul_kernel(
 
 
 def quantized_dense(x: Array, weight: Quantized, *, tile: Mapping[str, Any]) -> Array:
-    """The same function as `jaxserve.kernels.quantized.quantized_dense`."""
-    matrix = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), weight)
-    y = grouped_matmul(x.reshape(-1, weight.shape[-1]), matrix, None, gather=False, tile=tile)
-    return y.reshape(*x.shape[:2], *weight.shape[:-1])
+    """`weight` is a matrix."""
+    return grouped_matmul(x, weight, None, gather=False, tile=tile)
 
 
 def grouped_matmul(

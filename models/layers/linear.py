@@ -90,7 +90,7 @@ class Linear(nnx.Module):
             scale_dtype = scale_dtype or (jnp.float16 if kind == "uint4" else jnp.float32)
             self.scales = each_row(groups, scale_dtype, scale, scale / 9)
             self.extra = each_row(groups, jnp.uint8, 8, 0.5) if kind == "uint4" else None
-        self.needs = (Need.of(self.op, group=group * (group * shares < inputs)),)
+        self.needs = (Need.of(self.op, group=group * (group * shares < inputs), nibbles=group * (kind in NIBBLES)),)
 
     @property
     def matrix(self) -> Weight:

@@ -13,9 +13,10 @@ from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.quantized import NIBBLES, Quantized
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.batches import abstract_batch, paged_batch
-from tests.kernels.harness import relative_error
+from tests.kernels.harness import lower_for_hopper, relative_error
 
 OPS = ("quantized_dense", "experts", "paged_attention", "absorbed_attention")
+MOSAIC = {"kernel": "mosaic", "programs": 3}
 TYPES = {"fp8": torch.float8_e4m3fn, "fp8_fnuz": torch.float8_e4m3fnuz, "int8": torch.int8}
 
 
@@ -74,6 +75,7 @@ DENSE = [  # kind, tokens, outputs, inputs, group
     ("q4_k", 12, 40, 512, 32),
     ("q6_k", 1, 9, 384, 16),
     ("q6_k", 40, 40, 512, 16),
+    ("uint4", 200, 40, 256, 128),
     ("int8", 1100, 130, 48, 48),
 ]
 
@@ -98,16 +100,22 @@ def test_dense_kernel(case, architecture, kernel_dtype):
     check_dense(Ops(OPS, Tuning.for_architecture(architecture))["quantized_dense"], *case, *kernel_dtype)
 
 
-def test_many_rows_go_through_the_fp8_tensor_cores(kernel_dtype):
-    op = Ops(OPS, Tuning.for_architecture("sm_90"))["quantized_dense"]
-    for group in (128, 256):
-        check_dense(op, "fp8", 150, 72, 256, group, *kernel_dtype, rounds=True)
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "group"),
+    [(100, 72, 128), (150, 72, 256), (1200, 256, 128)],
+    ids=["triton", "cublas", "mosaic"],
+)
+def test_many_rows_go_through_the_fp8_tensor_cores(tokens, outputs, group, kernel_dtype):
+    tuning = Tuning.for_architecture("sm_90")
+    tuning = tuning.with_tile("quantized_dense", **MOSAIC) if outputs == 256 else tuning
+    check_dense(Ops(OPS, tuning)["quantized_dense"], "fp8", tokens, outputs, 256, group, *kernel_dtype, rounds=True)
 
 
-def check_experts(op, kind, tokens, dtype, tolerance, float_down=False):
-    random = np.random.default_rng(0)
-    (gate_up, both), (down, out) = (random_weight(random, kind, 32, 4, *shape) for shape in ((2, 96, 64), (64, 96)))
-    x, shares = random.normal(size=(tokens, 64)).astype(dtype), random.uniform(0.1, 2, (tokens, 2)).astype(np.float32)
+def check_experts(op, kind, tokens, dtype, tolerance, float_down=False, sizes=(64, 96, 32)):
+    random, (hidden, width, group) = np.random.default_rng(0), sizes
+    shapes = ((2, width, hidden), (hidden, width))
+    (gate_up, both), (down, out) = (random_weight(random, kind, group, 4, *shape) for shape in shapes)
+    x, shares = random.normal(size=(tokens, hidden)).astype(dtype), random.uniform(0.1, 2, (tokens, 2)).astype(np.float32)
     chosen = np.array([random.permutation([0, 2, 3])[:2] for _ in range(tokens)], np.int32)
     gate, up = np.einsum("ti,tchoi->htco", x.astype(np.float64), both[chosen])
     want = np.einsum("tco,tcio,tc->ti", gate / (1 + np.exp(-gate)) * up, out[chosen], shares)
@@ -132,7 +140,8 @@ def test_experts_kernel(kind, tokens, float_down, kernel_dtype, tuning):
 
 def test_experts_on_the_fp8_tensor_cores(kernel_dtype):
     """Both products round their inputs to three bits, each by up to 1/16."""
-    check_experts(Ops(OPS, Tuning.for_architecture("sm_90"))["experts"], "fp8", 150, kernel_dtype[0], 2 / 16)
+    op = Ops(OPS, Tuning.for_architecture("sm_90").with_tile("experts.quantized", **MOSAIC))["experts"]
+    check_experts(op, "fp8", 150, kernel_dtype[0], 2 / 16, sizes=(256, 128, 128))
 
 
 @pytest.mark.parametrize("tuned", [(), OPS], ids=["reference", "kernel"])
@@ -165,32 +174,40 @@ def abstract_weight(kind, *shape):
     return Quantized(*types(shape, dtype=jnp.uint8), *types((*shape[:-1], shape[-1] // 128), dtype=jnp.float32), kind)
 
 
+def products(ops, kind, tokens):
+    """A dense product and a layer of experts, each with the types of its arguments."""
+    weights = (abstract_weight(kind, 66, 2, 1408, 2048), abstract_weight(kind, 66, 2048, 1408))
+    choices = (*types((tokens, 8), dtype=jnp.int32), *types((tokens, 8), dtype=jnp.float32))
+    return [
+        (ops["quantized_dense"], *types((1, tokens, 4096)), abstract_weight(kind, 6144, 4096)),
+        (ops["experts"], *types((tokens, 2048)), *weights, *choices),
+    ]
+
+
 @pytest.mark.parametrize(
     ("capability", "kind", "tokens"),
     [
-        (90, "fp8", 1),
-        (90, "fp8", 4096),
-        (90, "int8", 4096),
-        (80, "fp8", 1),
-        (80, "fp8", 4096),
+        (90, "fp8", 8),
+        (90, "fp8", 128),
+        (90, "int8", 256),
         (90, "uint4", 1),
-        (90, "fp4", 4096),
-        (80, "nf4", 1),
+        (90, "fp4", 64),
         (90, "q4_k", 16),
+        (80, "fp8", 128),
+        (80, "nf4", 1),
         (80, "q6_k", 64),
     ],
 )
 def test_the_kernel_compiles(compile_for, capability, kind, tokens):
     ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))
-    built = compile_for(
-        capability, ops["quantized_dense"], *types((1, tokens, 4096)), abstract_weight(kind, 6144, 4096)
-    )
-    weights = (abstract_weight(kind, 66, 2, 1408, 2048), abstract_weight(kind, 66, 2048, 1408))
-    choices = (*types((tokens, 8), dtype=jnp.int32), *types((tokens, 8), dtype=jnp.float32))
-    built += compile_for(capability, ops["experts"], *types((tokens, 2048)), *weights, *choices)[1:]
-    assert ["e4m3.e4m3" in kernel.asm["ptx"] for kernel in built] == [
-        (capability, kind, tokens) == (90, "fp8", 4096)
-    ] * 3
+    dense, _, *grouped = (kernel for call in products(ops, kind, tokens) for kernel in compile_for(capability, *call))
+    assert ("e4m3.e4m3" in dense.asm["ptx"]) == ((capability, kind, tokens) == (90, "fp8", 128))
+    assert len(grouped) == 2
+
+
+def test_block_fp8_lowers_to_mosaic_for_many_rows(monkeypatch):
+    calls = products(Ops(OPS, Tuning.for_architecture("sm_90")), "fp8", 4096)
+    assert [lower_for_hopper(monkeypatch, *call).count("@mosaic_gpu") for call in calls] == [1, 2]
 
 
 @pytest.mark.parametrize("capability", [90, 80])
