@@ -21,6 +21,7 @@ from benchmarks.kernel_cases import (
     ExpandedCase,
     ExpertsCase,
     MatmulCase,
+    QuantizedCase,
     compile_launches,
     limit_microseconds,
     time_launches,
@@ -116,6 +117,33 @@ SEARCHES = {name: search for dim in (64, 128, 256) for name, search in attention
         grid(kernel=("mosaic",), programs=(132,))
         + grid(block_m=(128,), block_n=(128, 256), block_k=(64,), warps=(8,), stages=(3, 4)),
     ),
+    "fp8-row": Search(
+        "quantized_dense",
+        {"value_bytes": 2, "rows_each": 1},
+        {"by row": QuantizedCase("fp8", None, 1), "by block": QuantizedCase("fp8", 128, 1)},
+        grid(block_m=(1,), block_n=(4, 8), block_k=(1024, 2048), warps=(2, 4), stages=(1, 3)),
+    ),
+    "4-bit-row": Search(
+        "quantized_dense",
+        {"value_bytes": 2, "rows_each": 1, "bits": 4},
+        {"groups of 128": QuantizedCase("uint4", 128, 1)},
+        grid(block_m=(1,), block_n=(8, 16), block_k=(512, 1024), warps=(2, 4), stages=(3, 4)),
+    ),
+    **{
+        f"quantized-{rows}": Search(
+            "quantized_dense",
+            {"value_bytes": 2, "rows_each": rows},
+            {kind: QuantizedCase(kind, 128, rows) for kind in ("fp8", "uint4")},
+            grid(block_m=(rows,), block_n=(32, 64), block_k=(128, 256), warps=(2, 4), stages=(3, 4), programs=(1056,)),
+        )
+        for rows in (8, 16)
+    },
+    "quantized-experts": Search(
+        "experts.quantized",
+        {"value_bytes": 2, "rows_each": 16},
+        {"64 tokens": ExpertsCase(64, "fp8")},
+        grid(block_m=(16,), block_n=(64, 128), block_k=(128,), warps=(2, 4), stages=(3, 4)),
+    ),
 }
 
 
@@ -156,8 +184,12 @@ def store(architecture: str, search: Search, candidates: list[dict[str, Any]]) -
     entries = [{"up_to": search.up_to, **tile} for tile in best[:1] + best[1:][-1:]]
     devices = json.loads(TUNING_FILE.read_text())
     table = devices.setdefault(architecture, {}).setdefault(search.table, [])
-    table[:] = [entry for entry in table if entry["up_to"] != search.up_to] + entries
-    table.sort(key=lambda entry: [*entry["up_to"].values(), np.inf])
+    places = [index for index, entry in enumerate(table) if entry["up_to"] == search.up_to]
+    table[:] = [entry for entry in table if entry["up_to"] != search.up_to]
+    if places:
+        table[places[0] : places[0]] = entries
+    else:
+        table[:] = sorted(table + entries, key=lambda entry: [*entry["up_to"].values(), np.inf])
 
     def block(items: list[str], depth: int, brackets: str) -> str:
         return (

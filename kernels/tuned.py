@@ -92,7 +92,10 @@ def full_attention(q: Array, k: Array, v: Array, *, scale: float, tuning: Tuning
 
 
 def quantized_dense(x: Array, weight: Quantized, *, tuning: Tuning) -> Array:
-    """A tile with `library` is for so many rows that cuBLAS wins, even if the weights have to be expanded for it."""
+    """A tile with `library` is for so many rows that cuBLAS wins, even if the weights have to be expanded for it.
+
+    With `fp8_inputs`, cuBLAS takes FP8 weights that have one scale a row as they are.
+    """
     rows, matrix = x.reshape(-1, weight.shape[-1]), weight.as_matrix()
     by_row = weight.kind == "fp8" and weight.group == weight.shape[-1]
     mosaic = not by_row and not mosaic_matmul.declines(tuning.architecture, matrix)
@@ -102,7 +105,9 @@ def quantized_dense(x: Array, weight: Quantized, *, tuning: Tuning) -> Array:
     if tile.get("library", False):
         return quantized.quantized_dense(x, weight)
     kernel = mosaic_matmul if "kernel" in tile else quantized_matmul
-    return kernel.quantized_dense(rows, matrix, tile=tile).reshape(*x.shape[:2], *weight.shape[:-1])
+    return kernel.quantized_dense(rows, matrix, tile=tile | {"has_fp8": tuning.has_fp8}).reshape(
+        *x.shape[:2], *weight.shape[:-1]
+    )
 
 
 def _product_sizes(x: Array, weight: Weight, rows_each: int) -> dict[str, int]:
@@ -125,14 +130,16 @@ def choose_matmul(x: Array, pairs: int, matrices: list[Weight], tuning: Tuning) 
     """The height of a tile, and the grouped matmul for it."""
     packed = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
     mosaic = not any(mosaic_matmul.declines(tuning.architecture, matrix) for matrix in matrices)
-    sizes = _product_sizes(x, (packed or matrices)[0], -(-pairs // len(matrices[0])))
+    sizes = _product_sizes(x, (packed or matrices)[0], -(-pairs // len(matrices[0]))) | {"pairs": pairs}
     tile = tuning.tile("experts.quantized" if packed else "experts", mosaic, **sizes)
     if "kernel" in tile:
         return mosaic_matmul.TILE_ROWS, functools.partial(mosaic_matmul.grouped_matmul, tile=tile)
 
     def matmul(x: Array, weights: Any, *arguments: Any, **options: Any) -> Array:
         if isinstance(weights, Quantized):
-            return quantized_matmul.grouped_matmul(x, weights, *arguments, **options, tile=tile)
+            return quantized_matmul.grouped_matmul(
+                x, weights, *arguments, **options, tile=tile | {"has_fp8": tuning.has_fp8}
+            )
         # A checkpoint may leave one of an expert's two matrices in floats.
         own = tuning.tile("experts", False, **sizes | {"rows_each": 1}) if packed else tile
         return triton_experts.grouped_matmul(x, weights, *arguments, **options, tile=own)

@@ -34,6 +34,10 @@ class Tuning:
             return cls()
         return cls.for_architecture("sm_" + device.compute_capability.replace(".", ""))
 
+    @property
+    def has_fp8(self) -> bool:
+        return int(self.architecture.removeprefix("sm_") or 0) >= 89
+
     @functools.cached_property
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         return json.loads(self.text)

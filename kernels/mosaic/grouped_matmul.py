@@ -56,7 +56,9 @@ def grouped_matmul(x: Array, weights: Weight, groups: Groups, *, gather: bool, t
     return _multiply(x, weights, groups.tile_experts, groups.rows if gather else None, tile, band=1)
 
 
-def _multiply(x: Array, weights: Weight, experts: Array, rows: Array | None, tile: Mapping[str, int], band: int) -> Array:
+def _multiply(
+    x: Array, weights: Weight, experts: Array, rows: Array | None, tile: Mapping[str, int], band: int
+) -> Array:
     """Jobs go through `band` tiles at a time, column by column, so that both operands stay in L2."""
     *_, n, k = weights.shape
     gated, programs, fp8 = weights.ndim == 4, tile["programs"], isinstance(weights, Quantized)

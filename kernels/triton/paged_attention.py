@@ -14,8 +14,8 @@ from jaxtyping import Array, Float
 
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import launch
-from jaxserve.kernels.triton.unpack import from_pool
 from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows, merge_splits, read_item, store_result
+from jaxserve.kernels.triton.unpack import from_pool
 from jaxserve.kernels.work_plan import plan_work, result_types
 
 

@@ -1,8 +1,7 @@
 """Dense and grouped products with quantized weights. See `jaxserve.kernels.quantized` and `jaxserve.kernels.experts`.
 
 The weights are the left operand, since only that one can reach the tensor cores from registers, and the right one may
-be as narrow as the batch. A single row needs no tensor cores. With many rows, FP8 weights stay as they are, and meet
-activations that were quantized for the step.
+be as narrow as the batch. A single row needs no tensor cores.
 """
 
 import math
@@ -16,7 +15,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from jaxserve.kernels.experts import Groups
-from jaxserve.kernels.quantized import LEVELS, Quantized, quantize_rows
+from jaxserve.kernels.quantized import LEVELS, Quantized
 from jaxserve.kernels.triton import launch
 from jaxserve.kernels.triton.unpack import load_weights, widened
 
@@ -25,7 +24,6 @@ from jaxserve.kernels.triton.unpack import load_weights, widened
 def _add_product(
     acc,
     block,
-    block_scales,
     values,
     scales,
     extra,
@@ -41,30 +39,21 @@ def _add_product(
     BLOCK_K: tl.constexpr,
 ):
     """`block` is `[tokens, inputs]`."""
-    if block.dtype == tl.uint8:
-        bits = tl.load(values + rows[:, None] * K + done + tl.arange(0, BLOCK_K)[None, :])
-        product = tl.dot(bits.to(tl.float8e4nv, bitcast=True), tl.trans(block.to(tl.float8e4nv, bitcast=True)))
-        scale = tl.load(scales + rows * (K // GROUP) + done // GROUP).to(tl.float32)
-        acc += product * block_scales[None, :] * scale[:, None]
+    numbers, scale, offset = load_weights(values, scales, extra, outer, rows, done, K, GROUP, RUN, KIND, STEP, BLOCK_K)
+    if block.shape[0] == 1:  # Only neighbours, which one thread holds, are added up here.
+        RUNS: tl.constexpr = BLOCK_K // 16
+        row = block.to(tl.float32)
+        acc += tl.sum((numbers * row).reshape(acc.shape[0], RUNS, 16), 2) * widened(scale, RUNS)
+        acc -= tl.sum(row.reshape(1, RUNS, 16), 2) * widened(offset, RUNS)
     else:
-        numbers, scale, offset = load_weights(
-            values, scales, extra, outer, rows, done, K, GROUP, RUN, KIND, STEP, BLOCK_K
-        )
-        if block.shape[0] == 1:  # Only neighbours, which one thread holds, are added up here.
-            RUNS: tl.constexpr = BLOCK_K // 16
-            row = block.to(tl.float32)
-            acc += tl.sum((numbers * row).reshape(acc.shape[0], RUNS, 16), 2) * widened(scale, RUNS)
-            acc -= tl.sum(row.reshape(1, RUNS, 16), 2) * widened(offset, RUNS)
-        else:
-            weights = numbers * widened(scale, BLOCK_K) - widened(offset, BLOCK_K)
-            acc = tl.dot(weights.to(block.dtype), tl.trans(block), acc, input_precision=PRECISION)
+        weights = numbers * widened(scale, BLOCK_K) - widened(offset, BLOCK_K)
+        acc = tl.dot(weights.to(block.dtype), tl.trans(block), acc, input_precision=PRECISION)
     return acc
 
 
 @triton.jit
 def quantized_matmul_kernel(
     x,
-    x_scales,
     values,
     scales,
     extra,
@@ -110,14 +99,12 @@ def quantized_matmul_kernel(
         done = tl.multiple_of(tl.program_id(1) * SPAN + offset, BLOCK_K)
         k = done + tl.arange(0, BLOCK_K)[None, :]
         block = tl.load(x + sources[:, None] * K + k, live[:, None] & (k < K) if K % BLOCK_K else live[:, None], 0)
-        sizes = tl.load(x_scales + sources * (K // BLOCK_K) + done // BLOCK_K) if block.dtype == tl.uint8 else 1.0
         acc = _add_product(
-            acc, block, sizes, values, scales, extra, outer, own, done, K, GROUP, RUN, KIND, STEP, PRECISION, BLOCK_K
+            acc, block, values, scales, extra, outer, own, done, K, GROUP, RUN, KIND, STEP, PRECISION, BLOCK_K
         )
         if GATED:
-            ups = own + N
             up = _add_product(
-                up, block, sizes, values, scales, extra, outer, ups, done, K, GROUP, RUN, KIND, STEP, PRECISION, BLOCK_K
+                up, block, values, scales, extra, outer, own + N, done, K, GROUP, RUN, KIND, STEP, PRECISION, BLOCK_K
             )
     if BLOCK_M == 1:
         acc, up = tl.sum(acc, 1)[:, None], tl.sum(up, 1)[:, None]
@@ -143,10 +130,7 @@ def grouped_matmul(
     gated, m = weights.ndim == 4, len(x if groups is None else groups.rows)
     block_m = tile["block_m"] if groups is None else m // len(groups.tile_experts)
     block_n, block_k = tile["block_n"] // (1 + gated), min(tile["block_k"], max(triton.next_power_of_2(k), 32))
-    native = weights.kind == "fp8" and tile.get("native_fp8", False)
-    inputs = None
-    if native and tile.get("fp8_inputs", False) and weights.group % 32 == 0:
-        inputs = quantize_rows(x, block_k := math.gcd(block_k, weights.group))
+    native = weights.kind == "fp8" and tile["has_fp8"]
     programs, blocks = triton.cdiv(m, block_m) * triton.cdiv(n, block_n), triton.cdiv(k, block_k)
     wanted = 1 if groups is not None else max(tile.get("programs", 1) // programs, 1)
     splits = max(count for count in range(1, min(wanted, 8) + 1) if blocks % count == 0)
@@ -155,7 +139,7 @@ def grouped_matmul(
     [parts] = launch.launch(
         quantized_matmul_kernel,
         (
-            *((x, unused) if inputs is None else (inputs.values, inputs.scales)),
+            x,
             *(unused if part is None else part for part in (weights.values, weights.scales, extra, weights.outer)),
             *((unused, unused) if groups is None else (groups.rows, groups.tile_experts)),
         ),

@@ -18,7 +18,14 @@ from jaxserve.kernels.tuning import Tuning
 
 SHARED_MEMORY = {90: 227 * 1024, 80: 99 * 1024}  # The second is the least of any card from Ampere on.
 _ONE_AT_A_TIME = threading.Lock()
-_POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int32": "*i32", "uint8": "*u8", "int8": "*i8"}
+_POINTERS = {
+    "float32": "*fp32",
+    "float16": "*fp16",
+    "bfloat16": "*bf16",
+    "int32": "*i32",
+    "uint8": "*u8",
+    "int8": "*i8",
+}
 
 
 def _types(arrays):

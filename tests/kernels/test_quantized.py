@@ -100,11 +100,7 @@ def test_dense_kernel(case, architecture, kernel_dtype):
     check_dense(Ops(OPS, Tuning.for_architecture(architecture))["quantized_dense"], *case, *kernel_dtype)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "outputs", "group"),
-    [(100, 72, 128), (150, 72, 256), (1200, 256, 128)],
-    ids=["triton", "cublas", "mosaic"],
-)
+@pytest.mark.parametrize(("tokens", "outputs", "group"), [(150, 72, 256), (1200, 256, 128)], ids=["cublas", "mosaic"])
 def test_many_rows_go_through_the_fp8_tensor_cores(tokens, outputs, group, kernel_dtype):
     tuning = Tuning.for_architecture("sm_90")
     tuning = tuning.with_tile("quantized_dense", **MOSAIC) if outputs == 256 else tuning
@@ -115,7 +111,10 @@ def check_experts(op, kind, tokens, dtype, tolerance, float_down=False, sizes=(6
     random, (hidden, width, group) = np.random.default_rng(0), sizes
     shapes = ((2, width, hidden), (hidden, width))
     (gate_up, both), (down, out) = (random_weight(random, kind, group, 4, *shape) for shape in shapes)
-    x, shares = random.normal(size=(tokens, hidden)).astype(dtype), random.uniform(0.1, 2, (tokens, 2)).astype(np.float32)
+    x, shares = (
+        random.normal(size=(tokens, hidden)).astype(dtype),
+        random.uniform(0.1, 2, (tokens, 2)).astype(np.float32),
+    )
     chosen = np.array([random.permutation([0, 2, 3])[:2] for _ in range(tokens)], np.int32)
     gate, up = np.einsum("ti,tchoi->htco", x.astype(np.float64), both[chosen])
     want = np.einsum("tco,tcio,tc->ti", gate / (1 + np.exp(-gate)) * up, out[chosen], shares)
@@ -201,8 +200,10 @@ def products(ops, kind, tokens):
 def test_the_kernel_compiles(compile_for, capability, kind, tokens):
     ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))
     dense, _, *grouped = (kernel for call in products(ops, kind, tokens) for kernel in compile_for(capability, *call))
-    assert ("e4m3.e4m3" in dense.asm["ptx"]) == ((capability, kind, tokens) == (90, "fp8", 128))
-    assert len(grouped) == 2
+    assert ["mma" in kernel.asm["ptx"] for kernel in (dense, *grouped)] == [
+        tokens > 1,
+        *[tokens > 1 or capability == 80] * 2,
+    ]
 
 
 def test_block_fp8_lowers_to_mosaic_for_many_rows(monkeypatch):
