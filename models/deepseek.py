@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.kernels.routing import Routing
 from jaxserve.models.config import Settings
-from jaxserve.models.layers.decoder import Decoder, DecoderConfig, DecoderLayer
+from jaxserve.models.layers.decoder import Decoder, DecoderConfig, DecoderLayer, LayerMaker
 from jaxserve.models.layers.latent_attention import LatentAttention, LatentConfig
 from jaxserve.models.layers.mlp import GatedMLP
 from jaxserve.models.layers.moe import MoE, MoEConfig, expert_names
@@ -32,22 +32,28 @@ class DeepseekV2(Decoder):
 
     @classmethod
     def from_config(cls, config: Settings, dtype: DTypeLike) -> "DeepseekV2":
+        decoder, layer = cls.blocks(config, dtype)
+        first, every = config.integer("first_k_dense_replace", 0, minimum=0), config.integer("moe_layer_freq", 1)
+        return cls(
+            decoder, [layer(index >= first and index % every == 0) for index in range(decoder.num_layers)], dtype
+        )
+
+    @classmethod
+    def blocks(cls, config: Settings, dtype: DTypeLike) -> tuple[DecoderConfig, LayerMaker]:
         config = config.with_defaults(**cls.defaults)
         attention = LatentConfig.from_config(config)
         decoder = DecoderConfig.from_config(config, attention.rope)
         method = config.choice("topk_method", ("greedy", "group_limited_greedy", "noaux_tc"))
         shared = config.integer("n_shared_experts", 0, minimum=0)
         moe = MoEConfig.from_config(config, cls._routing(config, method), biased=method == "noaux_tc", shared=shared)
-        first, every = config.integer("first_k_dense_replace", 0, minimum=0), config.integer("moe_layer_freq", 1)
 
-        def layer(index: int) -> DecoderLayer:
-            sparse = index >= first and index % every == 0
+        def layer(sparse: bool) -> DecoderLayer:
             mlp = (
                 MoE(moe, dtype) if sparse else GatedMLP(decoder.hidden_size, config.integer("intermediate_size"), dtype)
             )
             return DecoderLayer(decoder, LatentAttention(attention, dtype), mlp, dtype)
 
-        return cls(decoder, [layer(index) for index in range(decoder.num_layers)], dtype)
+        return decoder, layer
 
     @classmethod
     def _routing(cls, config: Settings, method: str) -> Routing:

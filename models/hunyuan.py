@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxserve.kernels.routing import Routing
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.attention import Attention, AttentionConfig
-from jaxserve.models.layers.decoder import Decoder, DecoderConfig, DecoderLayer
+from jaxserve.models.layers.decoder import Decoder, DecoderConfig, DecoderLayer, LayerMaker
 from jaxserve.models.layers.mlp import GatedMLP
 from jaxserve.models.layers.moe import MoE, MoEConfig, expert_names
 
@@ -26,6 +26,11 @@ class HunyuanV3(Decoder):
 
     @classmethod
     def from_config(cls, config: Settings, dtype: DTypeLike) -> "HunyuanV3":
+        decoder, layer = cls.blocks(config, dtype)
+        return cls(decoder, [layer(kind == "sparse") for kind in _mlp_kinds(config, decoder.num_layers)], dtype)
+
+    @classmethod
+    def blocks(cls, config: Settings, dtype: DTypeLike) -> tuple[DecoderConfig, LayerMaker]:
         config = config.with_defaults(
             rope_theta=11_158_840.0, rms_norm_eps=1e-5, head_dim=128, num_nextn_predict_layers=1
         )
@@ -47,15 +52,13 @@ class HunyuanV3(Decoder):
         )
         moe = MoEConfig.from_config(config, routing, biased=biased, shared=shared)
 
-        def layer(kind: str) -> DecoderLayer:
+        def layer(sparse: bool) -> DecoderLayer:
             mlp = (
-                MoE(moe, dtype)
-                if kind == "sparse"
-                else GatedMLP(decoder.hidden_size, config.integer("intermediate_size"), dtype)
+                MoE(moe, dtype) if sparse else GatedMLP(decoder.hidden_size, config.integer("intermediate_size"), dtype)
             )
             return DecoderLayer(decoder, Attention(attention, dtype), mlp, dtype)
 
-        return cls(decoder, [layer(kind) for kind in _mlp_kinds(config, decoder.num_layers)], dtype)
+        return decoder, layer
 
 
 def _mlp_kinds(config: Settings, layers: int) -> list[str]:

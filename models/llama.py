@@ -13,8 +13,13 @@ from jaxserve.models.layers.mlp import ACTIVATIONS, GatedMLP
 class Llama(Decoder):
     @classmethod
     def from_config(cls, config: Settings, dtype: DTypeLike) -> Self:
+        return cls(*cls.stack(config, cls.attention_config(config), dtype), dtype)
+
+    @staticmethod
+    def stack(
+        config: Settings, attention: AttentionConfig, dtype: DTypeLike
+    ) -> tuple[DecoderConfig, list[DecoderLayer]]:
         config.expect(rope_interleaved=False)
-        attention = cls.attention_config(config)
         decoder = DecoderConfig.from_config(config, attention.rope)
         width, bias = config.integer("intermediate_size"), config.flag("mlp_bias", False)
         activation = config.choice("hidden_act", ACTIVATIONS, "silu")
@@ -23,7 +28,7 @@ class Llama(Decoder):
             mlp = GatedMLP(decoder.hidden_size, width, dtype, activation=activation, bias=bias)
             return DecoderLayer(decoder, Attention(attention, dtype), mlp, dtype)
 
-        return cls(decoder, [layer() for _ in range(decoder.num_layers)], dtype)
+        return decoder, [layer() for _ in range(decoder.num_layers)]
 
     @classmethod
     def attention_config(cls, config: Settings) -> AttentionConfig:

@@ -31,11 +31,13 @@ class Splitter:
         dtype: DTypeLike,
         arrangement: Arrangement = _USUAL,
         finish: Callable[[Decoder, Layout], None] | None = None,
+        make: Callable[[Settings, DTypeLike], Any] = build_model,
     ) -> None:
-        """`finish` changes each model that is built, such as to quantized shapes."""
+        """`finish` changes each model that is built, such as to quantized shapes. A draft has its own `make`."""
+        self._make = make
         self._config, self._dtype, self._arrangement, self._finish = config, dtype, arrangement, finish
         settings = Settings(config, arrangement=Arrangement(fuse_shared=False))
-        self.whole = build_model(settings, dtype)
+        self.whole: Decoder = make(settings, dtype)
         self.keys_read = settings.read
         self._extents: dict[str | None, set[int]] = defaultdict(set)
         for _, param in parameters(self.whole):
@@ -49,7 +51,7 @@ class Splitter:
         # Only some devices would hold the shared experts, though every token needs them.
         fuse = self._arrangement.fuse_shared and sizes.ep_size == 1
         arrangement = self._arrangement._replace(shares=sizes.tp_size // sizes.dp_size, fuse_shared=fuse)
-        model = build_model(Settings(self._config, arrangement=arrangement), self._dtype)
+        model = self._make(Settings(self._config, arrangement=arrangement), self._dtype)
         if self._finish is not None:
             self._finish(model, Layout.of(sizes))
         return model
@@ -57,7 +59,7 @@ class Splitter:
     def what_fits(self, tried: Sizes, fits: Callable[[Decoder, Layout], bool]) -> str:
         """The remedy for a model that is too big for `tried`."""
         if self.whole.dtype.itemsize > 2:
-            narrow = Splitter(self._config, jnp.bfloat16, self._arrangement, self._finish)
+            narrow = Splitter(self._config, jnp.bfloat16, self._arrangement, self._finish, self._make)
             if fits(narrow.build(tried), Layout.of(tried)):
                 return "It fits with dtype='bfloat16'."
         for sizes in self._candidates():

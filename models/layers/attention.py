@@ -38,6 +38,8 @@ class AttentionConfig:
     fp8_cache: bool = False
     scale: float | None = None
     """Of the scores. By default, one over the root of the head size."""
+    input_size: int | None = None
+    """Where the input is not as wide as the result."""
 
     @classmethod
     def from_config(cls, config: Settings) -> "AttentionConfig":
@@ -74,7 +76,8 @@ class Attention(nnx.Module):
         # Each KV head sits beside its own queries, so splitting the heads over devices moves no data.
         fused = {"heads": config.kv_heads, "_role": config.group + 2, "_dim": config.head_dim}
         parts, copies = ("_role", (config.group, 1, 1)), (1, config.kv_copies, config.kv_copies)
-        self.qkv = Linear(hidden, fused, dtype, bias=config.bias, parts=parts, copies=copies)
+        inputs = {"embed": config.input_size or config.hidden_size}
+        self.qkv = Linear(inputs, fused, dtype, bias=config.bias, parts=parts, copies=copies)
         self.out = Linear({**fused, "_role": config.group}, hidden, dtype, bias=config.bias)
         self.values_per_token = 2 * math.prod(fused.values())
         if config.qk_norm_eps is not None:

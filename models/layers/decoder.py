@@ -1,6 +1,6 @@
 """The decoder-only language model that every generative family is an instance of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -59,6 +59,8 @@ class LayerOutput(NamedTuple):
 
     pool: Array | None
     experts: Int[Array, "batch tokens top_k"] | None
+    entering: Float[Array, "batch tokens hidden"] | None = None
+    """The residual stream that entered the layer."""
 
 
 class DecoderLayer(nnx.Module):
@@ -72,56 +74,32 @@ class DecoderLayer(nnx.Module):
         self.after_attention = config.norm(dtype) if config.norms_results else None
         self.after_mlp = config.norm(dtype) if config.norms_results else None
 
-    def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, LayerOutput]:
-        mixed, pool = self.attention(self.attention_norm(x), ctx)
+    def __call__(
+        self, x: Float[Array, "batch tokens hidden"], ctx: Context, attended: Array | None = None
+    ) -> tuple[Array, LayerOutput]:
+        """`attended` replaces the normalised stream as attention's input."""
+        mixed, pool = self.attention(self.attention_norm(x) if attended is None else attended, ctx)
         x = x + (mixed if self.after_attention is None else self.after_attention(mixed))
         result = self.mlp(self.mlp_norm(x), ctx)
         update, experts = result if isinstance(self.mlp, MoE) else (result, None)
         return x + (update if self.after_mlp is None else self.after_mlp(update)), LayerOutput(pool, experts)
 
 
+type LayerMaker = Callable[[bool], DecoderLayer]
+"""Makes one of a family's layers: with experts, or dense."""
+
+
 @jax.jit  # Layers of one kind are then traced and lowered once, not once each.
-def _run_layer(layer: DecoderLayer, x: Array, ctx: Context) -> tuple[Array, LayerOutput]:
-    return layer(x, ctx)
+def _run_layer(layer: DecoderLayer, x: Array, ctx: Context, attended: Array | None) -> tuple[Array, LayerOutput]:
+    return layer(x, ctx, attended)
 
 
-class Decoder(Model):
-    """A family subclasses this with `from_config` and with the names of its tensors where they are not Llama's."""
+class LayerStack(Model):
+    """What a decoder and a draft have in common."""
 
-    tensor_names: ClassVar[TensorNames] = {
-        "embed": "model.embed_tokens",
-        "layers.*.attention_norm": "model.layers.*.input_layernorm",
-        "layers.*.attention.qkv": tuple(f"model.layers.*.self_attn.{part}_proj" for part in "qkv"),
-        "layers.*.attention.q_norm": "model.layers.*.self_attn.q_norm",
-        "layers.*.attention.k_norm": "model.layers.*.self_attn.k_norm",
-        "layers.*.attention.cache_scales": "model.layers.*.cache_scales",  # Made by the loader.
-        "layers.*.attention.out": "model.layers.*.self_attn.o_proj",
-        "layers.*.mlp.gate_up": ("model.layers.*.mlp.gate_proj", "model.layers.*.mlp.up_proj"),
-        "layers.*.mlp.down": "model.layers.*.mlp.down_proj",
-        "layers.*.mlp_norm": "model.layers.*.post_attention_layernorm",
-        "norm": "model.norm",
-        "head": "lm_head",
-    }
-
-    def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer], dtype: DTypeLike) -> None:
+    def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer]) -> None:
         self.config = config
-        table = (config.vocab_size, config.hidden_size, dtype)
-        head_std = config.hidden_size**-0.5
-        self.embed = Embedding(
-            *table, std=head_std if config.tied_head else 1.0, shares=config.shares, scale=config.embed_scale
-        )
         self.layers = nnx.List(layers)
-        self.norm = config.norm(dtype)
-        self.head = None if config.tied_head else Embedding(*table, std=head_std, shares=config.shares)
-        self.vision: ImageEncoder | None = nnx.data(None)
-
-    def ignores(self, tensor: str) -> bool:
-        drafts = range(self.config.num_layers, self.config.num_layers + self.config.draft_layers)
-        return tensor.endswith("rotary_emb.inv_freq") or any(tensor.startswith(f"model.layers.{n}.") for n in drafts)
-
-    @property
-    def dtype(self) -> Any:
-        return self.embed.weight.dtype
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
@@ -142,14 +120,61 @@ class Decoder(Model):
         blocks = [block for layer in self.layers for block in (layer.attention, layer.mlp)]
         return max(map(on_one_device, blocks)) + 4 * self.config.hidden_size
 
+    def run_layers(
+        self, x: Array, ctx: Context, caches: Sequence[LayerCache] | None, attended: Array | None = None
+    ) -> tuple[Float[Array, "batch tokens hidden"], list[LayerOutput]]:
+        """`attended` is for the first layer."""
+        outputs = []
+        for index, layer in enumerate(self.layers):
+            own = ctx.with_cache(caches[index] if caches else None)
+            leaving, output = _run_layer(layer, x, own, None if index else attended)
+            outputs.append(output._replace(entering=x))
+            x = leaving
+        return x, outputs
+
+
+class Decoder(LayerStack):
+    """A family subclasses this with `from_config` and with the names of its tensors where they are not Llama's."""
+
+    tensor_names: ClassVar[TensorNames] = {
+        "embed": "model.embed_tokens",
+        "layers.*.attention_norm": "model.layers.*.input_layernorm",
+        "layers.*.attention.qkv": tuple(f"model.layers.*.self_attn.{part}_proj" for part in "qkv"),
+        "layers.*.attention.q_norm": "model.layers.*.self_attn.q_norm",
+        "layers.*.attention.k_norm": "model.layers.*.self_attn.k_norm",
+        "layers.*.attention.cache_scales": "model.layers.*.cache_scales",  # Made by the loader.
+        "layers.*.attention.out": "model.layers.*.self_attn.o_proj",
+        "layers.*.mlp.gate_up": ("model.layers.*.mlp.gate_proj", "model.layers.*.mlp.up_proj"),
+        "layers.*.mlp.down": "model.layers.*.mlp.down_proj",
+        "layers.*.mlp_norm": "model.layers.*.post_attention_layernorm",
+        "norm": "model.norm",
+        "head": "lm_head",
+    }
+
+    def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer], dtype: DTypeLike) -> None:
+        super().__init__(config, layers)
+        table = (config.vocab_size, config.hidden_size, dtype)
+        head_std = config.hidden_size**-0.5
+        self.embed = Embedding(
+            *table, std=head_std if config.tied_head else 1.0, shares=config.shares, scale=config.embed_scale
+        )
+        self.norm = config.norm(dtype)
+        self.head = None if config.tied_head else Embedding(*table, std=head_std, shares=config.shares)
+        self.vision: ImageEncoder | None = nnx.data(None)
+
+    def ignores(self, tensor: str) -> bool:
+        drafts = range(self.config.num_layers, self.config.num_layers + self.config.draft_layers)
+        return tensor.endswith("rotary_emb.inv_freq") or any(tensor.startswith(f"model.layers.{n}.") for n in drafts)
+
+    @property
+    def dtype(self) -> Any:
+        return self.embed.weight.dtype
+
     def __call__(
         self, x: Float[Array, "batch tokens hidden"], ctx: Context, caches: Sequence[LayerCache] | None = None
     ) -> tuple[Float[Array, "batch tokens hidden"], list[LayerOutput]]:
         """From embeddings to the final, normalised hidden states. Also returns each layer's other output."""
-        outputs = []
-        for index, layer in enumerate(self.layers):
-            x, output = _run_layer(layer, x, ctx.with_cache(caches[index] if caches else None))
-            outputs.append(output)
+        x, outputs = self.run_layers(x, ctx, caches)
         return self.norm(x), outputs
 
     def unembed(self, h: Float[Array, "*any hidden"], norm: bool = True) -> Float[Array, "*any vocab"]:

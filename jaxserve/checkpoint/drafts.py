@@ -1,0 +1,259 @@
+"""From a draft's checkpoint, or the NextN layer of the target's own, to a `Draft` on the devices."""
+
+import functools
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import jax
+import numpy as np
+
+from jaxserve.checkpoint.cache_scales import with_cache_scales
+from jaxserve.checkpoint.derived import Derived, Tensor, read_whole
+from jaxserve.checkpoint.load import Checkpoint
+from jaxserve.checkpoint.names import published_names
+from jaxserve.checkpoint.packing import decode_quantized, plan_quantized
+from jaxserve.checkpoint.safetensors import INDEX, MANIFEST, SINGLE, StoredTensor, open_tensors
+from jaxserve.checkpoint.torch_files import TORCH_INDEX, TORCH_SINGLE, open_torch_tensors
+from jaxserve.checkpoint.weights import load_weights, randomize_weights
+from jaxserve.errors import CheckpointError, InvalidArgumentError
+from jaxserve.models.config import Arrangement, Settings
+from jaxserve.models.deepseek import DeepseekV2, DeepseekV3
+from jaxserve.models.eagle import Eagle, Eagle3
+from jaxserve.models.hunyuan import HunyuanV3
+from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.draft import Draft
+from jaxserve.models.layers.linear import Embedding
+from jaxserve.models.llama import Llama
+from jaxserve.models.nextn import Family, NextN
+from jaxserve.models.registry import FAMILIES
+from jaxserve.models.splitting import Splitter
+from jaxserve.sharding.mesh import Layout, Sizes
+
+logger = logging.getLogger(__name__)
+
+_WITH_NEXTN = (DeepseekV2, DeepseekV3, HunyuanV3)
+_EAGLES = {  # None where the name does not say which.
+    "LlamaForCausalLM": None,
+    "LlamaForCausalLMEagle": "EAGLE",
+    "LlamaForCausalLMEagle3": "EAGLE3",
+}
+_CACHE_SCALE = re.compile(r"^(?:model\.)?layers\.(\d+)(\..*\.(?:k|v|kv|q|prob)_scale)$")
+_COMPARED_ROWS = 512
+_ROUNDING = 0.01  # Of a row's length. Rounding to bfloat16 moves it by at most 0.004.
+
+
+class DraftCheckpoint:
+    """A draft whose config has been read. Its weights are not touched until `load`."""
+
+    def __init__(
+        self,
+        algorithm: str,
+        target: Checkpoint,
+        path: str | None,
+        revision: str | None = None,
+        load_format: str = "auto",
+    ) -> None:
+        if load_format not in ("auto", "safetensors", "dummy"):
+            raise InvalidArgumentError(
+                f"A draft's load format is {load_format!r}, but must be auto, safetensors or dummy."
+            )
+        if path is None and revision is not None:
+            raise InvalidArgumentError("A draft's revision needs speculative_draft_model_path. Leave it out.")
+        self.algorithm, self._load_format = _resolve(algorithm, target), load_format
+        own = (
+            target if path is None or (path == target.source.name and revision is None) else Checkpoint(path, revision)
+        )
+        self._separate = own.source.folder.resolve() != target.source.folder.resolve()
+        if self.algorithm != "NEXTN" and not self._separate:
+            raise InvalidArgumentError(
+                f"{algorithm} needs speculative_draft_model_path to name a draft that was trained for the target."
+            )
+        own = own if self._separate else target
+        self.source, self.config = own.source, own.config
+        self.scheme = own.scheme or (target.scheme if target.scheme and target.scheme.on_load else None)
+
+    def build(self, target: Decoder, sizes: Sizes, fuse_shared: bool = True, fp8_cache: bool = False) -> Draft:
+        """The draft with shapes in place of weights."""
+        scheme = self.scheme
+        if scheme is not None and any(re.search("shared_(experts|mlp)(?!_gate)", name) for name in scheme.skipped):
+            fuse_shared = False  # One stack cannot hold two formats.
+        arrangement = Arrangement(fuse_shared=fuse_shared, fp8_cache=fp8_cache)
+        finish = None if scheme is None else functools.partial(plan_quantized, scheme)
+        with self._named():
+            make = functools.partial(self._kind(target), target=target.config)
+            return cast(Draft, Splitter(self.config, target.dtype, arrangement, finish, make).build(sizes))
+
+    def load(self, draft: Draft, target: Decoder, layout: Layout) -> None:
+        """The target must be loaded: the checkpoint's embedding and head are compared with its own."""
+        if self._load_format == "dummy":
+            randomize_weights(draft, layout)
+            return
+        with self._named():
+            tensors: dict[str, Tensor] = dict(published_names(draft, self._open()))
+            if isinstance(draft, NextN):
+                tensors = _nextn_layer(draft, tensors)
+            else:
+                self._expect("EAGLE3" if "layers.0.hidden_norm.weight" in tensors else "EAGLE", "tensors")
+                tensors |= _eagle_extras(draft, tensors)
+            _share_tables(draft, target, tensors, layout)
+            stack = cast(Decoder, draft)  # These two use only what any `LayerStack` has.
+            tensors = with_cache_scales(stack, _scales_from_zero(draft, tensors), None)
+            if self.scheme is not None:
+                tensors = decode_quantized(self.scheme, stack, layout, tensors)
+            load_weights(draft, tensors, layout)
+
+    def _kind(self, target: Decoder) -> Callable[..., Draft]:
+        names = _architectures(self.config)
+        nextn = self.algorithm == "NEXTN"
+        fitting = [
+            name
+            for name in names
+            if (FAMILIES.get(name.removesuffix("NextN")) is type(target) if nextn else name in _EAGLES)
+        ]
+        if not fitting:
+            wanted = "one of the target's own family" if nextn else f"one of {', '.join(_EAGLES)}"
+            raise CheckpointError(
+                f"It does not fit the target: its architecture is {', '.join(names) or 'not given'}, and "
+                f"{self.algorithm} for a {type(target).__name__} needs {wanted}."
+            )
+        if nextn:
+            alone = self._separate and Settings(self.config).integer("num_hidden_layers") == 1
+            return functools.partial(NextN, family=cast(Family, type(target)), alone=alone)
+        self._expect("EAGLE3" if "draft_vocab_size" in self.config else _EAGLES[fitting[0]] or "EAGLE", "config")
+        return Eagle3 if self.algorithm == "EAGLE3" else Eagle
+
+    def _expect(self, found: str, evidence: str) -> None:
+        if found != self.algorithm:
+            raise CheckpointError(
+                f"By its {evidence} it is a draft for {found}, not {self.algorithm}. "
+                f"Pass speculative_algorithm='{found}', or another draft."
+            )
+
+    def _open(self) -> dict[str, StoredTensor]:
+        has = self.source.has
+        if self._load_format == "safetensors":
+            if has(MANIFEST):
+                raise InvalidArgumentError("Its load format is 'safetensors', but it is Orbax. Pass 'auto'.")
+        elif not any(map(has, (SINGLE, INDEX, MANIFEST))) and any(map(has, (TORCH_SINGLE, TORCH_INDEX))):
+            return open_torch_tensors(self.source)
+        return open_tensors(self.source)
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        """The blocks and the loader word their errors for a target, whose overrides do not reach a separate draft."""
+        try:
+            yield
+        except (CheckpointError, InvalidArgumentError) as error:
+            reason = str(error)
+            if self._separate:
+                reason = reason.replace(", or override the key with json_model_override_args", "")
+            raise type(error)(f"{self.source.name} cannot be the {self.algorithm} draft. {reason}") from None
+
+
+def _architectures(config: Mapping[str, Any]) -> list[str]:
+    names = config.get("architectures")
+    return list(map(str, names)) if isinstance(names, list) else []
+
+
+def _resolve(algorithm: str, target: Checkpoint) -> str:
+    if algorithm not in ("NEXTN", "EAGLE", "EAGLE3"):
+        raise InvalidArgumentError(f"A draft model's algorithm is {algorithm!r}, but must be NEXTN, EAGLE or EAGLE3.")
+    names = _architectures(target.config)
+    family = next((FAMILIES[name] for name in names if name in FAMILIES), None)
+    if family in _WITH_NEXTN and algorithm != "EAGLE3":
+        return "NEXTN"
+    if family is Llama and algorithm != "NEXTN":
+        return algorithm
+    problem = "has no NextN layer" if algorithm == "NEXTN" else f"does not fit an {algorithm} draft"
+    raise InvalidArgumentError(
+        f"{target.source.name} is a {', '.join(names)}, which {problem}. NEXTN is for DeepSeek and Hunyuan V3, "
+        "EAGLE and EAGLE3 are for Llama, and NGRAM is for any decoder."
+    )
+
+
+def _nextn_layer(draft: NextN, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    if not any(name.startswith(f"{draft.tensor_names['join']}.") for name in tensors):
+        raise CheckpointError(
+            f"Its weights have no NextN layer: there is no {draft.tensor_names['join']}.weight. Fine-tuning and "
+            "quantizing often drop the layer. Pass one as speculative_draft_model_path, or use NGRAM."
+        )
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(f"{draft.prefix}.")}
+
+
+def _scales_from_zero(draft: Draft, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Names the cache's scales as those of a decoder with the draft's layers."""
+    first = draft.number if isinstance(draft, NextN) else 0
+    return {
+        _CACHE_SCALE.sub(lambda match: f"model.layers.{int(match[1]) - first}{match[2]}", name): tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _eagle_extras(draft: Draft, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Zeros for what may be left out, and `d2t` once it is checked."""
+
+    def given(values: np.ndarray) -> Derived:
+        return Derived(tensors["d2t"].path if "d2t" in tensors else Path(), values.dtype, values.shape, values.copy)
+
+    if isinstance(draft, Eagle) and draft.fc.bias is not None and "fc.bias" not in tensors:
+        return {"fc.bias": given(np.zeros(draft.fc.bias.shape))}
+    if not isinstance(draft, Eagle3):
+        return {}
+    vocab = draft.config.vocab_size
+    if "d2t" not in tensors:
+        return {"d2t": given(np.zeros(vocab))} if draft.d2t.shape == (vocab,) else {}
+    if (offsets := read_whole(tensors["d2t"])).dtype.kind not in "iu" or offsets.shape != draft.d2t.shape:
+        raise CheckpointError(
+            f"d2t is {offsets.dtype}{list(offsets.shape)}, but must be {draft.d2t.shape[0]} integers, one for each of "
+            "draft_vocab_size. Check that config.json and the weights belong together."
+        )
+    offsets = offsets.astype(np.float64)  # Which the loader takes, and which is exact for any valid id.
+    ids = np.arange(len(offsets)) + offsets
+    if (bad := np.flatnonzero((ids < 0) | (ids >= vocab))).size:
+        raise CheckpointError(
+            f"It does not fit the target: d2t maps its token {bad[0]} to {ids[bad[0]]:.0f}, outside the target's "
+            f"vocabulary of {vocab}. d2t must hold offsets, not ids."
+        )
+    return {"d2t": given(offsets)}
+
+
+def _share_tables(draft: Draft, target: Decoder, tensors: dict[str, Tensor], layout: Layout) -> None:
+    """Takes the copies of the target's embedding and head out of `tensors`. EAGLE keeps a table that is no copy."""
+    for role, table in (("embed", target.embed), ("head", target.embed if target.head is None else target.head)):
+        name = f"{draft.tensor_names[role]}.weight"
+        if getattr(draft, role) is not None or name not in tensors:
+            continue
+        if (shape := tensors[name].shape) != table.weight.shape:
+            raise CheckpointError(
+                f"It does not fit the target: {name} has shape {list(shape)}, and the target's has "
+                f"{list(table.weight.shape)}. Use a draft that was trained for this model."
+            )
+        if _is_copy(tensors[name], table, layout):
+            del tensors[name]
+        elif isinstance(draft, NextN):
+            logger.warning("The draft's %s is not a copy of the target's. NextN uses the target's all the same.", name)
+            del tensors[name]
+        else:
+            logger.warning(
+                "The draft's %s is not a copy of the target's, so it may have been trained for another model. "
+                "It keeps its own, which takes %d MB that the memory plan did not count.",
+                *(name, table.weight.size * draft.dtype.itemsize // 10**6),
+            )
+            setattr(draft, role, draft.table(shape[0]))
+
+
+def _is_copy(stored: Tensor, table: Embedding, layout: Layout) -> bool:
+    """Compares rows from all over the vocabulary, allowing for a copy in another float type."""
+    ids = np.unique(np.linspace(0, stored.shape[0] - 1, _COMPARED_ROWS).astype(np.int32))
+    rows = np.empty((len(ids), 1, stored.shape[1]), np.float32)
+    for row, index in zip(rows, ids.tolist(), strict=True):
+        for read in stored.reads(row, stored.shape, (index, 0)):
+            read()
+    look_up = jax.jit(lambda table: table(ids[:, None]), out_shardings=layout.sharding())
+    held = np.asarray(look_up(table).addressable_data(0), np.float32)
+    floor = 1e-7 * stored.shape[1] ** 0.5  # Rows of unused tokens can be smaller than float16 can hold.
+    return bool((np.linalg.norm(rows - held, axis=-1) <= _ROUNDING * np.linalg.norm(held, axis=-1) + floor).all())
