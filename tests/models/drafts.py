@@ -7,6 +7,7 @@ EAGLE's and EAGLE-3's were run once by `stored/eagle/make.py`, so they know only
 import json
 import zlib
 from collections.abc import Callable
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +47,18 @@ class Pair(NamedTuple):
         return chain
 
 
+@contextmanager
+def one_thread():
+    """On a busy machine, PyTorch's threads spend far longer waiting for each other than these take."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@one_thread()
 def continued(target):
     text = list(PROMPT)
     for _ in range(NEW_TOKENS):
@@ -53,6 +66,7 @@ def continued(target):
     return text
 
 
+@one_thread()
 @torch.no_grad()
 def chained_logits(target, begin, step, head, tokens, chain):
     """Runs a draft over the whole sequence once for each step, with no cache."""
@@ -76,6 +90,8 @@ def save_nextn(folder, family, **changes):
     """A model of three layers, whose last becomes the NextN layer of a model of two."""
     whole = save_mixture(folder, family, **changes)
     weights, width = safetensors.torch.load_file(folder / "model.safetensors"), whole.config.hidden_size
+    # At the usual size, attention is so sharp that four steps magnify the oracle's own rounding past 1e-4.
+    weights |= {name: w / 1.5 for name, w in weights.items() if name.startswith(f"{NEXTN}self_attn") and w.ndim == 2}
     norm = "final_layernorm" if family == "HYV3" else "shared_head.norm"
     weights |= {f"{NEXTN}{name}.weight": 1 + 0.2 * torch.randn(width) for name in ("enorm", "hnorm", norm)}
     weights[f"{NEXTN}eh_proj.weight"] = torch.randn(width, 2 * width) * width**-0.5

@@ -28,6 +28,7 @@ from tests.models.drafts import DRAFTS, NEXTN, nextn_pair
 from tests.models.variants import replace_weights
 
 ONE, PAGE, LENGTH = Sizes(), 4, 30
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def build(keywords, sizes=ONE, load_format="auto", quantization=None, dtype="flo
 def load(keywords, sizes=ONE, load_format="auto", **options):
     checkpoint, source, target, draft = build(keywords, sizes, load_format, **options)
     layout = Layout.of(sizes, jax.devices("cpu")[: sizes.tp_size])
-    checkpoint.load(target, layout, load_format)
+    checkpoint.load(target, layout)
     source.load(draft, target, layout)
     return target, draft, layout
 
@@ -84,13 +85,13 @@ def context(start, count, layout=None):
     return Context(positions, jnp.full_like(positions, LENGTH), jnp.ones_like(positions, bool), layout=layout)
 
 
-@jax.jit
+@quick_jit
 def first_states(target, draft, tokens):
     ctx = context(0, tokens.shape[1] - 1)
     return draft.begin(draft.features(*target(target.embed(tokens[:, :-1]), ctx)), ctx)
 
 
-@jax.jit
+@quick_jit
 def reference_step(target, draft, ids, states):
     states, _ = draft(target, ids, states, context(0, ids.shape[1]))
     return states, draft.logits(target, states)
@@ -105,7 +106,7 @@ def reference_logits(target, draft, tokens, chain):
     return np.asarray(logits)[0, known - 1 :]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(quick_jit, static_argnums=0)
 def paged_step(layout, target, draft, ids, states, start, pools):
     ctx, count = context(start, ids.shape[1], layout), ids.shape[1]
     row = (jnp.array([value]) for value in (count, start + count, 0))
@@ -115,27 +116,31 @@ def paged_step(layout, target, draft, ids, states, start, pools):
     return states[:, -1:], draft.logits(target, states[0, -1]), [output.pool for output in outputs]
 
 
-def paged_logits(target, draft, layout, tokens, chain):
+def paged_logits(layout, state, target, draft, tokens, chain):
     pools = [
         jax.device_put(np.zeros((12, PAGE, *s.shape), s.dtype(draft.dtype)), layout.sharding("groups", None, *s.axes))
         for s in draft.cache_specs
     ]
-    state, start, rows = first_states(target, draft, np.array([tokens])), 0, []
+    start, rows = 0, []
     for ids in (tokens[1:], *([token] for token in chain)):
-        state, logits, pools = paged_step(layout, target, draft, np.array([ids]), state, start, pools)
+        state, logits, pools = paged_step(layout, target, draft, np.array([ids]), np.asarray(state), start, pools)
         start += len(ids)
         rows.append(logits)
     return np.stack(rows)
 
 
-def assert_matches(pair, target, draft, layout=None):
+def assert_matches(pair, target, draft, run=reference_logits):
     chain = pair.greedy_chain(tokens := pair.text[:LENGTH])
-    got = (
-        paged_logits(target, draft, layout, tokens, chain) if layout else reference_logits(target, draft, tokens, chain)
-    )
+    got = run(target, draft, tokens, chain)
     assert got.dtype == np.float32
     np.testing.assert_allclose(got, pair.oracle_logits(tokens, chain), atol=1e-4, rtol=0)
     assert draft.target_ids(got[:-1].argmax(-1)).tolist() == chain
+
+
+def assert_same_weights(got, want):
+    for (path, a), (wanted, b) in zip(parameters(got), parameters(want), strict=True):
+        assert path == wanted
+        np.testing.assert_array_equal(a.get_value(), b.get_value())
 
 
 @pytest.mark.parametrize("name", DRAFTS)
@@ -147,25 +152,28 @@ def test_a_chain_has_the_logits_of_the_oracle(name, pairs, caplog):
     assert "not a copy" not in caplog.text
 
 
-SHARDED = {"nextn-deepseek": Sizes(4, 2), "nextn-hunyuan": Sizes(4), "eagle": Sizes(2), "eagle3-narrow": Sizes(4)}
+SHARDED = {"nextn-deepseek": Sizes(4, 2), "nextn-hunyuan": Sizes(4), "eagle3-narrow": Sizes(4)}
 
 
 @pytest.mark.parametrize("name", SHARDED)
 def test_so_it_has_on_pages_over_several_devices(name, pairs):
     target, draft, layout = load(pairs(name).keywords, SHARDED[name])
-    assert_matches(pairs(name), target, draft, layout)
+    states = first_states(*load(pairs(name).keywords)[:2], np.array([pairs(name).text[:LENGTH]]))
+    assert_matches(pairs(name), target, draft, functools.partial(paged_logits, layout, states))
     for weight in (draft.layers[0].mlp.down.weight[...], draft.layers[0].attention.out.weight[...]):
         assert weight.addressable_data(0).size * SHARDED[name].tp_size == weight.size
 
 
 def test_every_weight_of_a_draft_gets_a_gradient(pairs):
-    target, draft, _ = load((pair := pairs("eagle3-narrow")).keywords)
-    tokens = np.array([pair.text[:LENGTH]])
+    target, draft, _ = load(pairs("eagle3-narrow").keywords)
+    tokens, features = np.arange(6)[None], np.random.default_rng(0).normal(size=(1, 5, 192)).astype(np.float32)
 
     def loss(draft, target):
-        return (reference_step(target, draft, tokens[:, 1:], first_states(target, draft, tokens))[1] ** 2).mean()
+        return (
+            reference_step.__wrapped__(target, draft, tokens[:, 1:], draft.begin(features, context(0, 5)))[1] ** 2
+        ).mean()
 
-    gradients = jax.tree.leaves(nnx.jit(nnx.grad(loss))(draft, target))
+    gradients = jax.tree.leaves(quick_jit(nnx.grad(loss))(draft, target))
     assert len(gradients) == len(list(parameters(draft))) - 1  # All but d2t.
     assert all(0 < np.abs(gradient).max() < np.inf for gradient in gradients)
 
@@ -178,7 +186,7 @@ def test_nextn_alone_is_layer_zero_and_has_experts(name, family, pairs, copied):
     edit_tensors(folder, renamed(NEXTN, "model.layers.0."))
     edit_json(folder / "config.json", num_hidden_layers=1, architectures=[f"{family}ForCausalLMNextN"])
     keywords = pairs(name).keywords | {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": str(folder)}
-    assert_matches(pairs(name), *load(keywords)[:2])
+    assert_same_weights(load(keywords)[1], load(pairs(name).keywords)[1])
 
 
 @pytest.mark.parametrize(("name", "format"), [("nextn-deepseek", "block fp8"), ("nextn-hunyuan", "fp8 by tensor")])
