@@ -129,6 +129,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 # The real widths, and as many layers as fit one GPU: a dense one, then those with experts.
 SHAPES["deepseek-v3-3-layers"] = SHAPES["deepseek-v3"] | {"num_hidden_layers": 3, "first_k_dense_replace": 1}
 SHAPES["hy3-6-layers"] = SHAPES["hy3"] | {"num_hidden_layers": 6}
+SHAPES["tiny-deep"] = SHAPES["tiny"] | {"num_hidden_layers": 7}
 SHAPES["tiny-moe"] = (
     SHAPES["deepseek-v2-lite"]
     | SHAPES["tiny"]
@@ -151,6 +152,11 @@ SHAPES |= {
     for name in ("llama-3.1-8b", "deepseek-v2-lite", "tiny")
     for suffix, settings in _QUANTIZED.items()
 }
+
+
+def eagle3_for(target: dict[str, Any]) -> dict[str, Any]:
+    """The published drafts' shape: one of the target's layers, and a vocabulary of 32,000."""
+    return target | {"num_hidden_layers": 1, "draft_vocab_size": min(target["vocab_size"], 32_000)}
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from jaxserve.engine.intake import Intake, Prompts
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.packing import Packer
 from jaxserve.engine.pages import PageCache
+from jaxserve.engine.scheduler import Drafting
 from jaxserve.engine.startup import Started
 from jaxserve.engine.worker import Worker
 from jaxserve.errors import EngineError, InvalidArgumentError
@@ -31,8 +32,9 @@ class Generator:
         self.tokenizer = None if tokenizer is None else tokenizer.pretrained
         self.intake = Intake(model, limits, tokenizer, processor, eos_ids, options.random_seed)
         reuse = not options.disable_radix_cache
-        caches = [PageCache(limits.kinds, limits.page_size, reuse) for _ in range(options.dp_size)]
-        groups: Groups[Any] = Groups(caches, limits.max_running, limits.chunk, limits.step_tokens)
+        caches = [PageCache(limits.kinds, limits.page_size, reuse, runner.looks_ahead) for _ in range(options.dp_size)]
+        drafting = Drafting(limits.drafts, limits.max_drafting)
+        groups: Groups[Any] = Groups(caches, limits.max_running, limits.chunk, limits.step_tokens, drafting)
         self._packer = Packer(limits, model.config.vocab_size)
         self.worker = Worker(groups, self._packer, runner, hosts, options.max_queued_requests)
         self._stop = weakref.finalize(self, self.worker.stop)  # Also runs at exit.

@@ -3,14 +3,18 @@
 from collections import OrderedDict
 
 from jaxserve.engine.pages import PageCache
-from jaxserve.engine.scheduler import Scheduler, Sequence, Step
+from jaxserve.engine.scheduler import Drafting, Scheduler, Sequence, Step
 
 
 class Groups[S: Sequence]:
     """Requests wait here, in order, until some group could start them, so that no group is left with a long tail."""
 
-    def __init__(self, caches: list[PageCache], max_running: int, chunk: int, step_tokens: int) -> None:
-        self.schedulers: list[Scheduler[S]] = [Scheduler(cache, max_running, chunk, step_tokens) for cache in caches]
+    def __init__(
+        self, caches: list[PageCache], max_running: int, chunk: int, step_tokens: int, drafting: Drafting
+    ) -> None:
+        self.schedulers: list[Scheduler[S]] = [
+            Scheduler(cache, max_running, chunk, step_tokens, drafting) for cache in caches
+        ]
         self._unplaced: OrderedDict[S, None] = OrderedDict()
         self._max_running, self._chunk = max_running, chunk
 

@@ -173,6 +173,7 @@ class Intake:
                 stop_ids=self._stop_ids(params),
                 text=None if self._tokenizer is None else TextStream(self._tokenizer, ids, params),
                 streams=streams,
+                speculates=self._limits.drafts > 0,
                 logprobs=logprobs,
                 routed=RoutedExperts(self._config.num_layers, self._experts_per_token) if routed else None,
             )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from jaxserve.engine.drafters import Drafter
 from jaxserve.engine.image_bank import BATCH_SIZES
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.pages import PoolKind, window_pages
@@ -33,10 +34,18 @@ class Limits:
     """Of one image."""
     image_slots: int = 0
     """Encoded images that the device keeps, for all groups."""
+    drafts: int = 0
+    """Of one request in one round."""
+    max_drafting: int = 0
+    """With more requests running, none drafts."""
+
+    @property
+    def sampled_rows(self) -> int:
+        return self.max_running + self.max_drafting * self.drafts
 
     @property
     def step_tokens(self) -> int:
-        return max(self.chunk, self.max_running + self.image_tokens)
+        return max(self.chunk, self.sampled_rows + self.image_tokens)
 
     @property
     def table_width(self) -> int:
@@ -45,16 +54,20 @@ class Limits:
     @property
     def token_buckets(self) -> list[int]:
         """The sizes that a step is padded to. Above 64, padding is at most a third."""
-        return _up_to(self.step_tokens, [1, 8, 16, 32, *(n << k for k in range(26) for n in (64, 96))])
+        return _up_to(self.step_tokens, [1, 1 + self.drafts, 8, 16, 32, *(n << k for k in range(26) for n in (64, 96))])
 
     @property
     def row_buckets(self) -> list[int]:
         """The sizes that a step's sampled rows are padded to. The largest is also the block for prompt logprobs."""
-        return _up_to(max(self.max_running, 32), [1, 8, *(32 << k for k in range(26))])
+        return _up_to(max(self.sampled_rows, 32), [1, 1 + self.drafts, 8, *(32 << k for k in range(26))])
+
+    @property
+    def drafting_buckets(self) -> list[int]:
+        return _up_to(self.max_drafting, [1, *(8 << 2 * k for k in range(13))])
 
 
 def _up_to(largest: int, sizes: list[int]) -> list[int]:
-    return [size for size in sizes if size < largest] + [largest]
+    return [*sorted({size for size in sizes if size < largest}), largest]
 
 
 def gpu_share(options: EngineOptions) -> float:
@@ -66,7 +79,9 @@ class NoRoomError(CheckpointError):
     """The weights leave no room for a cache and a step. The message lacks the model's name and the remedy."""
 
 
-def plan_limits(model: Decoder, layout: Layout, options: EngineOptions, memory: Memory, on_cpu: bool) -> Limits:
+def plan_limits(
+    model: Decoder, drafter: Drafter | None, layout: Layout, options: EngineOptions, memory: Memory, on_cpu: bool
+) -> Limits:
     """`memory` is one device's, and the limits are one data-parallel group's."""
     declared, groups = model.config.rope.max_length, layout.groups
     context = options.context_length or declared
@@ -80,19 +95,23 @@ def plan_limits(model: Decoder, layout: Layout, options: EngineOptions, memory: 
     image_tokens = 0 if model.vision is None else model.vision.tokens.length
     chunk = max((options.chunked_prefill_size or (512 if on_cpu else 8192)) // groups, image_tokens, 1)
 
+    drafts = options.speculative_num_steps or 0
+    max_drafting = drafts and min(options.speculative_max_batch_size or (4 if on_cpu else 64), max_running)
+
     def kinds_with(pages: int, windows_for: int) -> tuple[PoolKind, ...]:
         """A window pool stops growing once so many requests have their window, and two steps have their chunks."""
 
         def most(window: int) -> int:
-            return windows_for * window_pages(window, 1, page_size) + 2 * -(-chunk // page_size)
+            return windows_for * window_pages(window, 1 + 2 * drafts, page_size) + 2 * -(-chunk // page_size)
 
         windows = dict.fromkeys(spec.window for spec in model.cache_specs)
         return tuple(PoolKind(pages if window is None else min(pages, most(window)), window) for window in windows)
 
     def size_of(pages: int) -> int:
-        return cache_bytes(model, layout, page_size, kinds_with(pages, windows_for))
+        return cache_bytes(model, drafter, layout, page_size, kinds_with(pages, windows_for))
 
-    weights, step = weight_bytes_each(model, layout), step_bytes(model, layout, chunk, max_running)
+    weights = sum(weight_bytes_each(module, layout) for module in (model, drafter) if module is not None)
+    step = step_bytes(model, drafter, layout, chunk, max_running + max_drafting * drafts)
     budget = _cache_budget(options, memory, weights, step, CPU_CACHE_BYTES / layout.mesh.size if on_cpu else None)
     # When memory is short, one whole context comes before a window for every request.
     windows_for, wanted = max_running, -(-(options.max_total_tokens or context) // page_size)
@@ -118,24 +137,29 @@ def plan_limits(model: Decoder, layout: Layout, options: EngineOptions, memory: 
             f"{fitting * page_size} tokens fit. Lower it, or raise mem_fraction_static."
         )
     total = pages * page_size
-    images = (image_tokens, _image_slots(model, layout, chunk))
+    extras = (image_tokens, _image_slots(model, layout, chunk), drafts, max_drafting)
     return Limits(
-        page_size, kinds_with(pages, windows_for), total, min(context, total), max_running, min(chunk, total), *images
+        page_size, kinds_with(pages, windows_for), total, min(context, total), max_running, min(chunk, total), *extras
     )
 
 
-def cache_bytes(model: Decoder, layout: Layout, page_size: int, kinds: Iterable[PoolKind]) -> int:
+def cache_bytes(
+    model: Decoder, drafter: Drafter | None, layout: Layout, page_size: int, kinds: Iterable[PoolKind]
+) -> int:
     """On one device, with the spare pages."""
     pages = {kind.window: kind.pages + 1 for kind in kinds}
     return page_size * sum(
         pages[spec.window] * layout.values_each(spec.shape, spec.axes) * spec.dtype(model.dtype).itemsize
-        for spec in model.cache_specs
+        for spec in model.cache_specs + ([] if drafter is None else drafter.cache_specs)
     )
 
 
-def step_bytes(model: Decoder, layout: Layout, chunk: int, rows: int) -> int:
+def step_bytes(model: Decoder, drafter: Drafter | None, layout: Layout, chunk: int, rows: int) -> int:
     """A generous estimate of a step's activations, its copies of the logits, the penalty tables, and the images."""
-    values = 2 * max(chunk, rows) * model.values_per_token(layout.groups)
+    each = model.values_per_token(layout.groups)
+    if drafter is not None:
+        each = max(each + drafter.feature_size, drafter.values_per_token(layout.groups))
+    values = 2 * max(chunk, rows) * each
     if (vision := model.vision) is not None:
         values = max(values, 2 * max(BATCH_SIZES) * vision.values_per_image)
         values += _image_slots(model, layout, chunk) * vision.tokens.length * model.config.hidden_size

@@ -3,10 +3,12 @@
 import dataclasses
 import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
+from jaxserve.checkpoint.drafts import DraftCheckpoint
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.engine import checks
+from jaxserve.engine.drafters import Drafter, ModelDrafter, NGramDrafter
 from jaxserve.engine.limits import Limits, NoRoomError, cache_bytes, gpu_share, plan_limits, step_bytes
 from jaxserve.engine.options import EngineOptions
 from jaxserve.errors import CheckpointError, InvalidArgumentError, JaxserveError
@@ -18,30 +20,50 @@ from jaxserve.sharding.mesh import Layout
 _USEFUL_CONTEXT = 4096
 
 
-def fit_model(checkpoint: Checkpoint, options: EngineOptions, memory: Memory, on_cpu: bool) -> tuple[Decoder, Limits]:
-    """The model, with shapes in place of weights, and the engine's sizes. A refusal names a layout that would fit."""
-    splitter = checkpoint.splitter(
-        options.dtype, on_cpu, not options.disable_shared_experts_fusion, options.kv_cache_dtype != "auto"
-    )
-    model = splitter.build(options.sizes)
+class Plan(NamedTuple):
+    """The modules have shapes in place of weights."""
+
+    model: Decoder
+    drafter: Drafter | None
+    limits: Limits
+
+
+def open_draft(checkpoint: Checkpoint, options: EngineOptions) -> DraftCheckpoint | None:
+    if options.speculative_algorithm in (None, "NGRAM"):
+        return None
+    source = (options.speculative_draft_model_path, options.speculative_draft_model_revision)
+    load_format = "dummy" if options.load_format == "dummy" else "auto"
+    return DraftCheckpoint(options.speculative_algorithm or "", checkpoint, *source, load_format)
+
+
+def fit_model(
+    checkpoint: Checkpoint, draft: DraftCheckpoint | None, options: EngineOptions, memory: Memory, on_cpu: bool
+) -> Plan:
+    """A refusal names a layout that would fit."""
+    arrangement = (not options.disable_shared_experts_fusion, options.kv_cache_dtype != "auto")
+    splitter = checkpoint.splitter(options.dtype, on_cpu, *arrangement)
+    model, drafter = splitter.build(options.sizes), None
+    if options.speculative_algorithm is not None:
+        drafter = (
+            NGramDrafter(model) if draft is None else ModelDrafter(draft.build(model, options.sizes, *arrangement))
+        )
     try:
-        return model, plan_limits(model, Layout.of(options.sizes), options, memory, on_cpu)
+        return Plan(model, drafter, plan_limits(model, drafter, Layout.of(options.sizes), options, memory, on_cpu))
     except NoRoomError as error:
         problem = f"{checkpoint.source.name} {error}"
 
-    usual = dataclasses.replace(
-        options, mem_fraction_static=None
-    )  # A share that suits one layout may not suit another.
+    usual = dataclasses.replace(options, mem_fraction_static=None)  # One layout's share may not suit another.
 
     def fits(model: Decoder, layout: Layout) -> bool:
         try:
-            context = plan_limits(model, layout, usual, memory, on_cpu).context_length
+            context = plan_limits(model, None, layout, usual, memory, on_cpu).context_length
         except JaxserveError:
             return False
         asked = (options.context_length, options.max_total_tokens, model.config.rope.max_length, _USEFUL_CONTEXT)
         return on_cpu or context >= min(filter(None, asked))
 
     default = " That is with the default mem_fraction_static." * (options.mem_fraction_static is not None)
+    default += " The draft is not counted in that." * (draft is not None)
     raise CheckpointError(f"{problem} {splitter.what_fits(options.sizes, fits)}{default}")
 
 
@@ -57,12 +79,13 @@ def plan_memory(model_path: str | os.PathLike[str], device_bytes: float, **keywo
     )
     if checkpoint.is_encoder:
         raise InvalidArgumentError("plan_memory is for decoders. An encoder has no cache, and runs on one device.")
-    model, limits = fit_model(checkpoint, options, Memory(int(total), math.floor(total * gpu_share(options))), False)
+    memory = Memory(int(total), math.floor(total * gpu_share(options)))
+    model, drafter, limits = fit_model(checkpoint, open_draft(checkpoint, options), options, memory, False)
     layout = Layout.of(options.sizes)
     return {
-        "weight_bytes": weight_bytes_each(model, layout),
-        "cache_bytes": cache_bytes(model, layout, limits.page_size, limits.kinds),
-        "step_bytes": step_bytes(model, layout, limits.chunk, limits.max_running),
+        "weight_bytes": sum(weight_bytes_each(module, layout) for module in (model, drafter) if module is not None),
+        "cache_bytes": cache_bytes(model, drafter, layout, limits.page_size, limits.kinds),
+        "step_bytes": step_bytes(model, drafter, layout, limits.chunk, limits.sampled_rows),
         "max_total_tokens": limits.total_tokens,
         "tokens_in_all_groups": limits.total_tokens * layout.groups,
         "context_length": limits.context_length,

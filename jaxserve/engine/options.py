@@ -13,6 +13,8 @@ from jaxserve.errors import InvalidArgumentError
 if TYPE_CHECKING:
     from jaxserve.sharding.mesh import Sizes
 
+MAX_DRAFTS = 32
+
 
 def _option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
@@ -59,6 +61,16 @@ class EngineOptions:
     dist_init_addr: str | None = _option(None, "host:port of rank 0, where the hosts meet.")
     dist_timeout: int = _option(600, "Seconds to wait for all hosts to start.")
 
+    speculative_algorithm: str | None = _option(None, "Drafts tokens with NEXTN, EAGLE, EAGLE3 or NGRAM.")
+    speculative_draft_model_path: str | None = _option(None, "The draft's hub id or folder. NEXTN needs none.")
+    speculative_draft_model_revision: str | None = _option(None, "A branch, tag or commit of the draft's repository.")
+    speculative_num_steps: int | None = _option(None, "Tokens drafted in a round. 3 by default.")
+    speculative_eagle_topk: int | None = _option(None, "1, since drafts are chains.")
+    speculative_num_draft_tokens: int | None = _option(None, "Tokens verified in a round: one more than are drafted.")
+    speculative_max_batch_size: int | None = _option(
+        None, "Drafting pauses while more requests run in a group. 64 on an accelerator, 4 on a CPU."
+    )
+
     log_level: str | None = _option(None, "Level of the `jaxserve` logger: debug, info, warning, error or critical.")
 
     def __post_init__(self) -> None:
@@ -71,6 +83,7 @@ class EngineOptions:
             "dist_init_addr",
             "quantization",
             "quantization_param_path",
+            *("speculative_algorithm", "speculative_draft_model_path", "speculative_draft_model_revision"),
         ):
             if not isinstance(getattr(self, name), str | None):
                 raise checks.refuse(name, getattr(self, name), "a string")
@@ -82,6 +95,7 @@ class EngineOptions:
             "chunked_prefill_size",
             "page_size",
             *("tp_size", "ep_size", "dp_size", "nnodes", "dist_timeout"),
+            *("speculative_eagle_topk", "speculative_num_draft_tokens", "speculative_max_batch_size"),
         ):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1))
@@ -108,6 +122,7 @@ class EngineOptions:
                 "quantization_param_path needs kv_cache_dtype='fp8_e4m3' and real weights. Pass those, or leave it out."
             )
         self._check_parallelism()
+        self._check_speculation()
 
     @property
     def sizes(self) -> "Sizes":
@@ -139,6 +154,29 @@ class EngineOptions:
         elif not (port := re.fullmatch(r"\S+:(\d{1,5})", self.dist_init_addr or "")) or not 0 < int(port[1]) < 2**16:
             raise checks.refuse("dist_init_addr", self.dist_init_addr, "the host:port of rank 0 when nnodes is above 1")
 
+    def _check_speculation(self) -> None:
+        """Also fills in the number of steps."""
+        algorithm = self.speculative_algorithm and self.speculative_algorithm.upper()
+        unused = {None: "speculative_", "NGRAM": "speculative_draft_model_"}.get(algorithm)
+        for name, value in vars(self).items():
+            if unused and name.startswith(unused) and value is not None:
+                raise InvalidArgumentError(f"{name} has no use with speculative_algorithm={algorithm!r}. Leave it out.")
+        if algorithm is None:
+            return
+        checks.choice("speculative_algorithm", algorithm, ("NEXTN", "EAGLE", "EAGLE3", "NGRAM"))
+        if self.speculative_eagle_topk not in (None, 1):
+            raise checks.refuse(
+                "speculative_eagle_topk", self.speculative_eagle_topk, "1: drafts are chains, not trees"
+            )
+        steps, verified = self.speculative_num_steps, self.speculative_num_draft_tokens
+        if steps is None:
+            steps = checks.integer("speculative_num_draft_tokens", verified or 4, 2, MAX_DRAFTS + 1) - 1
+        steps = checks.integer("speculative_num_steps", steps, 1, MAX_DRAFTS)
+        if verified not in (None, steps + 1):
+            expected = f"{steps + 1}, one more than speculative_num_steps: drafts are chains, not trees"
+            raise checks.refuse("speculative_num_draft_tokens", verified, expected)
+        vars(self).update(speculative_algorithm=algorithm, speculative_num_steps=steps)
+
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
         own = [spec.name for spec in dataclasses.fields(cls)]
@@ -164,16 +202,12 @@ class EngineOptions:
         return cls(**given)
 
 
-_NO_DRAFTS = "this version has no speculative decoding"
 _NO_ADAPTERS = "this version has no LoRA adapters"
 
 FIXED_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "trust_remote_code": ((True, False), "it is a boolean, and either way no code from a checkpoint is run"),
     "attn_dp_size": ((), "it is read as dp_size with enable_dp_attention"),
     "tokenizer_mode": (("auto",), "the checkpoint's files choose the tokenizer"),
-    **dict.fromkeys(
-        ("speculative_algorithm", "speculative_draft_model_path", "speculative_num_steps"), ((), _NO_DRAFTS)
-    ),
     **dict.fromkeys(("lora_paths", "max_loras_per_batch", "max_lora_rank", "max_device_loras"), ((), _NO_ADAPTERS)),
     "enable_lora": ((False,), _NO_ADAPTERS),
     "enable_return_hidden_states": ((False,), "this version returns no hidden states"),

@@ -36,7 +36,9 @@ class StepInput(TypedDict):
     rows: int
     buffer: np.ndarray
     page_blocks: list[np.ndarray]
-    """The pages of long cached prefixes, which do not fit in the buffer."""
+    """Page updates that do not fit in the buffer, as a long cached prefix's, or that a draft needs before the trunk."""
+    drafting: np.ndarray | None
+    """The buffer's rows for the requests that draft."""
     table_rows: list[list[Any]]
     """Group, slot, token ids, and those ids' entries in `sampling.Tables`."""
     adjusts: bool
@@ -53,6 +55,8 @@ class PackedStep(NamedTuple):
     input: StepInput
     scored_prompts: list[Scored]
     scored_outputs: Scored
+    sampled: list[list[Row[Request]]]
+    """For each group and each row of the head, the step's row."""
 
 
 class Packer:
@@ -64,12 +68,14 @@ class Packer:
     def pack(self, steps: Sequence[Step[Request]]) -> PackedStep:
         """All groups are padded to the sizes of the busiest."""
         tokens = _bucket(self._token_buckets, (sum(row.size for row in step.rows) for step in steps))
-        rows = _bucket(self._row_buckets, (len(step.rows) for step in steps))
+        sampled = [_sampled(step) if self._limits.drafts else step.rows for step in steps]
+        rows = _bucket(self._row_buckets, map(len, sampled))
+        drafts = any(len(own) > len(step.rows) for own, step in zip(sampled, steps, strict=True))
         buffer = np.zeros((len(steps), sum(trunk.buffer_sizes(self._limits, tokens))), np.int32)
         images = []
         if self._limits.image_slots:
             images = self.images.hold([image for step in steps for row in step.rows for image in _images_in(row)])
-        overflow = [self._fill(*pair, tokens) for pair in zip(buffer, steps, strict=True)]
+        overflow = [self._fill(*pair, tokens, drafts) for pair in zip(buffer, steps, strict=True)]
         requests = [row.sequence for step in steps for row in step.rows]
         # Samples of one call mostly share their parameters, so look at each set once.
         params = {id(request.params): request.params for request in requests}.values()
@@ -79,12 +85,13 @@ class Packer:
         outputs: Scored = []
         if any(request.logprobs for request in requests):
             prompts = self._prompt_blocks(steps)
-            outputs = [[r.sequence if r.yields_token and r.sequence.logprobs else None for r in s.rows] for s in steps]
+            outputs = [[r.sequence if r.yields_token and r.sequence.logprobs else None for r in own] for own in sampled]
         step = StepInput(
             tokens=tokens,
             rows=rows,
             buffer=buffer,
             page_blocks=[_padded(block, trunk.PAGE_BLOCK, 4) for block in _blocks(overflow, trunk.PAGE_BLOCK)],
+            drafting=self._drafting(buffer, tokens) if drafts else None,
             table_rows=[self._table_row(r) for s in steps for r in s.rows if adjusts and _starts_adjusting(r)],
             adjusts=adjusts,
             filters=any(p.filters for p in params),
@@ -95,10 +102,12 @@ class Packer:
             prompt_scores=[block for block, _ in prompts],
             output_scores=_score_input(outputs, rows) if any(map(any, outputs)) else None,
         )
-        return PackedStep(step, [scored for _, scored in prompts], outputs)
+        return PackedStep(step, [scored for _, scored in prompts], outputs, sampled)
 
-    def _fill(self, buffer: np.ndarray, step: Step[Request], tokens: int) -> list[tuple[int, int, int, int]]:
-        """Writes one group's buffer. Returns its page updates if they do not fit."""
+    def _fill(
+        self, buffer: np.ndarray, step: Step[Request], tokens: int, drafts: bool
+    ) -> list[tuple[int, int, int, int]]:
+        """Writes one group's buffer. Returns its page updates if they have to be made before the trunk runs."""
         if not step.rows:
             return []
         views = trunk.split_buffer(buffer, self._limits, tokens)
@@ -111,15 +120,21 @@ class Packer:
                 for image in _images_in(row):
                     first, count = offset + image.start - start, image.end - image.start
                     views.ids[first : first + count] = ~(self.images[image] * count + np.arange(count))
-            heads += (request.slot, size, start if prefills else trunk.FROM_SLOT, request.rope_length)
+            after = request.tokens[start + size] if start + size < request.prefill_end else trunk.FROM_SLOT
+            heads += (request.slot, size, start if prefills else trunk.FROM_SLOT, request.rope_length, after)
             offset += size
-        views.rows[: len(step.rows), :4] = np.reshape(heads, (-1, 4))
-        views.rows[: len(step.rows), 4:] = [row.sequence.settings for row in step.rows]
-        if len(step.page_updates) > len(views.page_updates):
+        views.rows[: len(step.rows), :5] = np.reshape(heads, (-1, 5))
+        views.rows[: len(step.rows), 5:] = [row.sequence.settings for row in step.rows]
+        if drafts or len(step.page_updates) > len(views.page_updates):
             return step.page_updates
         if step.page_updates:
             views.page_updates[: len(step.page_updates)] = step.page_updates
         return []
+
+    def _drafting(self, buffer: np.ndarray, tokens: int) -> np.ndarray:
+        rows = [trunk.split_buffer(own, self._limits, tokens).rows for own in buffer]
+        chosen = [own[(own[:, 1] > 1) & (own[:, 2] == trunk.FROM_SLOT)].tolist() for own in rows]
+        return _padded(chosen, _bucket(self._limits.drafting_buckets, map(len, chosen)), trunk.ROW_WIDTH)
 
     def _table_row(self, row: Row[Request]) -> list[Any]:
         r = row.sequence
@@ -145,6 +160,10 @@ class Packer:
                 (PromptInput(**scores, indices=_padded(indices, most), targets=_padded(targets, size)), requests)
             )
         return blocks
+
+
+def _sampled(step: Step[Request]) -> list[Row[Request]]:
+    return [row for row in step.rows for _ in range(row.size if row.decodes else 1)]
 
 
 def _images_in(row: Row[Request]) -> list[ImageSpan]:

@@ -104,10 +104,13 @@ class PagePool:
 
 
 class PageCache:
-    def __init__(self, kinds: Iterable[PoolKind], page_size: int, reuse: bool = True) -> None:
+    def __init__(
+        self, kinds: Iterable[PoolKind], page_size: int, reuse: bool = True, looks_ahead: bool = False
+    ) -> None:
+        """With `looks_ahead`, a page's values also depend on the token after it."""
         self.pools = [PagePool(kind) for kind in kinds]
         self.page_size = page_size
-        self._reuse = reuse
+        self._reuse, self._ahead = reuse, int(looks_ahead)
         self._epoch = 0
 
     def cached(self, holder: Holder, reusable: int) -> int:
@@ -169,7 +172,7 @@ class PageCache:
         """The first `length` tokens are stored and sound: caches their full pages, and lets go of those no
         window sees.
         """
-        full = length // self.page_size
+        full = min(length, len(holder.tokens) - self._ahead) // self.page_size
         if full > holder.published and self._reuse and holder.epoch == self._epoch:
             self._extend_keys(holder, full)
             for kind, pool in enumerate(self.pools):
@@ -223,7 +226,7 @@ class PageCache:
         keys, size = holder.keys, self.page_size
         for index in range(len(keys), count):
             before = keys[-1] if keys else hashlib.blake2b(holder.salt, digest_size=16).digest()
-            tokens = array("i", holder.tokens[index * size : (index + 1) * size])
+            tokens = array("i", holder.tokens[index * size : (index + 1) * size + self._ahead])
             images = b"".join(image.digest for image in holder.images if image.start // size == index)
             keys.append(hashlib.blake2b(before + tokens.tobytes() + images, digest_size=16).digest())
 

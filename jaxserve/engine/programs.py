@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 
 from jaxserve.engine.compile_cache import CompileCache
+from jaxserve.engine.drafters import Drafter
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.recipes import Recipes
 from jaxserve.kernels.ops import Ops
@@ -19,9 +20,9 @@ logger = logging.getLogger(__name__)
 
 
 class Programs:
-    def __init__(self, model: Decoder, ops: Ops, layout: Layout, limits: Limits) -> None:
+    def __init__(self, model: Decoder, drafter: Drafter | None, ops: Ops, layout: Layout, limits: Limits) -> None:
         self.compilations = 0
-        self.recipes = Recipes(model, ops, layout, limits)
+        self.recipes = Recipes(model, drafter, ops, layout, limits)
         self._ops = ops
         # The structure holds every module's class and static attributes.
         self._description = repr((self.recipes.structure, ops, limits))

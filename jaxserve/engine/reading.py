@@ -11,6 +11,7 @@ from jaxserve.engine.packing import PackedStep, Scored
 from jaxserve.engine.request import Request, Scores
 from jaxserve.engine.runner import ScoreOutput, StepOutput
 from jaxserve.engine.scheduler import Row, Step
+from jaxserve.engine.speculation import REJECTED
 
 
 class QueuedStep(NamedTuple):
@@ -19,15 +20,18 @@ class QueuedStep(NamedTuple):
     output: StepOutput
 
     def read(self) -> list[tuple[Row[Request], int]]:
-        """Waits for the step, and gives requests their logprobs and experts. Returns each row with its token."""
+        """Waits for the step, and gives requests their logprobs and experts.
+
+        Returns each token with its row, which has several if it had drafts accepted.
+        """
         packed, output = self.packed, self.output
         tokens = np.asarray(output.tokens).tolist()
         if output.experts is not None:
-            for step, experts in zip(self.steps, np.asarray(output.experts), strict=True):
-                _read_experts(step, experts)
+            for step, own, experts in zip(self.steps, tokens, np.asarray(output.experts), strict=True):
+                _read_experts(step, own, experts)
         if output.embeddings is not None:
-            for step, embeddings in zip(self.steps, np.asarray(output.embeddings), strict=True):
-                for row, embedding in zip(step.rows, embeddings, strict=False):
+            for rows, embeddings in zip(packed.sampled, np.asarray(output.embeddings), strict=True):
+                for row, embedding in zip(rows, embeddings, strict=False):
                     request = row.sequence
                     if request.embeds and row.start + row.size == request.prefill_end and np.isfinite(embedding).all():
                         request.embedding = embedding.copy()
@@ -38,16 +42,20 @@ class QueuedStep(NamedTuple):
         if output.output_scores is not None:
             for request, scores in _read_scores(packed.scored_outputs, output.output_scores):
                 request.output_scores.append(scores)
-        return [
-            pair for step, own in zip(self.steps, tokens, strict=True) for pair in zip(step.rows, own, strict=False)
-        ]
+        pairs = (
+            pair for rows, own in zip(packed.sampled, tokens, strict=True) for pair in zip(rows, own, strict=False)
+        )
+        return [pair for pair in pairs if pair[1] != REJECTED]
 
 
-def _read_experts(step: Step[Request], experts: np.ndarray) -> None:
-    offset = 0
-    for request, start, size, _ in step.rows:
-        if request.routed is not None:
-            request.routed.add(start, experts[offset : offset + size])
+def _read_experts(step: Step[Request], tokens: list[int], experts: np.ndarray) -> None:
+    offset, sampled = 0, iter(tokens)
+    for row in step.rows:
+        request, start, size, _ = row
+        kept = sum(token != REJECTED for token in itertools.islice(sampled, size if row.decodes else 1))
+        if request.routed is not None and not request.ended:
+            start, count = (len(request.tokens) - 1, kept) if row.decodes else (start, size)
+            request.routed.add(start, experts[offset : offset + count])
         offset += size
 
 
@@ -57,7 +65,7 @@ def _read_scores(scored: Scored, output: ScoreOutput) -> Iterator[tuple[Request,
     picked = np.dstack([np.empty((*output.chosen.shape, 0)), *output.picked])
     for group, requests in enumerate(scored):
         for row, request in enumerate(requests):
-            if request is not None and (options := request.logprobs):
+            if request is not None and (options := request.logprobs) and tokens[group][row] != REJECTED:
                 columns = [array[group, row, : options.top].tolist() for array in top]
                 best = [(logprob, token, None) for logprob, token in zip(*columns, strict=True)]
                 named = list(zip(picked[group, row].tolist(), options.ids, itertools.repeat(None)))

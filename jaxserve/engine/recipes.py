@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxserve.engine import sampling, trunk
+from jaxserve.engine import sampling, speculation, trunk
+from jaxserve.engine.drafters import Drafter
 from jaxserve.engine.image_bank import BATCH_SIZES, encode_images
 from jaxserve.engine.limits import Limits
 from jaxserve.kernels.ops import Ops
+from jaxserve.models.layers.context import CacheSpec
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.params import parameter_types
 from jaxserve.sharding.mesh import Layout
@@ -40,39 +42,46 @@ class Recipe(NamedTuple):
 
 
 class Recipes:
-    def __init__(self, model: Decoder, ops: Ops, layout: Layout, limits: Limits) -> None:
+    def __init__(self, model: Decoder, drafter: Drafter | None, ops: Ops, layout: Layout, limits: Limits) -> None:
         self._ops, self._layout, self._limits = ops, layout, limits
         self._config, self._dtype, self._experts_per_token = model.config, model.dtype, model.experts_per_token
-        self._weights = parameter_types(model, layout)
-        self.structure: Any = jax.tree.structure(model)
+        self._weights = parameter_types((model, drafter), layout)
+        self.structure: Any = jax.tree.structure((model, drafter))
         self.everywhere = layout.sharding()
 
         slots = limits.max_running + 1
         pages = {kind.window: kind.pages + 1 for kind in limits.kinds}
-        pools: list[Any] = [
-            jax.ShapeDtypeStruct(
-                (layout.groups * pages[spec.window], limits.page_size, *spec.shape),
-                spec.dtype(model.dtype),
-                sharding=layout.sharding("groups", None, *spec.axes),
-            )
-            for spec in model.cache_specs
-        ]
+
+        def pool(spec: CacheSpec) -> Any:
+            shape = (layout.groups * pages[spec.window], limits.page_size, *spec.shape)
+            sharding = layout.sharding("groups", None, *spec.axes)
+            return jax.ShapeDtypeStruct(shape, spec.dtype(model.dtype), sharding=sharding)
+
         bank = None
         if model.vision is not None:
             self._image_size, self._patches = model.vision.tower.image_size, model.vision.tower.positions.shape[0]
             bank = self._whole(limits.image_slots, limits.image_tokens, model.config.hidden_size, dtype=model.dtype)
         table = self._array(len(limits.kinds), slots, limits.table_width)
-        self.state = trunk.State(pools, table, self._array(slots), bank)
+        self.state = trunk.State(list(map(pool, model.cache_specs)), table, self._array(slots), bank)
         self.last_tokens = self._array(slots)
         self.tables = self._tables(slots)
+        self.guesses = self.memory = None
+        if drafter is not None:
+            self._feature_size = drafter.feature_size
+            self.guesses = sampling.Guesses(*[self._array(slots, limits.drafts)] * 2)
+            states = self._array(slots, drafter.state_size, dtype=model.dtype)
+            self.memory = speculation.Memory(list(map(pool, drafter.cache_specs)), states)
 
     def keys(self) -> list[tuple[str, int]]:
         """The name and size of every program, the slowest to compile first."""
         by_tokens = ["trunk", "take_rows"] + ["share"] * (self._experts_per_token > 0 and self._layout.groups > 1)
+        drafts = self.memory is not None
+        by_tokens += ["remember"] * drafts
         return [
+            *(("propose", size) for size in self._limits.drafting_buckets if drafts),
             *(("encode_images", size) for size in BATCH_SIZES if self._limits.image_slots),
             *((name, size) for name in by_tokens for size in reversed(self._limits.token_buckets)),
-            *((name, size) for name in _ROW_PROGRAMS for size in self._limits.row_buckets),
+            *((name, size) for name in [*_ROW_PROGRAMS, *["accept"] * drafts] for size in self._limits.row_buckets),
             ("assign_pages", trunk.PAGE_BLOCK),
             ("set_table_row", 1),
         ]
@@ -87,21 +96,20 @@ class Recipes:
         def hidden(rows: int) -> jax.ShapeDtypeStruct:
             return self._array(rows, self._config.hidden_size, dtype=self._dtype)
 
-        def run_trunk(state: trunk.State, last_tokens: jax.Array, buffer: jax.Array, weights: list[jax.Array]) -> Any:
-            model = self.structure.unflatten(weights)
-            return trunk.run_trunk(
-                model, state, last_tokens, buffer, tokens=size, limits=limits, ops=self._ops, layout=self._layout
-            )
+        def run_trunk(state: trunk.State, last_tokens: jax.Array, drafts: Any, buffer: jax.Array, weights: Any) -> Any:
+            model, drafter = self.structure.unflatten(weights)
+            setting = {"drafter": drafter, "tokens": size, "limits": limits, "ops": self._ops, "layout": self._layout}
+            return trunk.run_trunk(model, state, last_tokens, drafts, buffer, **setting)
 
         def run_logits(last_hidden: jax.Array, weights: list[jax.Array]) -> jax.Array:
-            return self.structure.unflatten(weights).unembed(last_hidden[:, :size], norm=False)
+            return self.structure.unflatten(weights)[0].unembed(last_hidden[:, :size], norm=False)
 
         def run_tower(
             bank: jax.Array, slots: jax.Array, pixels: jax.Array, norm: jax.Array, weights: list[jax.Array]
         ) -> Any:
             # Every device encodes every image. The kernels still need a `shard_map` around them.
             encode = self._layout.map(functools.partial(encode_images, ops=self._ops), [()] * 5, ())
-            return encode(bank, slots, pixels, norm, self.structure.unflatten(weights).vision)
+            return encode(bank, slots, pixels, norm, self.structure.unflatten(weights)[0].vision)
 
         match name:
             case "encode_images":
@@ -111,8 +119,9 @@ class Recipes:
             case "embed_rows":
                 return Recipe(lambda rows: trunk.embed_rows(rows[:, :size]), (hidden(max_rows),), everywhere)
             case "trunk":
-                inputs = (self.state, self.last_tokens, self._array(sum(trunk.buffer_sizes(limits, size))))
-                results = (jax.tree.map(lambda array: array.sharding, self.state), own)
+                buffer = self._array(sum(trunk.buffer_sizes(limits, size)))
+                inputs = (self.state, self.last_tokens, self.guesses and self.guesses.drafts, buffer)
+                results = (_shardings(self.state), own)
                 return Recipe(run_trunk, (*inputs, self._weights), results, updates_first=True, uses_model=True)
             case "logits":
                 return Recipe(run_logits, (hidden(max_rows), self._weights), own, uses_model=True)
@@ -128,7 +137,8 @@ class Recipes:
                     each_group(sampling.set_table_row), (self.tables, self._array(), self._tables()), own, True
                 )
             case "adjust":
-                return Recipe(each_group(sampling.adjust), (self.tables, logits, controls, self.last_tokens), own, True)
+                history = (self.last_tokens, self.guesses)
+                return Recipe(each_group(sampling.adjust), (self.tables, logits, controls, *history), own, True)
             case "truncate":
                 return Recipe(each_group(sampling.truncate), (logits, controls), own)
             case "draw" | "draw_greedy":
@@ -142,6 +152,34 @@ class Recipes:
             case "pick_logprobs":
                 ids = self._array(size, sampling.PICK_WIDTH)
                 return Recipe(each_group(sampling.pick_logprobs), (logits, ids), everywhere)
+        return self._for_speculation(name, size, controls)
+
+    def _for_speculation(self, name: str, size: int, controls: Any) -> Recipe:
+        if self.guesses is None:
+            raise KeyError(name)
+        own, slots = (
+            self._layout.sharding("groups"),
+            speculation.Slots(self.state.lengths, self.last_tokens, self.guesses),
+        )
+
+        def with_models(function: Callable[..., Any], step: Any, results: Any) -> Recipe:
+            def run(*arguments: Any) -> Any:
+                model, drafter = self.structure.unflatten(arguments[-1])
+                return function(speculation.Setting(model, drafter, self._limits, self._ops, self._layout), *arguments[:-1])
+
+            return Recipe(run, (self.memory, slots, self.state.page_table, step, self._weights), results, True, True)
+
+        match name:
+            case "propose":
+                rows = self._array(size, trunk.ROW_WIDTH)
+                return with_models(speculation.propose, rows, (_shardings(self.memory), own))
+            case "accept":
+                inputs = (slots, self._whole(self._layout.groups, size), controls)
+                return Recipe(self._layout.each_group(speculation.accept), inputs, (own, self.everywhere), True)
+            case "remember":
+                rows = self._array(min(size, self._limits.max_running), trunk.ROW_WIDTH)
+                seen = trunk.Seen(self._array(size), rows, self._array(size, self._feature_size, dtype=self._dtype))
+                return with_models(speculation.remember, seen, _shardings(self.memory))
         raise KeyError(name)
 
     def _array(self, *shape: int, dtype: DTypeLike = jnp.int32) -> Any:
@@ -154,3 +192,7 @@ class Recipes:
     def _tables(self, *slots: int) -> sampling.Tables[Any]:
         shape = (*slots, self._config.vocab_size)
         return sampling.Tables(self._array(*shape), self._array(*shape, dtype=jnp.float32))
+
+
+def _shardings(types: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, types)

@@ -54,6 +54,8 @@ class Progress(NamedTuple):
     """None if it is yet to be decoded."""
     finish_reason: dict[str, Any] | None
     time: float
+    rounds: tuple[int, int]
+    """Those that had drafts, and the tokens that they gave."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -76,6 +78,9 @@ class Request(Sequence):
     """For after `restart_at`."""
     prompt_scores: list[Scores] = field(default_factory=list)
     output_scores: list[Scores] = field(default_factory=list)
+    speculates: bool = False
+    rounds: int = 0
+    round_tokens: int = 0
     cancelled: bool = False
     """Its abort is on the way to the worker, so its `rid` may be used again."""
     arrived: float = field(default_factory=time.perf_counter)
@@ -128,7 +133,9 @@ class Request(Sequence):
         text = None
         if self._follows_text and self.text is not None:
             text = self.text.final() if finish_reason else self.text.visible()
-        self.publish(Progress(len(self.tokens), text, finish_reason, time.perf_counter()))
+        self.publish(
+            Progress(len(self.tokens), text, finish_reason, time.perf_counter(), (self.rounds, self.round_tokens))
+        )
 
     def result(self, progress: Progress) -> dict[str, Any]:
         """Runs on the caller's thread. The lists that it reads only ever grow."""
@@ -150,6 +157,9 @@ class Request(Sequence):
             if progress.finish_reason and progress.finish_reason["type"] == "length":
                 meta["finish_reason"] = {"type": "stop", "matched": None}
             return {"embedding": None if self.embedding is None else self.embedding.tolist(), "meta_info": meta}
+        if self.speculates:
+            rounds, tokens = progress.rounds
+            meta |= {"spec_verify_ct": rounds, "spec_accept_length": tokens / max(rounds, 1)}
         if self.logprobs:
             for side, scores in (("input", self.prompt_scores[:]), ("output", self.output_scores[: len(ids)])):
                 meta[f"{side}_token_logprobs"] = [score.token for score in scores]

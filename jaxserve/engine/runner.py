@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.engine import sampling, trunk
+from jaxserve.engine import sampling, speculation, trunk
+from jaxserve.engine.drafters import Drafter
 from jaxserve.engine.images import ImageProcessor
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.packing import PromptInput, ScoreInput, StepInput
@@ -35,16 +36,25 @@ class StepOutput(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: Decoder, ops: Ops, layout: Layout, limits: Limits, processor: ImageProcessor | None
+        self,
+        model: Decoder,
+        drafter: Drafter | None,
+        ops: Ops,
+        layout: Layout,
+        limits: Limits,
+        processor: ImageProcessor | None,
     ) -> None:
         self._normalization = np.array([] if processor is None else [processor.scale, processor.offset], np.float32)
-        self.programs = Programs(model, ops, layout, limits)
+        self.programs = Programs(model, drafter, ops, layout, limits)
         self._types = types = self.programs.recipes
-        self.state, self._last_tokens = jax.tree.map(
-            lambda t: jnp.zeros(t.shape, t.dtype, device=t.sharding), (types.state, types.last_tokens)
+        self.state, self._last_tokens, self._guesses, self.memory = jax.tree.map(
+            lambda t: jnp.zeros(t.shape, t.dtype, device=t.sharding),
+            (types.state, types.last_tokens, types.guesses, types.memory),
         )
+        self.looks_ahead = drafter is not None and drafter.looks_ahead
         self._tables: sampling.Tables[jax.Array] | None = None
-        self._weights = jax.tree.leaves(model)  # Flattened once: walking the modules would cost more than a step.
+        # Flattened once: walking the modules would cost more than a step.
+        self._weights = jax.tree.leaves((model, drafter))
         self._limits, self._groups = limits, layout.groups
         self._by_group = layout.sharding("groups")
         self._one_host = self._by_group.is_fully_addressable
@@ -55,6 +65,8 @@ class Runner:
             self.state = self.state._replace(page_table=table)
         for batch in step["images"]:
             self._encode_images(batch["slots"], batch["pixels"])
+        if (drafting := step["drafting"]) is not None:
+            self.memory, self._guesses = self._run_drafter("propose", drafting.shape[1], self._upload(drafting))
         output, rows = self._run_trunk(step["tokens"], step["buffer"]), step["rows"]
 
         raw = final = self.programs["logits", rows](output.last_hidden, self._weights)
@@ -64,7 +76,11 @@ class Runner:
             final = self.programs["truncate", rows](final, output.controls)
         draw = self.programs["draw_greedy" if step["greedy"] else "draw", rows]
         self._last_tokens, tokens = draw(self._last_tokens, final, output.controls)
+        if output.seen is not None:
+            tokens = self._accept(tokens, output.controls)
         tokens.copy_to_host_async()
+        if output.seen is not None:
+            self.memory = self._run_drafter("remember", step["tokens"], output.seen)
 
         experts = None
         if step["experts"]:
@@ -85,7 +101,7 @@ class Runner:
 
     def close(self) -> None:
         """Frees the pools now, even if a stored exception still refers to them."""
-        for array in jax.tree.leaves((self.state, self._last_tokens, self._tables)):
+        for array in jax.tree.leaves((self.state, self._last_tokens, self._tables, self._guesses, self.memory)):
             if not array.is_deleted():
                 array.delete()
         self._weights = []
@@ -102,9 +118,20 @@ class Runner:
         self.state = self.state._replace(images=bank)
 
     def _run_trunk(self, tokens: int, buffer: np.ndarray) -> trunk.TrunkOutput:
-        run = self.programs["trunk", tokens]
-        self.state, output = run(self.state, self._last_tokens, self._upload(buffer), self._weights)
+        run, drafts = self.programs["trunk", tokens], self._guesses and self._guesses.drafts
+        self.state, output = run(self.state, self._last_tokens, drafts, self._upload(buffer), self._weights)
         return output
+
+    def _slots(self) -> speculation.Slots:
+        return speculation.Slots(self.state.lengths, self._last_tokens, self._guesses)
+
+    def _run_drafter(self, name: str, size: int, step: Any) -> Any:
+        return self.programs[name, size](self.memory, self._slots(), self.state.page_table, step, self._weights)
+
+    def _accept(self, tokens: jax.Array, controls: jax.Array) -> jax.Array:
+        slots, tokens = self.programs["accept", tokens.shape[1]](self._slots(), tokens, controls)
+        self.state, (_, self._last_tokens, self._guesses) = self.state._replace(lengths=slots.lengths), slots
+        return tokens
 
     def _adjust(self, table_rows: list[list[Any]], logits: jax.Array, controls: jax.Array) -> jax.Array:
         if self._tables is None:  # From the host, since making them on the device would be a compilation.
@@ -115,7 +142,7 @@ class Runner:
             slots[group], (row.history[group, ids], row.bias[group, ids]) = slot, entries
             self._tables = self.programs["set_table_row", 1](self._tables, *jax.tree.map(self._upload, (slots, row)))
         adjust = self.programs["adjust", logits.shape[1]]
-        self._tables, logits = adjust(self._tables, logits, controls, self._last_tokens)
+        self._tables, logits = adjust(self._tables, logits, controls, self._last_tokens, self._guesses)
         return logits
 
     def _score_prompts(self, blocks: list[PromptInput], hidden: jax.Array) -> list[ScoreOutput]:

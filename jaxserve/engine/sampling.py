@@ -33,6 +33,7 @@ class Controls(NamedTuple):
     position: Array
     """Of the token being drawn."""
     decodes: Array
+    """0 after a prompt's token, 1 after a sampled one, and one more for each draft after that."""
     seed_high: Array
     seed_low: Array
     sample: Array
@@ -87,6 +88,13 @@ class Tables[A: (np.ndarray, Array)](NamedTuple):
     bias: A
 
 
+class Guesses(NamedTuple):
+    """Each slot's drafts, and those that its last round accepted, filled up with -1."""
+
+    drafts: Int[Array, "slots steps"]
+    accepted: Int[Array, "slots steps"]
+
+
 def table_row(
     params: SamplingParams, tokens: list[int], prompt_length: int, stop_ids: Collection[int], vocab_size: int
 ) -> Tables[np.ndarray]:
@@ -105,12 +113,18 @@ def set_table_row(tables: Tables[Array], slot: Array, row: Tables[Array]) -> Tab
     return Tables(tables.history.at[slot].set(row.history), tables.bias.at[slot].set(row.bias))
 
 
-def adjust(tables: Tables[Array], logits: Logits, packed: Array, last_tokens: Array) -> tuple[Tables[Array], Logits]:
-    """Counts each decode row's newest token, then applies the penalties, the bias and `min_new_tokens`."""
+def adjust(
+    tables: Tables[Array], logits: Logits, packed: Array, last_tokens: Array, guesses: Guesses | None
+) -> tuple[Tables[Array], Logits]:
+    """Counts each decode row's newest tokens, then applies the penalties, the bias and `min_new_tokens`."""
     c = Controls.unpack(packed, len(logits))
     slots = c.slot[:, 0]
-    history = tables.history.at[slots, last_tokens[slots]].add(c.decodes[:, 0] * _GENERATED)
+    newest = last_tokens[c.slot] if guesses is None else jnp.hstack((last_tokens[c.slot], guesses.accepted[slots]))
+    history = tables.history.at[c.slot, newest].add(((c.decodes == 1) & (newest >= 0)) * _GENERATED)
     entry = history[slots]
+    if guesses is not None:  # The drafts before a row count for that row alone, until they are accepted.
+        before = jnp.arange(guesses.drafts.shape[1]) < c.decodes - 1
+        entry = entry.at[jnp.arange(len(entry))[:, None], guesses.drafts[slots]].add(before * _GENERATED)
     count = entry // _GENERATED
     repeated = (count > 0) | (entry & _IN_PROMPT > 0)
     x = jnp.where(repeated, jnp.where(logits > 0, logits / c.repetition_penalty, logits * c.repetition_penalty), logits)
@@ -155,20 +169,28 @@ def truncate(logits: Logits, packed: Array) -> Logits:
 def draw(last_tokens: Array, logits: Logits, packed: Array, *, random: bool) -> tuple[Array, Int[Array, " rows"]]:
     """Each row's next token, also stored in its slot. Without `random`, every row must be greedy."""
     c = Controls.unpack(packed, len(logits))
-    scores = logits
-    if random:
-        noise = jax.vmap(_noise, (0, 0, 0, None))(
-            jnp.hstack((c.seed_high, c.seed_low)).view(jnp.uint32), c.sample[:, 0], c.position[:, 0], logits.shape[1]
-        )
-        scores = jnp.where(c.temperature > 0, _tempered(logits, c) + noise, logits)
-    tokens = jnp.argmax(scores, axis=-1).astype(jnp.int32)
+    tokens = _best(logits, c, _noise(c, logits.shape[1]) if random else None)
     sound = jnp.isfinite(jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1))
     return last_tokens.at[c.slot[:, 0]].set(tokens), jnp.where(sound, tokens, NOT_FINITE)
 
 
-def _noise(seed: Array, sample: Array, position: Array, size: int) -> Array:
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-    return jax.random.gumbel(jax.random.fold_in(jax.random.fold_in(key, sample), position), (size,), jnp.float32)
+def guess(logits: Logits, ids: Int[Array, " vocab"], packed: Array, vocab_size: int) -> Int[Array, " rows"]:
+    """A draft for `draw`, from logits for some of the tokens. With the draw's own noise, the two agree most often."""
+    c = Controls.unpack(packed, len(logits))
+    return ids[_best(logits, c, _noise(c, vocab_size)[:, ids])]
+
+
+def _best(logits: Logits, c: Controls, noise: Logits | None) -> Int[Array, " rows"]:
+    scores = logits if noise is None else jnp.where(c.temperature > 0, _tempered(logits, c) + noise, logits)
+    return jnp.argmax(scores, axis=-1).astype(jnp.int32)
+
+
+def _noise(c: Controls, size: int) -> Logits:
+    def of_row(seed: Array, sample: Array, position: Array) -> Array:
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        return jax.random.gumbel(jax.random.fold_in(jax.random.fold_in(key, sample), position), (size,), jnp.float32)
+
+    return jax.vmap(of_row)(jnp.hstack((c.seed_high, c.seed_low)).view(jnp.uint32), c.sample[:, 0], c.position[:, 0])
 
 
 def normalize(raw: Logits, final: Logits, packed: Array, tokens: Array) -> tuple[Logits, Float[Array, " rows"]]:

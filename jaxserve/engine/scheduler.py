@@ -25,7 +25,10 @@ class Sequence(Holder):
     prefill_end: int = 0
     """Its length when last admitted. Later tokens are fed from the device, where they were sampled."""
     dispatched: int = 0
+    """Its length once the steps in flight are done, if they accept all of its drafts."""
     in_flight: int = 0
+    """Its tokens in those steps."""
+    may_draft: bool = True
     ended: bool = False
     aborted: bool = False
     """Nobody checks the results of its steps any more, so their pages are not cached."""
@@ -43,7 +46,9 @@ class Sequence(Holder):
 class Row[S: Sequence](NamedTuple):
     sequence: S
     start: int
+    """For a decode row, only an upper bound: the device knows how many drafts the step before accepted."""
     size: int
+    """For a decode row, its last token and its drafts."""
     fresh: bool
     """The first row since the sequence was given its slot."""
 
@@ -62,17 +67,28 @@ class Step[S: Sequence](NamedTuple):
     """(kind, slot, index, page) entries for the device's page table."""
 
 
+class Drafting(NamedTuple):
+    steps: int
+    max_running: int
+
+
+NO_DRAFTS = Drafting(0, 0)
+
+
 class Scheduler[S: Sequence]:
     """The caller ensures that a sequence of `max_length` would fit if it ran alone. Then every sequence ends."""
 
-    def __init__(self, cache: PageCache, max_running: int, chunk: int, step_tokens: int) -> None:
-        """A chunk holds an image, and a step holds a chunk, or an image beside `max_running` other tokens."""
+    def __init__(
+        self, cache: PageCache, max_running: int, chunk: int, step_tokens: int, drafting: Drafting = NO_DRAFTS
+    ) -> None:
+        """A chunk holds an image, and a step holds a chunk, or an image beside every decode row."""
         self.cache = cache
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: list[S] = []
         self.preemptions = 0
         self._chunk = chunk
         self._step_tokens = step_tokens
+        self._drafting = drafting
         self._free_slots = list(range(max_running, 0, -1))  # Slot 0 is spare, for padding rows.
         self._steps_in_flight = 0
 
@@ -82,11 +98,14 @@ class Scheduler[S: Sequence]:
     def schedule(self) -> Step[S] | None:
         """The next step. None if nothing can run, or nothing before the step in flight is read."""
         preemptions = self.preemptions
-        while (rows := self._continue_running()) is None:
+        drafts = self._drafting.steps if len(self.running) <= self._drafting.max_running else 0
+        while (rows := self._continue_running(drafts)) is None:
             if self._steps_in_flight:
                 return None  # It may free pages, and a victim's own pages cannot be reused until it is read.
-            self._requeue(self.running[-1])
-            self.preemptions += 1
+            if not drafts:
+                self._requeue(self.running[-1])
+                self.preemptions += 1
+            drafts = 0
         if preemptions == self.preemptions:
             self._admit(rows)
         if not rows:
@@ -95,7 +114,7 @@ class Scheduler[S: Sequence]:
         updates = []
         for sequence, _, size, _ in rows:
             sequence.dispatched += size
-            sequence.in_flight += 1
+            sequence.in_flight += size
             if sequence.unsent:
                 updates += [(kind, sequence.slot, index, page) for kind, index, page in sequence.unsent]
                 sequence.unsent = []
@@ -106,10 +125,12 @@ class Scheduler[S: Sequence]:
         """Call once the step's tokens are appended, and the sequences that they finish are ended."""
         self._steps_in_flight -= 1
         for sequence, start, size, _ in step.rows:
-            sequence.in_flight -= 1
-            # The step that ran ahead of a stop is dropped unchecked, so what it stored is not cached.
-            if not sequence.aborted and start + size <= max(len(sequence.tokens) - 1, sequence.prefill_end):
-                self.cache.confirm(sequence, start + size)
+            sequence.in_flight -= size
+            # What was stored past a wrong draft or a stop is not cached.
+            end = len(sequence.tokens) - 1 if start >= sequence.prefill_end else start + size
+            sequence.dispatched = end + sequence.in_flight
+            if not sequence.aborted:
+                self.cache.confirm(sequence, end)
             if sequence.ended and not sequence.in_flight:
                 self._release(sequence)
             elif not sequence.ended and len(sequence.tokens) > (sequence.restart_at or math.inf):
@@ -126,16 +147,18 @@ class Scheduler[S: Sequence]:
             if not sequence.in_flight:
                 self._release(sequence)
 
-    def _continue_running(self) -> list[Row[S]] | None:
+    def _continue_running(self, drafts: int) -> list[Row[S]] | None:
         """A row for each running sequence with work left, or None if pages run out."""
         rows = [
-            Row(s, s.dispatched, 1, False)
+            Row(s, s.dispatched, min(room, 1 + drafts * s.may_draft), False)
             for s in self.running
-            if s.prefill_end <= s.dispatched < s.max_length - 1 and s.dispatched != s.restart_at
+            if s.prefill_end <= s.dispatched
+            and (room := min(s.max_length - 1, s.restart_at or 2**31) - s.dispatched) > 0
         ]
+        free = self._step_tokens - (sum(row.size for row in rows) if drafts else len(rows))
         for sequence in self.running:
             if (size := min(sequence.prefill_end - sequence.dispatched, self._chunk)) > 0:
-                end = sequence.cut_before(sequence.dispatched + min(size, self._step_tokens - len(rows)))
+                end = sequence.cut_before(sequence.dispatched + min(size, free))
                 rows.append(Row(sequence, sequence.dispatched, end - sequence.dispatched, False))
         return rows if all(self.cache.grow(row.sequence, row.start + row.size) for row in rows) else None
 

@@ -12,9 +12,10 @@ from jaxserve.checkpoint.cache_scales import read_scale_file
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.checkpoint.source import open_source
 from jaxserve.checkpoint.tokenizer import TOKENIZER_FILES, Tokenizer
+from jaxserve.engine.drafters import ModelDrafter
 from jaxserve.engine.images import ImageProcessor
 from jaxserve.engine.limits import Limits, gpu_share
-from jaxserve.engine.memory_plan import fit_model
+from jaxserve.engine.memory_plan import fit_model, open_draft
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.runner import Runner
 from jaxserve.errors import CheckpointError, InvalidArgumentError
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _OWN_TO_EACH_HOST = {
     *("model_path", "revision", "node_rank", "dist_init_addr", "dist_timeout", "log_level"),
+    *("speculative_draft_model_path", "speculative_draft_model_revision"),
     *("tokenizer_path", "skip_tokenizer_init", "chat_template", "random_seed", "max_queued_requests"),
 }
 
@@ -49,7 +51,8 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
     layout = Layout.of(options.sizes, find_devices(options.device, options.tp_size, hosts.count, gpu_share(options)))
     device = layout.local_devices[0]
     memory = Memory.least(hosts.exchange(list(memory_of(layout.local_devices))))
-    model, limits = fit_model(checkpoint, options, memory, device.platform == "cpu")
+    draft = open_draft(checkpoint, options)
+    model, drafter, limits = fit_model(checkpoint, draft, options, memory, device.platform == "cpu")
     if limits.context_length < (context := options.context_length or model.config.rope.max_length):
         by_choice = options.max_total_tokens is not None or device.platform == "cpu"
         logger.log(
@@ -57,7 +60,8 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
             "The cache holds %d tokens, so the context is cut from %d to that. Raise %s for more.",
             *(limits.total_tokens, context, "max_total_tokens" if by_choice else "mem_fraction_static or tp_size"),
         )
-    ops = choose_ops(model.kernel_needs, device, options.kernel_backend)
+    needs = model.kernel_needs | (set() if drafter is None else drafter.kernel_needs)
+    ops = choose_ops(needs, device, options.kernel_backend)
     tokenizer = load_tokenizer(checkpoint, options) if hosts.rank == 0 else None
     generation = checkpoint.generation_config()
     eos_ids = _eos_ids(generation, checkpoint.config, tokenizer, model.config.vocab_size)
@@ -69,17 +73,22 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
     checkpoint.load(
         model, layout, options.load_format, None if path is None else read_scale_file(path, len(model.layers))
     )
+    if draft is not None and isinstance(drafter, ModelDrafter):
+        draft.load(drafter.draft, model, layout)
     hosts.exchange("loaded")
     facts = {
         "dtype": str(model.dtype),
         "quantization": checkpoint.scheme and checkpoint.scheme.kind,
+        "speculative_algorithm": options.speculative_algorithm if draft is None else draft.algorithm,
+        "speculative_max_batch_size": limits.max_drafting or None,
         "commit": checkpoint.source.commit,
-        "kernels": ops.report(model.kernel_needs),
+        "kernels": ops.report(needs),
         "generation_config": generation,
         "device": f"{device.platform}:{device.id}",
         "device_kind": device.device_kind,
     }
-    return Started(model, Runner(model, ops, layout, limits, processor), limits, tokenizer, eos_ids, processor, facts)
+    runner = Runner(model, drafter, ops, layout, limits, processor)
+    return Started(model, runner, limits, tokenizer, eos_ids, processor, facts)
 
 
 def _check_agreement(options: EngineOptions, checkpoint: Checkpoint, hosts: Hosts) -> None:

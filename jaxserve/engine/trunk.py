@@ -13,20 +13,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxserve.engine.drafters import Drafter
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.sampling import SETTINGS_WIDTH
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import SPARE_PAGE, PagedBatch, spread
 from jaxserve.kernels.routing import NO_EXPERT
-from jaxserve.models.layers.context import Context, LayerCache
+from jaxserve.models.layers.context import CacheSpec, Context, LayerCache
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.sharding.mesh import Layout
 
 FROM_SLOT = -1
-"""As a row's start: go on from the slot's length, with the slot's last token."""
+"""As a row's start: go on from the slot's length, with its last token and drafts. As its next id: the sampled one."""
 PAGE_BLOCK = 2048
 """Page updates that `assign_pages` takes at once, when it runs as a program of its own."""
-_ROW_WIDTH = 4 + SETTINGS_WIDTH
+ROW_WIDTH = 5 + SETTINGS_WIDTH
 
 
 class Buffer[A: (np.ndarray, Array)](NamedTuple):
@@ -35,21 +36,39 @@ class Buffer[A: (np.ndarray, Array)](NamedTuple):
     ids: A
     """A negative one, inverted, is a row of the bank of images."""
     rows: A
-    """Slot, tokens, start, rope length, then the sampling settings."""
+    """The fields of `Rows`."""
     page_updates: A
     """Kind, slot, index, page."""
+
+
+class Rows(NamedTuple):
+    slots: Array
+    counts: Array
+    starts: Array
+    rope_lengths: Array
+    next_ids: Array
+    """The token after the row's last."""
+    settings: Array
+
+    @classmethod
+    def of(cls, rows: Int[Array, "rows width"]) -> "Rows":
+        return cls._make((*rows[:, :5].T, rows[:, 5:]))
+
+    def controls(self, positions: Array, decodes: Array) -> Array:
+        """What `sampling.Controls` unpacks."""
+        return jnp.column_stack((self.slots, positions, decodes, self.settings))
 
 
 def buffer_sizes(limits: Limits, tokens: int) -> tuple[int, int, int]:
     rows = min(tokens, limits.max_running)
     # At least two page updates: XLA rewrites a single one in a way that copies the whole table.
     updates = max(len(limits.kinds) * min(tokens, rows + tokens // limits.page_size), 2)
-    return tokens, rows * _ROW_WIDTH, 4 * updates
+    return tokens, rows * ROW_WIDTH, 4 * updates
 
 
 def split_buffer[A: (np.ndarray, Array)](buffer: A, limits: Limits, tokens: int) -> Buffer[A]:
     end = tokens + buffer_sizes(limits, tokens)[1]
-    return Buffer(buffer[:tokens], buffer[tokens:end].reshape(-1, _ROW_WIDTH), buffer[end:].reshape(-1, 4))
+    return Buffer(buffer[:tokens], buffer[tokens:end].reshape(-1, ROW_WIDTH), buffer[end:].reshape(-1, 4))
 
 
 class State(NamedTuple):
@@ -61,6 +80,14 @@ class State(NamedTuple):
     images: Float[Array, "image_slots image_tokens hidden"] | None
 
 
+class Seen(NamedTuple):
+    """For the drafter: the step as it ran, with nothing left to the slots but the next ids."""
+
+    ids: Int[Array, "groups tokens"]
+    rows: Int[Array, "groups rows width"]
+    features: Float[Array, "groups tokens features"]
+
+
 class TrunkOutput(NamedTuple):
     hidden: Float[Array, "groups tokens hidden"]
     last_hidden: Float[Array, "groups max_rows hidden"]
@@ -68,6 +95,24 @@ class TrunkOutput(NamedTuple):
     """What `sampling.Controls` unpacks. Both are padded to one size, so that the head does not vary with the trunk."""
     experts: Int[Array, "groups tokens layers top_k"] | None
     """-1 in dense layers. It stays on the device unless a request asks for it."""
+    seen: Seen | None
+
+
+class Placed(NamedTuple):
+    """Where a step's tokens lie in their requests and in the pools."""
+
+    positions: Array
+    rope_lengths: Array
+    present: Array
+    batches: Sequence[PagedBatch]
+    """One for each kind of pool."""
+
+    def context(self, ops: Ops, layout: Layout) -> Context:
+        return Context(self.positions, self.rope_lengths, self.present, ops=ops, layout=layout)
+
+    def caches(self, pools: Sequence[Array], specs: Sequence[CacheSpec], limits: Limits) -> list[LayerCache]:
+        batches = {kind.window: batch for kind, batch in zip(limits.kinds, self.batches, strict=True)}
+        return [LayerCache(pool, batches[spec.window]) for pool, spec in zip(pools, specs, strict=True)]
 
 
 def assign_pages(page_table: Int[Array, "kinds slots max_pages"], updates: Int[Array, "updates 4"]) -> Array:
@@ -78,27 +123,25 @@ def run_trunk(
     model: Decoder,
     state: State,
     last_tokens: Array,
+    drafts: Array | None,
     buffer: Array,
     *,
+    drafter: Drafter | None,
     tokens: int,
     limits: Limits,
     ops: Ops,
     layout: Layout,
 ) -> tuple[State, TrunkOutput]:
     unpack = functools.partial(_unpack, tokens=tokens, limits=limits)
-    step = layout.each_group(unpack)(buffer, state.page_table, state.lengths, last_tokens)
-    windows = [kind.window for kind in limits.kinds]
-    caches = [
-        LayerCache(pool, step.batches[windows.index(spec.window)])
-        for pool, spec in zip(state.pools, model.cache_specs, strict=True)
-    ]
-    ctx = Context(step.positions, step.rope_lengths, step.present, ops=ops, layout=layout)
+    step = layout.each_group(unpack)(buffer, state.page_table, state.lengths, last_tokens, drafts)
     x = model.embed(step.ids)
     if state.images is not None:
         x = jnp.where(
             step.ids[..., None] < 0, state.images[jnp.divmod(jnp.maximum(~step.ids, 0), limits.image_tokens)], x
         )
-    hidden, outputs = model(x, ctx, caches)
+    hidden, outputs = model(
+        x, step.placed.context(ops, layout), step.placed.caches(state.pools, model.cache_specs, limits)
+    )
     pools: list[Any] = [output.pool for output in outputs]
     experts = None
     if model.experts_per_token:
@@ -109,8 +152,9 @@ def run_trunk(
         return jnp.pad(rows, ((0, 0), (0, limits.row_buckets[-1] - rows.shape[1]), (0, 0)))
 
     last_hidden = layout.each_group(take_rows)(hidden, step.last_index)
+    seen = None if drafter is None else Seen(step.ids, step.rows, drafter.features(hidden, outputs))
     return State(pools, step.page_table, step.lengths, state.images), TrunkOutput(
-        hidden, padded(last_hidden), padded(step.controls), experts
+        hidden, padded(last_hidden), padded(step.controls), experts, seen
     )
 
 
@@ -123,12 +167,25 @@ def take_rows(hidden: Float[Array, "tokens hidden"], index: Int[Array, " rows"])
     return hidden[index]
 
 
+def place(page_table: Array, rows: Rows, ahead: Array | None, tokens: int, limits: Limits) -> Placed:
+    """For one group. `ahead` is how far each token sees past itself."""
+    row, index = spread(rows.counts, tokens)
+    present = index < rows.counts[row]
+    positions = jnp.where(present, rows.starts[row] + index, 0)
+    table, last_visible = page_table.reshape(-1, limits.table_width), None if ahead is None else positions + ahead
+    batches = []
+    for kind in range(len(limits.kinds)):
+        table_rows = kind * page_table.shape[1] + rows.slots
+        pages = jnp.where(present, table[table_rows[row], positions // limits.page_size], SPARE_PAGE)
+        addresses = pages * limits.page_size + positions % limits.page_size
+        batches.append(PagedBatch(rows.counts, rows.starts + rows.counts, table_rows, table, addresses, last_visible))
+    return Placed(positions, jnp.maximum(rows.rope_lengths[row], positions + 1), present, batches)
+
+
 class _Unpacked(NamedTuple):
     ids: Array
-    positions: Array
-    rope_lengths: Array
-    present: Array
-    batches: Sequence[PagedBatch]
+    rows: Array
+    placed: Placed
     last_index: Array
     controls: Array
     page_table: Array
@@ -136,37 +193,42 @@ class _Unpacked(NamedTuple):
 
 
 def _unpack(
-    buffer: Array, page_table: Array, lengths: Array, last_tokens: Array, *, tokens: int, limits: Limits
+    buffer: Array,
+    page_table: Array,
+    lengths: Array,
+    last_tokens: Array,
+    drafts: Array | None,
+    *,
+    tokens: int,
+    limits: Limits,
 ) -> _Unpacked:
-    """One group's positions and addresses, from the upload and the slots."""
-    ids, rows, page_updates = split_buffer(buffer, limits, tokens)
-    slots, counts, starts, prompt_lengths = (rows[:, column] for column in range(4))
-    page_table = assign_pages(page_table, page_updates)
-    decodes = starts == FROM_SLOT
-    starts = jnp.where(decodes, lengths[slots], starts)
-    ends = starts + counts
-
-    row, index = spread(counts, tokens)
-    present = index < counts[row]
-    positions = jnp.where(present, starts[row] + index, 0)
-    table = page_table.reshape(-1, limits.table_width)
-    last_visible = None
-    if limits.image_tokens:
-        last_visible = positions + jnp.where(ids < 0, limits.image_tokens - 1 - ~ids % limits.image_tokens, 0)
-    batches = []
-    for kind in range(len(limits.kinds)):
-        table_rows = kind * len(lengths) + slots
-        pages = jnp.where(present, table[table_rows[row], positions // limits.page_size], SPARE_PAGE)
-        addresses = pages * limits.page_size + positions % limits.page_size
-        batches.append(PagedBatch(counts, ends, table_rows, table, addresses, last_visible))
+    """One group's step, from the upload and the slots."""
+    ids, packed, page_updates = split_buffer(buffer, limits, tokens)
+    page_table, rows = assign_pages(page_table, page_updates), Rows.of(packed)
+    decodes = rows.starts == FROM_SLOT
+    rows = rows._replace(starts=jnp.where(decodes, lengths[rows.slots], rows.starts))
+    ends, last_index = rows.starts + rows.counts, jnp.maximum(jnp.cumsum(rows.counts) - 1, 0)
+    ahead = jnp.where(ids < 0, limits.image_tokens - 1 - ~ids % limits.image_tokens, 0) if limits.image_tokens else None
+    row, index = spread(rows.counts, tokens)
+    own, controls = last_tokens[rows.slots[row]], rows.controls(ends, decodes.astype(jnp.int32))
+    if drafts is not None:
+        own = jnp.where(index > 0, drafts[rows.slots[row], jnp.clip(index - 1, 0, limits.drafts - 1)], own)
+        last_index, controls = _every_draft(rows, decodes, last_index, min(tokens, limits.row_buckets[-1]))
     return _Unpacked(
-        ids=jnp.where(decodes[row], last_tokens[slots[row]], ids),
-        positions=positions,
-        rope_lengths=jnp.maximum(prompt_lengths[row], positions + 1),
-        present=present,
-        batches=batches,
-        last_index=jnp.maximum(jnp.cumsum(counts) - 1, 0),
-        controls=jnp.column_stack((slots, ends, decodes.astype(jnp.int32), rows[:, 4:])),
+        ids=jnp.where(decodes[row], own, ids),
+        rows=jnp.column_stack(rows),
+        placed=place(page_table, rows, ahead, tokens, limits),
+        last_index=last_index,
+        controls=controls,
         page_table=page_table,
-        lengths=lengths.at[slots].set(ends),
+        lengths=lengths.at[rows.slots].set(ends),
     )
+
+
+def _every_draft(rows: Rows, decodes: Array, last_index: Array, size: int) -> tuple[Array, Array]:
+    """The head's tokens and controls, where a decode row is sampled after each of its tokens and not only the last."""
+    sampled = jnp.where(decodes, rows.counts, jnp.minimum(rows.counts, 1))
+    row, index = spread(sampled, size)
+    back, own = sampled[row] - 1 - index, Rows(*(column[row] for column in rows))
+    controls = own.controls(own.starts + own.counts - back, decodes[row] * (index + 1))
+    return jnp.where(back >= 0, last_index[row] - back, 0), jnp.where(back[:, None] >= 0, controls, 0)

@@ -176,7 +176,7 @@ class Worker:
         return QueuedStep(steps, packed, self.runner.dispatch(packed.input))
 
     def _read(self, queued: QueuedStep) -> None:
-        finished = []
+        finished, previous = [], None
         for row, token in queued.read():
             request = row.sequence
             if request.ended:
@@ -185,11 +185,15 @@ class Worker:
                 self.groups.retract(request)
                 self._abort(request, _NOT_FINITE)
             elif row.start + row.size >= request.prefill_end:
+                if row.size > 1 and row.decodes:
+                    request.rounds += row is not previous
+                    request.round_tokens += 1
                 if reason := request.append(token) if row.yields_token else request.length_reason():
                     self.groups.end(request)
                     finished.append((request, reason))
                 elif request.streams:
                     request.report()
+            previous = row
         self.groups.complete(queued.steps)
         self.steps += 1
         for request, reason in finished:

@@ -38,7 +38,7 @@ def parameters(model: nnx.Module) -> Iterator[tuple[tuple[Any, ...], nnx.Variabl
     return ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable))
 
 
-def parameter_types(model: nnx.Module, layout: Layout) -> list[jax.ShapeDtypeStruct]:
+def parameter_types(model: Any, layout: Layout) -> list[jax.ShapeDtypeStruct]:
     """The shapes and shardings of `jax.tree.leaves(model)`."""
     leaves = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
     return [jax.ShapeDtypeStruct(p.shape, p.dtype, sharding=layout.sharding(*p.logical_axes)) for p in leaves]

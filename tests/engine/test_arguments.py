@@ -190,7 +190,7 @@ def test_the_cache_is_sized_from_memory():
 
     def tokens(free, on_cpu=False, **options):
         return plan_limits(
-            model, Layout.of(Sizes()), EngineOptions(model_path="m", **options), Memory(80e9, free), on_cpu
+            model, None, Layout.of(Sizes()), EngineOptions(model_path="m", **options), Memory(80e9, free), on_cpu
         ).total_tokens
 
     assert 0.96 < tokens(76e9) * token / (0.85 * 80e9 - weights) <= 1

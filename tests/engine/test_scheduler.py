@@ -1,5 +1,7 @@
 """The scheduler and the page cache as a state machine, against a model of what the device would hold. No JAX."""
 
+import math
+import random
 from collections import Counter, deque
 
 from hypothesis import settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jaxserve.engine.pages import Holder, ImageSpan, PageCache, PoolKind, window_pages
-from jaxserve.engine.scheduler import Scheduler, Sequence
+from jaxserve.engine.scheduler import Drafting, Scheduler, Sequence
 
 
 class Machine(RuleBasedStateMachine):
@@ -19,12 +21,16 @@ class Machine(RuleBasedStateMachine):
         max_running=st.integers(1, 4),
         reuse=st.sampled_from([True, True, False]),
         image=st.sampled_from([0, 0, 2, 3]),
+        drafting=st.sampled_from([(0, 0), (0, 0), (1, 4), (3, 2), (6, 4)]),
+        ahead=st.booleans(),
     )
-    def build(self, page_size, pages, windows, chunk, max_running, reuse, image):
+    def build(self, page_size, pages, windows, chunk, max_running, reuse, image, drafting, ahead):
         self.image, chunk = image, max(chunk, image)
+        self.ahead, self.step_tokens = ahead and not image, max(chunk, max_running + image + math.prod(drafting))
+        self.lengths, self.luck = {}, random.Random(pages)
         kinds = [PoolKind(pages if w is None else min(pages, window_pages(w, chunk, page_size)), w) for w in windows]
-        self.cache = PageCache(kinds, page_size, reuse)
-        self.scheduler = Scheduler(self.cache, max_running, chunk, max(chunk, max_running + image))
+        self.cache = PageCache(kinds, page_size, reuse, self.ahead)
+        self.scheduler = Scheduler(self.cache, max_running, chunk, self.step_tokens, Drafting(*drafting))
         self.capacity, self.chunk, self.max_running = pages * page_size, chunk, max_running
         self.sequences, self.in_flight = [], deque()
         self.table, self.memory = {}, {}  # What the device holds. A token's entry stands for all that it depends on.
@@ -67,10 +73,10 @@ class Machine(RuleBasedStateMachine):
         step = self.scheduler.schedule()
         earlier = self.in_flight.popleft() if self.in_flight else None
         if step is not None:
-            self.execute(step)
-            self.in_flight.append(step)
+            self.in_flight.append((step, self.execute(step)))
         if earlier is not None:
-            for row in earlier.rows:
+            earlier, accepted = earlier
+            for row in (row for row, count in zip(earlier.rows, accepted, strict=True) for _ in range(count)):
                 sequence = row.sequence
                 if not sequence.ended and row.start + row.size >= sequence.prefill_end:
                     if row.yields_token:
@@ -81,31 +87,37 @@ class Machine(RuleBasedStateMachine):
         return step is not None or earlier is not None
 
     def execute(self, step):
-        assert sum(row.size for row in step.rows) <= max(self.chunk, self.max_running + self.image)
+        """Returns how many tokens each row gives. Drafts past those are wrong, and so is what they store."""
+        assert sum(row.size for row in step.rows) <= self.step_tokens
         assert sum(row.size for row in step.rows if not row.decodes) <= self.chunk
         assert len({row.sequence.slot for row in step.rows}) == len(step.rows) <= self.max_running
         self.table |= {(kind, slot, index): page for kind, slot, index, page in step.page_updates}
         size = self.cache.page_size
+        starts = [self.lengths[row.sequence.slot] if row.decodes else row.start for row in step.rows]
+        kept = [self.luck.randint(1, row.size) if row.decodes else row.size for row in step.rows]
         for reading in (False, True):
-            for sequence, start, count, _ in step.rows:
-                assert count > 0 and not sequence.ended
+            for (sequence, bound, count, _), start, right in zip(step.rows, starts, kept, strict=True):
+                assert count > 0 and not sequence.ended and start <= bound
                 assert all(sequence.cut_before(edge) == edge for edge in (start, start + count))
-                assert start + count <= (sequence.restart_at or 10**9)
-                tokens = [*sequence.tokens, len(sequence.tokens) % 2]
+                assert start + count <= min(sequence.restart_at or 10**9, sequence.max_length)
+                self.lengths[sequence.slot] = start + right
+                tokens = [*sequence.tokens, *(place % 2 for place in range(len(sequence.tokens), start + count + 1))]
                 for image in sequence.images:
                     tokens[image.start] = (tokens[image.start], image.digest)
                 for kind, pool in enumerate(self.cache.pools):
                     first = max(start - (pool.window or 10**9) + 1, 0) if reading else start
                     for position in range(first, start + count):
                         address = (kind, self.table[kind, sequence.slot, position // size], position % size)
+                        entry = (sequence.salt, tokens[: position + 1 + self.ahead]) if position < start + right else 0
                         if not reading:
                             assert pool.holders[address[1]] == 1 and address[1] not in pool.key_of
-                            self.memory[address] = (sequence.salt, tokens[: position + 1])
-                        assert self.memory[address] == (sequence.salt, tokens[: position + 1])
+                            self.memory[address] = entry
+                        assert self.memory[address] == entry
+        return [right if row.decodes else 1 for row, right in zip(step.rows, kept, strict=True)]
 
     @invariant()
     def pages_are_accounted_for(self):
-        assert all(row.sequence.slot > 0 for step in self.in_flight for row in step.rows)
+        assert all(row.sequence.slot > 0 for step, _ in self.in_flight for row in step.rows)
         for kind, pool in enumerate(self.cache.pools):
             held = Counter(page for s in self.sequences if s.pages for page in s.pages[kind] if page)
             assert sorted([*pool.free, *pool.evictable, *held]) == list(range(1, pool.size + 1))

@@ -38,7 +38,7 @@ def recipes_for(family, sizes, folder, layers=2):
     WIDE[family](folder, num_hidden_layers=layers)
     model = Checkpoint(folder).splitter("float32", True).build(Sizes(*sizes))
     layout = Layout.of(Sizes(*sizes), jax.devices("cpu")[: sizes[0]])
-    return model, layout, Recipes(model, Ops(), layout, LIMITS)
+    return model, layout, Recipes(model, None, Ops(), layout, LIMITS)
 
 
 def test_a_layer_has_two_all_reduces_and_no_other_collective(tmp_path):
@@ -113,7 +113,7 @@ def test_the_step_lowers_at_full_size(shape, sizes, monkeypatch):
     ops = Ops(tuple({need.op for need in model.kernel_needs}), Tuning.for_architecture("sm_90"))
     limits = Limits(64, (PoolKind(1024),), 65_536, 65_536, 256, 8192 // sizes[2])
     leave_out_triton(monkeypatch)
-    traced = Recipes(model, ops, Layout.of(Sizes(*sizes)), limits)("trunk", limits.chunk).trace()
+    traced = Recipes(model, None, ops, Layout.of(Sizes(*sizes)), limits)("trunk", limits.chunk).trace()
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert f"num_partitions = {sizes[0]} " in text and "@mosaic_gpu" in text
     assert ("stablehlo.reduce_scatter" in text) == (sizes[2] > 1)

@@ -1,0 +1,76 @@
+"""What a round of speculation costs beside a plain step, with random weights; or NGRAM on a real model that copies."""
+
+import argparse
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+
+import jaxserve
+from benchmarks import runners
+from benchmarks.engine import in_own_process
+from benchmarks.report import print_table
+from benchmarks.shapes import SHAPES, config_folder, eagle3_for
+
+PASSAGE = (
+    "The harbour froze early that winter, so the fishing boats stayed in until the second week of March. The crews "
+    "mended nets in the old customs house, where the stove was never allowed to go out, and the children skated from "
+    "one pier to the other on their way to school. When the ice broke at last, it did so in a single night."
+)
+
+
+def step_milliseconds(shape: str, algorithm: str | None, batches: list[int], steps: int) -> list[float]:
+    """As for `decode` in the engine's benchmark, but over the steps that the engine took."""
+    config, random = SHAPES[shape], np.random.default_rng(0)
+    options: dict[str, Any] = {"speculative_algorithm": algorithm}
+    with config_folder(eagle3_for(config)) as folder:
+        if algorithm == "EAGLE3":
+            options["speculative_draft_model_path"] = folder
+        engine = runners.dummy_engine(config | {"num_nextn_predict_layers": int(algorithm == "NEXTN")}, **options)
+
+    def seconds_and_steps(batch: int, count: int) -> np.ndarray:
+        prompts = random.integers(0, config["vocab_size"], (batch, steps * 7 // 2)).tolist()
+        before = np.array([time.perf_counter(), engine.get_server_info()["steps"]])
+        runners.engine_generate(engine)(prompts, [count] * batch)
+        return np.array([time.perf_counter(), engine.get_server_info()["steps"]]) - before
+
+    def measure(batch: int) -> float:
+        return 1e3 * np.divide(*(seconds_and_steps(batch, steps + 1) - seconds_and_steps(batch, 1)))
+
+    with engine:  # The first run of each compiles.
+        return [statistics.median([measure(batch) for _ in range(4)][1:]) for batch in batches]
+
+
+def copying(model: str, algorithm: str | None) -> list[Any]:
+    messages = [{"role": "user", "content": f"Repeat this text exactly:\n\n{PASSAGE}"}]
+    with jaxserve.Engine(model, speculative_algorithm=algorithm) as engine:
+        results = [engine.chat(messages, {"temperature": 0, "max_new_tokens": 80}) for _ in range(5)][2:]
+    meta = results[0]["meta_info"]
+    seconds = statistics.median(result["meta_info"]["e2e_latency"] for result in results)
+    copied = PASSAGE in results[0]["text"]
+    return [algorithm or "plain", meta["completion_tokens"] / seconds, meta.get("spec_accept_length"), str(copied)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--algorithm", choices=("EAGLE3", "NEXTN", "NGRAM"), default="EAGLE3")
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
+    parser.add_argument("--batch", type=int, nargs="+", default=[1])
+    parser.add_argument("--steps", type=int, default=256)
+    parser.add_argument("--copy", metavar="MODEL", help="Has this model repeat a passage, with and without NGRAM.")
+    arguments = parser.parse_args()
+    if arguments.copy:
+        rows = [in_own_process(copying, arguments.copy, algorithm) for algorithm in (None, "NGRAM")]
+        print_table(["Drafts", "Tokens a second", "Tokens a round", "Copied it whole"], rows)
+        return
+    plain, rounds = (
+        in_own_process(step_milliseconds, arguments.shape, algorithm, arguments.batch, arguments.steps)
+        for algorithm in (None, arguments.algorithm)
+    )
+    rows = [[str(batch), step, own, own / step] for batch, step, own in zip(arguments.batch, plain, rounds, strict=True)]
+    print_table(["Batch", "Plain step, ms", "Round of 3 drafts, ms", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()
