@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 
 from jaxserve import cli
+from jaxserve.errors import InvalidArgumentError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,8 +27,12 @@ def main(argv: list[str] | None = None) -> int:
     from jaxserve.checkpoint.load import Checkpoint
     from jaxserve.checkpoint.output import Output
     from jaxserve.checkpoint.safetensors import open_tensors
-    from jaxserve.checkpoint.source import open_source
+    from jaxserve.checkpoint.source import is_gguf, open_source
 
+    if is_gguf(arguments.model):
+        raise InvalidArgumentError(
+            f"{arguments.model} is GGUF, whose blocks neither output format holds. The engine loads it as it is."
+        )
     source = open_source(arguments.model, arguments.revision)
     with Output(arguments.output, arguments.overwrite, source.folder) as output:
         tensors: Mapping[str, Tensor]

@@ -26,6 +26,15 @@ class Groups(NamedTuple):
     """The sorted row of each pair; -1 for an expert that is not here."""
 
 
+class Sections(NamedTuple):
+    """A `gate_up` that is more than one grouped matmul: its halves differ, or its columns are out of order."""
+
+    weights: tuple[Weight, ...]
+    """Both halves in one, or `[experts, 1, width, hidden]` for each."""
+    orders: tuple[Int[Array, "experts hidden"] | None, ...]
+    """For each weight, the input that each of an expert's columns takes."""
+
+
 def count_tiles(pairs: int, experts: int, tile_rows: int) -> int:
     """The most tiles that any routing can need."""
     return min(pairs, (pairs + experts * (tile_rows - 1)) // tile_rows)
@@ -76,7 +85,7 @@ def grouped_matmul(
 
 def experts(
     x: Float[Array, "tokens hidden"],
-    gate_up: Float[Array, "experts 2 width hidden"] | Quantized,
+    gate_up: Float[Array, "experts 2 width hidden"] | Quantized | Sections,
     down: Float[Array, "experts hidden width"] | Quantized,
     chosen: Int[Array, "tokens choices"],
     weights: Float[Array, "tokens choices"],
@@ -92,11 +101,25 @@ def experts(
 
 
 def run_experts(
-    x: Array, gate_up: Weight, down: Weight, groups: Groups, weights: Array, matmul: Callable[..., Array]
+    x: Array, gate_up: Weight | Sections, down: Weight, groups: Groups, weights: Array, matmul: Callable[..., Array]
 ) -> Array:
-    y = matmul(matmul(x, gate_up, groups, gather=True), down, groups, gather=False)
+    y = matmul(_activations(x, gate_up, groups, matmul), down, groups, gather=False)
     # A sum of slices is one fused pass, where a reduction over the choices would store them first.
     total = jnp.zeros(x.shape, jnp.float32)
     for places, weight in zip(groups.places.T, weights.T, strict=True):
         total += jnp.where(places[:, None] >= 0, y[jnp.maximum(places, 0)], 0) * weight[:, None]
     return total.astype(x.dtype)
+
+
+def _activations(x: Array, gate_up: Weight | Sections, groups: Groups, matmul: Callable[..., Array]) -> Array:
+    def multiply(weight: Weight, order: Array | None) -> Array:
+        if weight.shape[1] == 1:
+            weight = jax.tree.map(lambda array: array.squeeze(1), weight)
+        if order is None:
+            return matmul(x, weight, groups, gather=True)
+        tiles = x[groups.rows].reshape(len(groups.tile_experts), -1, x.shape[1])
+        ordered = jnp.take_along_axis(tiles, order[groups.tile_experts][:, None], 2, mode="clip")
+        return matmul(ordered.reshape(-1, x.shape[1]), weight, groups, gather=False)
+
+    gate, *up = map(multiply, *gate_up) if isinstance(gate_up, Sections) else [multiply(gate_up, None)]
+    return (jax.nn.silu(gate.astype(jnp.float32)) * up[0]).astype(x.dtype) if up else gate

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.bidirectional import cudnn_accepts
-from jaxserve.kernels.experts import run_experts
+from jaxserve.kernels.experts import Sections, run_experts
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
@@ -100,7 +100,7 @@ def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
 def experts(
     x: Array, gate_up: Any, down: Any, chosen: Array, weights: Array, sets: int = 1, *, tuning: Tuning
 ) -> Array:
-    if isinstance(gate_up, Quantized) or isinstance(down, Quantized):
+    if isinstance(gate_up, Quantized | Sections) or isinstance(down, Quantized):
         rows_each = -(-chosen.size // sets // len(down))
         tile = tuning.tile("quantized_matmul", value_bytes=x.dtype.itemsize, rows_each=rows_each)
         matmul: Callable[..., Array]

@@ -5,12 +5,13 @@ the communication. `ragged_all_to_all` would move fewer bytes between many devic
 nothing could test it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.experts import Sections
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.quantized import Weight
 from jaxserve.kernels.routing import Routing
@@ -19,7 +20,9 @@ from jaxserve.sharding.mesh import Layout
 
 class ExpertWeights(NamedTuple):
     bias: Array | None
-    gate_up: Weight
+    gate_up: tuple[Weight, ...]
+    orders: tuple[Array | None, ...]
+    """These two are the fields of `Sections`."""
     down: Weight
 
 
@@ -38,9 +41,9 @@ def mix_experts(
     `shared` is the shared MLP's result before its all-reduce, which it then has in common with the experts.
     """
 
-    def on_device(
-        x: Array, logits: Array, present: Array, shared: Array | None, bias: Array | None, gate_up: Weight, down: Weight
-    ) -> tuple[Array, Array]:
+    def on_device(x: Array, logits: Array, present: Array, shared: Array | None, *held: Any) -> tuple[Array, Array]:
+        bias, matrices, orders, down = held
+        gate_up = matrices[0] if len(matrices) == 1 and orders[0] is None else Sections(matrices, orders)
         chosen, shares = ops["route"](logits.reshape(present.size, -1), bias, present.ravel(), routing)
         rows = x.reshape(present.size, -1)
         own = None if shared is None else shared.reshape(rows.shape)
@@ -52,7 +55,7 @@ def mix_experts(
         return y.reshape(x.shape), chosen[:, : routing.top_k].reshape(*present.shape, -1)
 
     tokens, stack = ("groups",), ("experts", None, "expert_mlp")
-    inputs = (tokens, tokens, tokens, ("mlp", "groups"), (), stack, stack)
+    inputs = (tokens, tokens, tokens, ("mlp", "groups"), (), stack, ("experts",), stack)
     run = on_device if layout is None else layout.map(on_device, inputs, tokens)
     return run(x, logits, present, shared, *weights)
 

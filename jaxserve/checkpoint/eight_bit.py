@@ -1,6 +1,9 @@
 """Every 8-bit layout as the one that a `Linear` holds: values, and a scale for each group of a row."""
 
+import functools
 import math
+import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,6 +16,31 @@ KIND_OF = {np.dtype(dtype): kind for kind, dtype in KINDS.items()}
 _FLOAT32 = np.dtype(np.float32)
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # Both multiply, despite the first one's name.
 _FOR_ACTIVATIONS = ("input_scale", "input_zero_point", "activation_scale")  # Ours are scaled as they come.
+_STACKED_SCALES = re.compile(r"(.*\.experts)\.(gate_up|down)_proj_scale_inv")
+
+
+def unstack_scales(tensors: dict[str, Tensor], scheme: Scheme) -> None:
+    """Gives each expert its own scales, where transformers saved them in one stack like the weights."""
+    for match in filter(None, map(_STACKED_SCALES.fullmatch, list(tensors))):
+        stack, parts = tensors.pop(match[0]), match[2].split("_")
+        first = tensors.get(f"{match[1]}.0.{parts[0]}_proj.weight")
+        halved = len(parts) == 2 and len(stack.shape) == 3 and stack.shape[1] > 1
+        straddles = halved and first and (stack.shape[1] % 2 or first.shape[0] % (scheme.block or (1,))[0])
+        if first is None or len(stack.shape) != 3 or straddles:
+            raise CheckpointError(
+                f"{match[0]} has shape {list(stack.shape)}, but must hold a grid for each stacked expert, with no "
+                "block in both gate and up. Use a checkpoint that stores its experts one by one."
+            )
+        read = functools.cache(functools.partial(read_scales, match[0], stack))
+        shape = (stack.shape[1] // (1 + halved), stack.shape[2])
+        for expert, part in np.ndindex(stack.shape[0], len(parts)):
+            compute = functools.partial(_block_of, read, expert, part * halved * shape[0], shape[0])
+            name = f"{match[1]}.{expert}.{parts[part]}_proj.weight_scale_inv"
+            tensors[name] = Derived(stack.path, _FLOAT32, shape, compute)
+
+
+def _block_of(read: Callable[[], np.ndarray], expert: int, start: int, rows: int) -> np.ndarray:
+    return read()[expert, start : start + rows]
 
 
 def with_scales(name: str, tensors: dict[str, Tensor], scheme: Scheme, group: int | None) -> dict[str, Tensor]:

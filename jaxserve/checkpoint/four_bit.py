@@ -14,6 +14,8 @@ from jaxserve.errors import CheckpointError
 from jaxserve.kernels.quantized import LEVELS
 
 type Later = Callable[[], np.ndarray]
+type Groups = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""For these columns of each row, the index of the scale and the zero."""
 
 _BYTE, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -30,36 +32,49 @@ class FourBit:
     shape: tuple[int, int]
     scale_dtype: np.dtype
     codes: Later
-    groups: Callable[[int], tuple[np.ndarray, np.ndarray]]
-    """For every so many columns of each row, the index of its scale and its zero."""
+    groups: Groups
     scales: Later
     zeros: Later | None = None
     factor: Later | None = None
+    order: np.ndarray | None = None
+    """The columns, sorted by group, if they are not already."""
+    even: bool = True
+    """Whether the groups have the size that the settings give. No format in memory holds others."""
+
+    @property
+    def columns(self) -> np.ndarray:
+        """In the order in which they are packed."""
+        return np.arange(self.shape[1], dtype=np.int32) if self.order is None else self.order
 
     def floats(self) -> Derived:
         def compute() -> np.ndarray:
-            at, levels = self.groups(1), np.array(LEVELS[self.kind], np.float32)[self.codes()]
+            at, levels = self.groups(np.arange(self.shape[1])), np.array(LEVELS[self.kind], np.float32)[self.codes()]
             scales = self.scales()[at] * (np.float32(1) if self.factor is None else self.factor())
             return (levels if self.zeros is None else levels - self.zeros()[at]) * scales
 
         return Derived(self.path, _FLOAT32, self.shape, compute)
 
-    def packed(self, group: int, shares: int) -> dict[str, Derived]:
+    def packed(self, group: int, share: int) -> dict[str, Derived]:
         """By the names of a `Linear`'s parameters."""
         (rows, columns), zeros, factor = self.shape, self.zeros, self.factor
 
         def two_a_byte() -> np.ndarray:
-            return (codes := self.codes())[:, ::2] | codes[:, 1::2] << 4
+            codes = self.codes() if self.order is None else self.codes()[:, self.order]
+            return codes[:, ::2] | codes[:, 1::2] << 4
+
+        def of_each_group(values: Later) -> Later:
+            return lambda: values()[self.groups(self.columns[::group])]
 
         grid = (rows, columns // group)
         parts = {
             "weight": Derived(self.path, _BYTE, (rows, columns // 2), two_a_byte),
-            "scales": Derived(self.path, self.scale_dtype, grid, lambda: self.scales()[self.groups(group)]),
+            "scales": Derived(self.path, self.scale_dtype, grid, of_each_group(self.scales)),
         }
         if zeros is not None:
-            parts["extra"] = Derived(self.path, _BYTE, grid, lambda: zeros()[self.groups(group)])
+            parts["extra"] = Derived(self.path, _BYTE, grid, of_each_group(zeros))
         if factor is not None:
-            parts["outer"] = Derived(self.path, _FLOAT32, (rows, shares), lambda: np.full((rows, shares), factor()))
+            runs = (rows, columns // share)
+            parts["outer"] = Derived(self.path, _FLOAT32, runs, lambda: np.full(runs, factor()))
         return parts
 
 
@@ -110,8 +125,8 @@ def _nibbles(tensor: Tensor, axis: int) -> np.ndarray:
     return np.moveaxis(np.stack((packed & 15, packed >> 4), -1).reshape(len(packed), -1), -1, axis)
 
 
-def _by_row(rows: int, columns: int, size: int) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
-    return lambda step: (np.arange(rows)[:, None], np.arange(0, columns, step)[None] // size)
+def _by_row(rows: int, size: int) -> Groups:
+    return lambda columns: (np.arange(rows)[:, None], columns[None] // size)
 
 
 def _awq(module: _Module, scheme: Scheme) -> FourBit:
@@ -124,7 +139,7 @@ def _awq(module: _Module, scheme: Scheme) -> FourBit:
     def in_order(tensor: Tensor) -> Later:
         return lambda: _nibbles(tensor, 1).reshape(-1, rows // 8, 8)[..., _AWQ_ORDER].reshape(-1, rows).T
 
-    groups = _by_row(rows, columns, size)
+    groups = _by_row(rows, size)
     return FourBit(
         values.path, "uint4", (rows, columns), dtype, in_order(values), groups, lambda: scales().T, in_order(zeros)
     )
@@ -136,18 +151,20 @@ def _gptq(module: _Module, scheme: Scheme) -> FourBit:
     count = -(-columns // (size := scheme.group(columns)))
     zeros = module.take("qzeros", ("int32",), count, rows // 8)
     dtype, scales = module.scales("scales", _FLOATS, count, rows)
-    order = plain = np.arange(columns) // size
-    if "g_idx" in module or scheme.expands:
-        order = read_whole(module.take("g_idx", ("int32", "int64"), columns))
-        if order.min() < 0 or order.max() >= count or not (scheme.expands or np.array_equal(order, plain)):
+    group_of = plain = np.arange(columns) // size
+    if "g_idx" in module or scheme.scattered:
+        group_of = read_whole(module.take("g_idx", ("int32", "int64"), columns))
+        if group_of.min() < 0 or group_of.max() >= count or not (scheme.scattered or np.array_equal(group_of, plain)):
             raise module.refuse("g_idx", f"does not name {count} groups in the order that desc_act describes")
     stored_less = np.uint8(scheme.method == "gptq")  # The first version stores each zero less one.
     return FourBit(
         *(values.path, "uint4", (rows, columns), dtype),
         codes=lambda: _nibbles(values, 0).T,
-        groups=lambda step: (np.arange(rows)[:, None], order[None, ::step]),
+        groups=lambda at: (np.arange(rows)[:, None], group_of[None, at]),
         scales=lambda: scales().T,
         zeros=lambda: _nibbles(zeros, 1).T + stored_less,
+        order=None if np.array_equal(group_of, plain) else np.argsort(group_of, kind="stable").astype(np.int32),
+        even=np.array_equal(np.sort(group_of), plain),
     )
 
 
@@ -161,7 +178,7 @@ def _compressed(module: _Module, scheme: Scheme) -> FourBit:
     def zeros() -> np.ndarray:  # Codes and zeros are both signed numbers plus 8.
         return np.full((rows, count), 8, np.uint8) if stored is None else _nibbles(stored, 0)[:rows]
 
-    groups = _by_row(rows, columns, size)
+    groups = _by_row(rows, size)
     return FourBit(
         values.path, "uint4", (rows, columns), dtype, lambda: _nibbles(values, 1)[:, :columns], groups, scales, zeros
     )
@@ -177,7 +194,7 @@ def _nvfp4(module: _Module, scheme: Scheme) -> FourBit:
     return FourBit(
         *(values.path, "fp4", (rows, columns), np.dtype(ml_dtypes.float8_e4m3fn)),
         codes=lambda: _nibbles(values, 1),
-        groups=_by_row(rows, columns, 16),
+        groups=_by_row(rows, 16),
         scales=scales,
         factor=lambda: (whole() if modelopt else 1 / whole()).reshape(()),
     )
@@ -213,7 +230,7 @@ def _nf4(module: _Module, scheme: Scheme) -> FourBit:
         *(values.path, "nf4", (rows, columns), _FLOAT32),
         # The blocks run over the flattened matrix, and the high nibble comes first.
         codes=lambda: _nibbles(values, 1)[:, ::-1].ravel()[: rows * columns].reshape(rows, columns),
-        groups=lambda step: (np.array(0), (np.arange(rows)[:, None] * columns + np.arange(0, columns, step)) // size),
+        groups=lambda at: (np.array(0), (np.arange(rows)[:, None] * columns + at) // size),
         scales=lambda: scales()[None],
     )
 

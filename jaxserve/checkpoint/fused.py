@@ -61,6 +61,9 @@ def _expected(model: Model) -> Iterator[tuple[str, Shapes, int]]:
 
 
 def _split(name: str, whole: Tensor, parts: Shapes, blocks: int) -> Iterator[tuple[str, Tensor]]:
+    if name.endswith(".order"):  # It describes the columns, which all parts have.
+        yield from ((part, whole) for part in parts)
+        return
     shapes = list(parts.values())
     implied = (sum(shape[0] for shape in shapes), *shapes[0][1:])
     if whole.shape != implied:
@@ -71,7 +74,7 @@ def _split(name: str, whole: Tensor, parts: Shapes, blocks: int) -> Iterator[tup
         ends = list(itertools.accumulate(shape[0] // blocks for shape in shapes))
         for (part, shape), start, end in zip(parts.items(), [0, *ends], ends, strict=False):
             compute = functools.partial(_rows_of_each_block, whole, blocks, slice(start, end))
-            yield part, dataclasses.replace(whole, shape=shape, compute=compute)
+            yield part, Derived(whole.path, whole.dtype, shape, compute)
         return
     offset = whole.offset
     for part, shape in parts.items():

@@ -1,11 +1,10 @@
 """From a hub id or a folder to a model on the device."""
 
 import functools
-import logging
 import os
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +30,8 @@ from jaxserve.models.splitting import Splitter, weight_bytes_each, weights_need
 from jaxserve.sharding.devices import find_devices, memory_of
 from jaxserve.sharding.mesh import Layout, Sizes
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from jaxserve.checkpoint.gguf.source import GgufSource
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -50,8 +50,7 @@ class Checkpoint:
         self.source = open_source(path, revision)
         self.config = apply_overrides(self.source.read_json("config.json"), self._changes)
         self.scheme = read_scheme(self.config, self.source, quantization)
-        if self.scheme is not None and self.scheme.expands:
-            logger.warning("With desc_act, 4-bit weights are expanded to floats: four times the memory in bfloat16.")
+        self._gguf = cast("GgufSource", self.source).weights if self.source.is_gguf else None
 
     def generation_config(self) -> dict[str, Any]:
         file = "generation_config.json"
@@ -86,8 +85,11 @@ class Checkpoint:
         scheme = self.scheme
         if scheme is not None and any(re.search("shared_(experts|mlp)(?!_gate)", name) for name in scheme.skipped):
             fuse_shared = False  # One stack cannot hold two formats.
-        arrangement = Arrangement(fuse_shared=fuse_shared, fp8_cache=fp8_cache)
+        finish: Callable[[Decoder, Layout], Any] | None
         finish = None if scheme is None else functools.partial(plan_quantized, scheme)
+        if self._gguf is not None:
+            finish, fuse_shared = self._gguf.plan, fuse_shared and self._gguf.experts_are_alike
+        arrangement = Arrangement(fuse_shared=fuse_shared, fp8_cache=fp8_cache)
         splitter = Splitter(self.config, _resolve_dtype(dtype, on_cpu), arrangement, finish)
         check_overrides(self._changes, splitter.keys_read)
         return splitter
@@ -105,19 +107,26 @@ class Checkpoint:
     def load(
         self, model: Model, layout: Layout, load_format: str = "auto", cache_scales: list[float] | None = None
     ) -> None:
-        if load_format == "safetensors" and self.source.has(MANIFEST):
-            raise InvalidArgumentError(f"load_format is 'safetensors', but {self.source.name} is Orbax. Pass 'auto'.")
+        if load_format not in ("auto", "safetensors", "gguf", "dummy"):
+            raise InvalidArgumentError(f"load_format is {load_format!r}, but must be auto, safetensors, gguf or dummy.")
+        stored = "GGUF" if self._gguf else "Orbax" if self.source.has(MANIFEST) else "safetensors"
+        if load_format not in ("auto", "dummy", stored.lower()):
+            raise InvalidArgumentError(
+                f"load_format is {load_format!r}, but {self.source.name} is {stored}. Pass 'auto'."
+            )
         if load_format == "dummy":
             randomize_weights(model, layout)
-        elif load_format in ("auto", "safetensors"):
-            tensors: Mapping[str, Tensor] = published_names(model, open_tensors(self.source))
+            return
+        tensors: Mapping[str, Tensor]
+        if self._gguf is not None and isinstance(model, Decoder):
+            tensors = with_cache_scales(model, self._gguf.decode(model, layout), cache_scales)
+        else:
+            tensors = published_names(model, open_tensors(self.source))
             if isinstance(model, Decoder):
                 tensors = with_cache_scales(model, tensors, cache_scales)
                 if self.scheme is not None:
                     tensors = decode_quantized(self.scheme, model, layout, tensors)
-            load_weights(model, split_fused(model, tensors), layout)
-        else:
-            raise InvalidArgumentError(f"load_format is {load_format!r}, but must be auto, safetensors or dummy.")
+        load_weights(model, split_fused(model, tensors), layout)
 
 
 def load_model(
@@ -132,7 +141,7 @@ def load_model(
     tp_size: int = 1,
     ep_size: int = 1,
 ) -> Any:
-    """The Flax module of a hub id or a folder, the same as `Engine.model`. The keywords are `Engine`'s."""
+    """The Flax module of a hub id, a folder or a GGUF file, as `Engine.model`. The keywords are `Engine`'s."""
     checkpoint = Checkpoint(path, revision, json_model_override_args, quantization)
     sizes = Sizes(tp_size, ep_size).checked()
     layout = Layout.of(sizes, find_devices(device, tp_size))

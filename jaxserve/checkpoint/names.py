@@ -61,16 +61,27 @@ def pieces_of(model: Model, path: tuple[Any, ...], shape: tuple[int, ...]) -> It
     module: Any = model
     for step in steps:
         module = module[step] if isinstance(step, int) else getattr(module, step)
+    if "sections" in steps:  # A section goes by the names of the projection that it is part of.
+        steps = steps[:-2]
 
     def prefixes(*steps: Any) -> list[str]:
         found = model.tensor_names[".".join("*" if isinstance(step, int) else step for step in steps)]
         numbers = [step for step in steps if isinstance(step, int)]
-        return [prefix.replace("*", "{}").format(*numbers) for prefix in ([found] if isinstance(found, str) else found)]
+        names = [name.replace("*", "{}").format(*numbers) for name in ([found] if isinstance(found, str) else found)]
+        return names[module.first_part :][: len(module.parts[1])] if getattr(module, "parts", None) else names
 
     def one(index: int) -> slice:
         return slice(index, index + 1)
 
-    if isinstance(module, StackedLinear):
+    if leaf == "order" and isinstance(module, StackedLinear):  # The parts have one order, so each fills all of it.
+        for expert in range(shape[0]):
+            for prefix in prefixes(
+                *steps[:-1], "experts" if expert < shape[0] - module.shared else "shared", steps[-1]
+            ):
+                yield Piece(f"{prefix.replace('#', str(expert))}.order", shape[1:], (one(expert),))
+    elif leaf == "order":
+        yield from (Piece(f"{prefix}.order", shape, ()) for prefix in prefixes(*steps))
+    elif isinstance(module, StackedLinear):
         routed = shape[0] - module.shared
         for part, prefix in enumerate(prefixes(*steps[:-1], "experts", steps[-1])):
             for expert in range(routed):

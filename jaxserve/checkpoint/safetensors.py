@@ -123,6 +123,10 @@ def _parts(target: np.ndarray, first: int, strides: list[int], limit: int) -> It
 
 def open_tensors(source: Source) -> dict[str, StoredTensor]:
     """Fetches the weight files and checks their headers. Where there is an index, it alone says what is read."""
+    if source.is_gguf:
+        raise CheckpointError(
+            f"{source.name} is GGUF, which loads only as the main model. Use its safetensors release."
+        )
     if source.has(MANIFEST):
         from jaxserve.checkpoint.orbax import open_orbax
 

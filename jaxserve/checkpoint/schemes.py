@@ -19,15 +19,15 @@ _SKIP_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude_mod
 class Scheme:
     method: str
     kind: str
-    """fp8, int8, uint4, fp4 or nf4."""
+    """fp8, int8, uint4, fp4 or nf4; or gguf, where each tensor has its own."""
     block: tuple[int, int] | None = None
     """The rows and columns that share a scale. Otherwise a row or the whole tensor does."""
     skipped: tuple[str, ...] = ()
     on_load: bool = False
     """The checkpoint holds floats."""
     symmetric: bool = True
-    expands: bool = False
-    """Its groups are scattered over the columns, which no format in memory can hold."""
+    scattered: bool = False
+    """The columns of a group are not neighbours."""
 
     def group(self, columns: int) -> int:
         return self.block[1] if self.block else columns
@@ -88,6 +88,10 @@ class _QuantizationSettings(Settings):
 
 
 def _stored_scheme(config: Mapping[str, Any], source: Source) -> Scheme | None:
+    if source.is_gguf:
+        if config.get("quantization_config"):
+            raise InvalidArgumentError(f"quantization_config has no effect on the GGUF {source.name}. Leave it out.")
+        return Scheme("gguf", "gguf")
     if config.get("quantization_config"):
         settings = _QuantizationSettings(config).part("quantization_config")
     elif source.has(_MODELOPT_FILE):
@@ -116,7 +120,7 @@ def _stored_scheme(config: Mapping[str, Any], source: Source) -> Scheme | None:
             settings.groups(128),
         )
         scattered = settings.flag("desc_act", False) and groups is not None
-        return Scheme(layout, "uint4", groups, settings.skipped(), expands=scattered)
+        return Scheme(layout, "uint4", groups, settings.skipped(), scattered=scattered)
     if method == "bitsandbytes":
         settings.expect(load_in_4bit=True, bnb_4bit_quant_storage="uint8")
         settings.choice("bnb_4bit_quant_type", ("nf4",))

@@ -17,7 +17,11 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "special")
 
 def convert(path: Path, settings: Mapping[str, Any], named: Mapping[str, str | None]) -> Tokenizer:
     """`settings` is `tokenizer_config.json`, and `named` the text of its `bos_token` and the like."""
-    model = _read(path)
+    return from_pieces(_read(path), settings, named)
+
+
+def from_pieces(model: Any, settings: Mapping[str, Any], named: Mapping[str, str | None]) -> Tokenizer:
+    """`model` is a `ModelProto`."""
     # Added tokens are cut out of the raw text, and what lies between them is encoded as a text of its own.
     added = {
         id_: AddedToken(piece.piece, special=True, normalized=False)

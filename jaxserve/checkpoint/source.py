@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -22,6 +23,7 @@ class Source:
     """A folder. `HubSource` is a folder that fills on demand."""
 
     commit: str | None = None
+    is_gguf = False
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
@@ -38,10 +40,22 @@ class Source:
     def fetch(self, files: Iterable[str]) -> list[Path]:
         """Local paths of files that must exist."""
         files = list(files)
-        if missing := [file for file in files if not self.has(file)]:
-            raise CheckpointError(f"{self.name} has no {', '.join(missing)}. Restore or download the whole checkpoint.")
+        self.require(files)
         self._download([file for file in files if not (self.folder / file).is_file()])
         return [self.folder / file for file in files]
+
+    def require(self, files: Iterable[str]) -> None:
+        if missing := [file for file in files if not self.has(file)]:
+            raise CheckpointError(f"{self.name} has no {', '.join(missing)}. {_remedy(missing[0], self.files())}")
+
+    def size(self, file: str) -> int:
+        return (self.folder / file).stat().st_size
+
+    def read(self, file: str, start: int, count: int) -> bytes:
+        """Some of a file's bytes, without downloading the rest."""
+        with (self.folder / file).open("rb") as stream:
+            stream.seek(start)
+            return stream.read(count)
 
     def read_json(self, file: str) -> dict[str, Any]:
         [path] = self.fetch([file])
@@ -68,8 +82,10 @@ class HubSource(Source):
         with _hub_errors(repo):
             listing = _list_files(repo, revision)
             file = first_file if isinstance(first_file, str) else _first_present(repo, revision, listing, first_file)
+            if listing is not None and file not in (listed := [entry.rfilename for entry in listing.siblings or ()]):
+                raise CheckpointError(f"{repo} has no {file}. {_remedy(file, listed)}")
             cached = hub.hf_hub_download(repo, file, revision=revision, local_files_only=listing is None)
-        super().__init__(repo, Path(cached).parent)
+        super().__init__(repo, Path(cached).parents[file.count("/")])
         self.commit = self.folder.name
         if listing is not None and listing.sha != self.commit:  # The branch moved between the two calls.
             with _hub_errors(repo):
@@ -85,17 +101,39 @@ class HubSource(Source):
         listed = (file for file in self._listed if PurePosixPath(file).parent == PurePosixPath(subfolder))
         return sorted({*listed, *super().files(subfolder)})
 
-    def _download(self, files: list[str]) -> None:
+    def size(self, file: str) -> int:
         import huggingface_hub as hub
 
-        def size_of(file: str) -> int:
+        if super().has(file):
+            return super().size(file)
+        with _hub_errors(self.name):
             return hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self.commit)).size or 0
+
+    def read(self, file: str, start: int, count: int) -> bytes:
+        import huggingface_hub as hub
+        from huggingface_hub import utils
+
+        if not super().has(file):
+            url = hub.hf_hub_url(self.name, file, revision=self.commit)
+            headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+            with (
+                _hub_errors(self.name),
+                hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as reply,
+            ):
+                utils.hf_raise_for_status(reply)
+                if reply.status_code == HTTPStatus.PARTIAL_CONTENT:
+                    return reply.read()
+            self.fetch([file])  # A mirror that serves only whole files.
+        return super().read(file, start, count)
+
+    def _download(self, files: list[str]) -> None:
+        import huggingface_hub as hub
 
         if not files:
             return
         with _hub_errors(self.name):
             with ThreadPoolExecutor(8) as pool:
-                needed = sum(pool.map(size_of, files))
+                needed = sum(pool.map(self.size, files))
             if needed > (free := shutil.disk_usage(self.folder).free):
                 raise CheckpointError(
                     f"{self.name} needs {gigabytes(needed)} of disk, but {self.folder} has {gigabytes(free)} free. "
@@ -103,6 +141,24 @@ class HubSource(Source):
                 )
             for file in files:
                 hub.hf_hub_download(self.name, file, revision=self.commit)
+
+
+def _remedy(missing: str, files: Iterable[str]) -> str:
+    others = [file for file in files if file.endswith(".gguf")]
+    if others and (missing == "config.json" or (missing.endswith(".gguf") and "-of-" not in missing)):
+        return f"Add one of its GGUF files to the path: {', '.join(others[:30])}."
+    return "Restore or download the whole checkpoint."
+
+
+def is_gguf(path: str | os.PathLike[str]) -> bool:
+    """By its name, or else by its first bytes: some tools store these files under their hashes."""
+    local = Path(os.path.expanduser(path))
+    if local.suffix.lower() == ".gguf":
+        return not os.path.isdir(local)
+    if not os.path.isfile(local) or not os.access(local, os.R_OK):
+        return False
+    with local.open("rb") as stream:
+        return stream.read(4) == b"GGUF"
 
 
 def is_inside(file: object) -> bool:
@@ -119,7 +175,7 @@ def _first_present(repo: str, revision: str | None, listing: Any, files: Sequenc
             return isinstance(hub.try_to_load_from_cache(repo, file, revision=revision), str)
         return any(sibling.rfilename == file for sibling in listing.siblings or ())
 
-    return next(filter(present, files), files[0])
+    return next(filter(present, files), files[-1])
 
 
 def _list_files(repo: str, revision: str | None) -> Any:
@@ -142,10 +198,17 @@ def _list_files(repo: str, revision: str | None) -> Any:
 def open_source(
     path: str | os.PathLike[str], revision: str | None = None, first_file: str | Sequence[str] = "config.json"
 ) -> Source:
-    """A folder if `path` is one, else the hub repository of that name, which must hold a `first_file`."""
+    """A folder if `path` is one, else the hub repository of that name, which must hold a `first_file`.
+
+    A GGUF file, in either place, is a checkpoint of its own.
+    """
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"The model's path is {path!r}, but must be a hub id or a folder.")
     name = os.fspath(path)
+    if is_gguf(name):
+        from jaxserve.checkpoint.gguf.source import open_gguf
+
+        return open_gguf(name, revision)
     folder = Path(os.path.expanduser(name))
     if name and os.path.isdir(folder):
         if revision is not None:
@@ -156,7 +219,9 @@ def open_source(
             raise CheckpointError(f"{name} belongs to a conversion that has not finished. Run jaxserve.convert again.")
         return Source(name, folder)
     if os.path.exists(folder) and name:
-        raise CheckpointError(f"{name} is a file. Pass the folder that holds config.json and the safetensors files.")
+        raise CheckpointError(
+            f"{name} is a file, and not GGUF. Pass the folder that holds config.json and the weights."
+        )
     if not name or name.startswith((".", "~", "/")) or name.count("/") > 1:
         raise CheckpointError(
             f"There is no folder {name!r}. Pass a checkpoint's folder, or a hub id such as org/model."

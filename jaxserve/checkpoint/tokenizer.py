@@ -5,12 +5,15 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jinja2
 
 from jaxserve.checkpoint.source import Source
 from jaxserve.errors import CheckpointError, InvalidArgumentError
+
+if TYPE_CHECKING:
+    from jaxserve.checkpoint.gguf.source import GgufSource
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 """The first that a checkpoint has is used."""
@@ -98,6 +101,8 @@ class Tokenizer:
 def _load_backend(source: Source, settings: Mapping[str, Any], named: Mapping[str, str | None]) -> Any:
     import tokenizers
 
+    if source.is_gguf:
+        return cast("GgufSource", source).vocabulary.backend()
     if (file := next(filter(source.has, TOKENIZER_FILES), None)) is None:
         raise CheckpointError(
             f"{source.name} has no {' or '.join(TOKENIZER_FILES)}. Pass tokenizer_path or, to work with ids in "

@@ -73,7 +73,7 @@ def _check(model: Model, wanted: Mapping[str, tuple[Piece, np.dtype]], tensors: 
                 f"{piece.name} in {stored.path} has shape {list(stored.shape)}, but config.json implies "
                 f"{list(piece.shape)}. {_REMEDY}"
             )
-        if stored.dtype.name not in (_EIGHT_BIT if dtype == np.uint8 else _FLOATS):
+        if stored.dtype != dtype and stored.dtype.name not in (_EIGHT_BIT if dtype == np.uint8 else _FLOATS):
             raise CheckpointError(
                 f"{piece.name} is stored as {stored.dtype}, which needs scales, and config.json describes no such "
                 "quantization. Restore its quantization_config and scales."

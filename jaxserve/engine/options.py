@@ -20,12 +20,12 @@ def _option(default: Any, help: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    model_path: str = field(metadata={"help": "A hub id, or a folder with config.json and safetensors files."})
+    model_path: str = field(metadata={"help": "A hub id, a checkpoint's folder, or a GGUF file in either."})
     revision: str | None = _option(None, "A branch, tag or commit of the hub repository.")
     tokenizer_path: str | None = _option(None, "A hub id or folder to take the tokenizer from.")
     skip_tokenizer_init: bool = _option(False, "Load no tokenizer, and work with token ids alone.")
     dtype: str = _option("auto", "float32, bfloat16 or float16. auto is bfloat16 on an accelerator, float32 on a CPU.")
-    load_format: str = _option("auto", "auto reads safetensors. dummy makes random weights from config.json alone.")
+    load_format: str = _option("auto", "auto, safetensors or gguf. dummy makes random weights from the config alone.")
     quantization: str | None = _option(None, "fp8 or int8 quantizes a float checkpoint while it loads.")
     kv_cache_dtype: str = _option("auto", "auto is the model's dtype. fp8_e4m3 holds the cache in 8 bits.")
     quantization_param_path: str | None = _option(None, "A JSON file of scales for an FP8 cache.")
@@ -94,7 +94,7 @@ class EngineOptions:
         checks.flag("skip_tokenizer_init", self.skip_tokenizer_init)
         checks.flag("disable_radix_cache", self.disable_radix_cache)
         checks.flag("disable_shared_experts_fusion", self.disable_shared_experts_fusion)
-        checks.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        checks.choice("load_format", self.load_format, ("auto", "safetensors", "gguf", "dummy"))
         checks.choice("kernel_backend", self.kernel_backend, ("auto", "xla", "tuned"))
         if self.log_level is not None:
             checks.choice("log_level", str(self.log_level).lower(), ("debug", "info", "warning", "error", "critical"))

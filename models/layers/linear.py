@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax.numpy as jnp
 from flax import nnx
@@ -15,6 +15,7 @@ from jaxserve.kernels.quantized import LEVELS, NIBBLES, Quantized, Weight
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.params import Buffer, declare
 from jaxserve.sharding.linear import project
+from jaxserve.sharding.mesh import Axes
 
 type Dims = Mapping[str, int]
 """Sizes by logical axis, in order.
@@ -28,6 +29,7 @@ class Linear(nnx.Module):
 
     Several checkpoint matrices can be fused into it: `parts` names an output axis and how much of it each one takes.
     `copies` says, for each part, how many times in a row the weight's first axis repeats each of that part's entries.
+    Parts that are stored in different ways are held by `sections`, and there is then no `weight`.
     """
 
     op = "quantized_dense"
@@ -54,13 +56,16 @@ class Linear(nnx.Module):
         self.scales: nnx.Variable | None = nnx.data(None)
         self.extra: nnx.Variable | None = nnx.data(None)
         self.outer: nnx.Variable | None = nnx.data(None)
+        self.order: nnx.Variable | None = nnx.data(None)
+        self.sections: nnx.List[Linear] | None = nnx.data(None)
+        self.first_part = 0
         self.store_as(None)
         self.bias = declare(self.output_shape, dtype, self.output_axes, std=0.1) if bias else None
 
     def store_as(self, kind: str | None, group: int = 0, shares: int = 1, scale_dtype: DTypeLike | None = None) -> None:
         """Declares the weight anew: in floats, or as a `Quantized` whose inputs `shares` devices split."""
         self.kind, self.group, inputs = kind, group, math.prod(self.input_shape)
-        self.scales = self.extra = self.outer = None
+        self.scales = self.extra = self.outer = self.order = self.sections = None
         self.needs: tuple[Need, ...] = ()
         if kind is None:
             shape, axes = (*self.output_shape, *self.input_shape), (*self.output_axes, *self.input_axes)
@@ -92,6 +97,36 @@ class Linear(nnx.Module):
             self.extra = each_row(groups, jnp.uint8, 8, 0.5) if kind == "uint4" else None
         self.needs = (Need.of(self.op, group=group * (group * shares < inputs)),)
 
+    def divide(self, counts: Sequence[int]) -> list["Linear"]:
+        """Declares the weight anew, in floats, as sections of so many parts each. Returns what holds each section."""
+        self.store_as(None)
+        if self.parts is None or len(counts) == 1:
+            return [self]
+        (axis, sizes), sections = self.parts, [nnx.clone(self) for _ in counts]
+        for index, section in enumerate(sections):
+            own = slice(sum(counts[:index]), sum(counts[: index + 1]))
+            section.first_part, section.parts, section.bias = own.start, (axis, sizes[own]), None
+            section.copies = self.copies and self.copies[own]
+            section.output_shape = (*self.output_shape[:axis], sum(sizes[own]), *self.output_shape[axis + 1 :])
+            section.store_as(None)
+        del self.weight
+        self.sections = nnx.List(sections)
+        return sections
+
+    def reorder(self) -> None:
+        """Declares `order`: the input that each column of a quantized weight takes."""
+        self.order = self._declare_order((), ())
+
+    def _declare_order(self, shape: tuple[int, ...], axes: Axes) -> nnx.Variable:
+        inputs = math.prod(self.input_shape)
+        spread = (inputs - 1) / 12**0.5
+        return declare((*shape, inputs), jnp.int32, (*axes, None), mean=inputs / 2, std=spread, kind=Buffer)
+
+    @property
+    def holders(self) -> list["Linear"]:
+        """What has a `weight`: the sections, or else this."""
+        return [self] if self.sections is None else list(self.sections)
+
     @property
     def matrix(self) -> Weight:
         if self.kind is None or self.scales is None:
@@ -108,6 +143,11 @@ class Linear(nnx.Module):
         return self._multiply(x, ctx, add_up=False)
 
     def _multiply(self, x: Array, ctx: Context, add_up: bool) -> Array:
+        if self.sections is not None and self.parts is not None:
+            results = [section._multiply(x, ctx, add_up) for section in self.sections]
+            return jnp.concatenate(results, self.parts[0] - self.output_rank)
+        if self.order is not None:  # Outside `project`, since a device's columns take inputs that others hold.
+            x = jnp.take(x.reshape(*x.shape[:2], -1), self.order[...], axis=2, mode="clip")
         multiply: Callable[..., Array] = dense if self.kind is None else ctx.ops["quantized_dense"]
         if ctx.layout is None:
             return multiply(x, self.matrix) if add_up else multiply(x, self.matrix)[None]

@@ -51,6 +51,11 @@ class StackedLinear(Linear):
         super().__init__(inputs, {"experts": routing.experts + routing.always, **outputs}, dtype, **options)
         self.shared = routing.always
 
+    def reorder(self) -> None:
+        """Each expert has its own order. `down` needs none: the loader puts the rows of `gate_up` in its order."""
+        if self.parts is not None:
+            self.order = self._declare_order(self.output_shape[:1], self.output_axes[:1])
+
 
 class MoE(nnx.Module):
     def __init__(self, config: MoEConfig, dtype: DTypeLike) -> None:
@@ -71,7 +76,9 @@ class MoE(nnx.Module):
         """Returns the result, and the experts that each token chose."""
         logits = dense(x, self.router.weight[...], jnp.float32)
         bias = None if self.bias is None else self.bias[...]
-        weights = ExpertWeights(bias, self.gate_up.matrix, self.down.matrix)
+        holders = self.gate_up.holders
+        orders = tuple(None if holder.order is None else holder.order[...] for holder in holders)
+        weights = ExpertWeights(bias, tuple(holder.matrix for holder in holders), orders, self.down.matrix)
         shared = None if self.shared is None else self.shared.down.unsummed(self.shared.activations(x, ctx), ctx)
         return mix_experts(ctx.layout, ctx.ops, self.routing, weights, x, logits, ctx.present, shared)
 

@@ -51,6 +51,8 @@ class Rope:
         if rope.number("rope_theta") <= 1:
             raise rope.refuse("rope_theta", "above 1")
         plain = cls(tuple((rope.number("rope_theta") ** (-np.arange(0, dim, 2) / dim)).tolist()), max_length)
+        if "divisors" in rope:  # How a GGUF file gives Llama 3's scaling.
+            plain = replace(plain, frequencies=_divided(plain, rope, "divisors"))
         return _SCALINGS[rope.choice("rope_type", _SCALINGS)](plain, rope)
 
     def regime(self, prompt_length: int) -> int:
@@ -131,21 +133,22 @@ def _yarn(rope: Rope, settings: Settings) -> Rope:
     return _slowed(rope, share, factor, amplitude=amplitude, max_length=max(rope.max_length, int(original * factor)))
 
 
-def _longrope(rope: Rope, settings: Settings) -> Rope:
-    def divided_by(key: str) -> tuple[float, ...]:
-        factors, count = settings.get(key), len(rope.frequencies)
-        numbers = isinstance(factors, list) and all(type(each) in (int, float) and 0 < each < 1e38 for each in factors)
-        if not numbers or len(factors) != count:
-            raise settings.refuse(key, f"a list of {count} positive numbers, one for each rotated pair")
-        return tuple(np.divide(rope.frequencies, factors).tolist())
+def _divided(rope: Rope, settings: Settings, key: str) -> tuple[float, ...]:
+    factors, count = settings.get(key), len(rope.frequencies)
+    numbers = isinstance(factors, list) and all(type(each) in (int, float) and 0 < each < 1e38 for each in factors)
+    if not numbers or len(factors) != count:
+        raise settings.refuse(key, f"a list of {count} positive numbers, one for each rotated pair")
+    return tuple(np.divide(rope.frequencies, factors).tolist())
 
+
+def _longrope(rope: Rope, settings: Settings) -> Rope:
     settings.expect(short_mscale=None, long_mscale=None)
     original = settings.integer("original_max_position_embeddings", minimum=2)
     stretch = max(settings.number("factor", rope.max_length / original), 1)
     return replace(
         rope,
-        frequencies=divided_by("short_factor"),
-        long_frequencies=divided_by("long_factor"),
+        frequencies=_divided(rope, settings, "short_factor"),
+        long_frequencies=_divided(rope, settings, "long_factor"),
         recomputes_at=original,
         amplitude=settings.number("attention_factor", math.sqrt(1 + math.log(stretch, original))),
     )

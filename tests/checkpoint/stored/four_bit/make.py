@@ -1,10 +1,10 @@
 """Write the 4-bit fixtures beside this file, each packed and decoded by its format's own library.
 
 Needs torch, transformers, accelerate, safetensors, compressed-tensors, bitsandbytes,
-nvidia-modelopt, autoawq and auto-gptq. Install the last two with `--no-deps`: only a few of their
-Python modules are used. Everything runs on a CPU.
+nvidia-modelopt, gptqmodel, autoawq and auto-gptq. Install the last two with `--no-deps`: only a few
+of their Python modules are used. Everything runs on a CPU.
 
-Each file holds one 64 x 128 linear layer under the prefix `m.`, and `expected`, the weight as the
+Each file holds one linear layer of 64 rows under the prefix `m.`, and `expected`, the weight as the
 library decodes it in float32.
 """
 
@@ -22,12 +22,12 @@ from safetensors.torch import save_file
 ROWS, COLUMNS, GROUP = 64, 128, 32
 
 
-def linear(dtype):
+def linear(dtype, columns=COLUMNS):
     """The same random layer on every call, with a different magnitude in each row."""
     torch.manual_seed(0)
     magnitudes = torch.linspace(0.04, 0.2, ROWS)[torch.randperm(ROWS), None]
-    layer = torch.nn.Linear(COLUMNS, ROWS, bias=False, dtype=dtype)
-    layer.weight.copy_(torch.randn(ROWS, COLUMNS) * magnitudes)
+    layer = torch.nn.Linear(columns, ROWS, bias=False, dtype=dtype)
+    layer.weight.copy_(torch.randn(ROWS, columns) * magnitudes)
     return layer
 
 
@@ -88,12 +88,35 @@ def gptq(desc_act):
     return tensors, packed.float()(torch.eye(COLUMNS)).T, config
 
 
-def nf4(double):
+def gptq_v2():
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.quantization import QuantizeConfig, Quantizer
+
+    layer = linear(torch.float16)
+    layer.weight[0, :GROUP].clamp_(min=0)  # A zero point of 0, which only this version can hold.
+    quantizer = Quantizer(QuantizeConfig(bits=4, group_size=GROUP, sym=False))
+    quantizer.configure(perchannel=True)
+    quantizer.find_params(groups := layer.weight.float().view(-1, GROUP), weight=True)
+    layer.weight.data = quantizer.quantize(groups).view(ROWS, COLUMNS).half()
+    scales, zeros = quantizer.scale.view(ROWS, -1), quantizer.zero.view(ROWS, -1)
+    assert zeros.min() == 0
+    packed = TorchLinear(
+        bits=4, group_size=GROUP, sym=False, desc_act=False, in_features=COLUMNS, out_features=ROWS, bias=False
+    )
+    packed.pack_original(layer, scales, zeros, torch.arange(COLUMNS, dtype=torch.int32) // GROUP)
+    tensors = {key: getattr(packed, key) for key in ("qweight", "qzeros", "scales", "g_idx")}
+    packed.scales = packed.scales.float()
+    packed.post_init()
+    config = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": False, "checkpoint_format": "gptq_v2"}
+    return tensors, packed.dequantize_weight().T, config
+
+
+def nf4(double, columns=COLUMNS):
     import bitsandbytes as bnb
     from transformers import BitsAndBytesConfig
 
-    packed = bnb.nn.Linear4bit(COLUMNS, ROWS, bias=False, quant_type="nf4", compress_statistics=double)
-    packed.weight.data = linear(torch.bfloat16).weight.data
+    packed = bnb.nn.Linear4bit(columns, ROWS, bias=False, quant_type="nf4", compress_statistics=double)
+    packed.weight.data = linear(torch.bfloat16, columns).weight.data
     tensors = packed.to("cpu").state_dict()
     stored = {name: tensor for name, tensor in tensors.items() if name != "weight"}
     state = bnb.functional.QuantState.from_dict(stored, device="cpu")
@@ -170,8 +193,10 @@ FIXTURES = {
     "awq": ("autoawq", awq),
     "gptq": ("auto-gptq", lambda: gptq(desc_act=False)),
     "gptq_desc_act": ("auto-gptq", lambda: gptq(desc_act=True)),
+    "gptq_v2": ("gptqmodel", gptq_v2),
     "nf4": ("bitsandbytes", lambda: nf4(double=False)),
     "nf4_double": ("bitsandbytes", lambda: nf4(double=True)),
+    "nf4_nested_blocks": ("bitsandbytes", lambda: nf4(double=True, columns=576)),  # Two and a quarter.
     "nvfp4": ("nvidia-modelopt", nvfp4),
     "compressed_sym": ("compressed-tensors", lambda: compressed("sym")),
     "compressed_asym": ("compressed-tensors", lambda: compressed("asym")),
@@ -183,7 +208,7 @@ FIXTURES = {
 def write(name):
     package, make = FIXTURES[name]
     tensors, expected, config = make()
-    weight = linear(torch.float32).weight
+    weight = linear(torch.float32, expected.shape[1]).weight
     assert expected.dtype == torch.float32
     assert (expected - weight).norm() < 0.15 * weight.norm()
     tensors = {f"m.{key}": tensor for key, tensor in tensors.items()} | {"expected": expected}

@@ -1,0 +1,1 @@
+"""GGUF files. Imported only when one is opened."""
