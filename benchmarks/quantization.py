@@ -87,7 +87,7 @@ def _fp8_cache(model: str, ids: list[int]) -> tuple[float, np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="More files of that model, such as K-quants.")
+    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="More files of that model. Needs accelerate.")
     arguments = parser.parse_args()
     logging.getLogger("jaxserve").setLevel(logging.ERROR)
     transformers.logging.disable_progress_bar()

@@ -85,7 +85,7 @@ class Checkpoint:
         scheme = self.scheme
         if scheme is not None and any(re.search("shared_(experts|mlp)(?!_gate)", name) for name in scheme.skipped):
             fuse_shared = False  # One stack cannot hold two formats.
-        finish: Callable[[Decoder, Layout], Any] | None
+        finish: Callable[[Decoder, Layout], None] | None
         finish = None if scheme is None else functools.partial(plan_quantized, scheme)
         if self._gguf is not None:
             finish, fuse_shared = self._gguf.plan, fuse_shared and self._gguf.experts_are_alike

@@ -82,7 +82,8 @@ class HubSource(Source):
         with _hub_errors(repo):
             listing = _list_files(repo, revision)
             file = first_file if isinstance(first_file, str) else _first_present(repo, revision, listing, first_file)
-            if listing is not None and file not in (listed := [entry.rfilename for entry in listing.siblings or ()]):
+            listed = [entry.rfilename for entry in listing.siblings or ()] if listing else []
+            if listed and file not in listed:
                 raise CheckpointError(f"{repo} has no {file}. {_remedy(file, listed)}")
             cached = hub.hf_hub_download(repo, file, revision=revision, local_files_only=listing is None)
         super().__init__(repo, Path(cached).parents[file.count("/")])

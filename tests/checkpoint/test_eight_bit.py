@@ -162,6 +162,7 @@ def test_the_tensors_decide_which_layers_are_quantized(tmp_path):
     last = model.layers[-1]
     held = (last.attention.q_up, last.attention.out, last.attention.down, last.mlp.down, last.mlp.shared.down)
     assert [linear.kind for linear in held] == ["fp8", None, None, "fp8", None]
+    assert [section.kind for section in last.attention.down.sections] == [None, "fp8"]
     with pytest.raises(jaxserve.CheckpointError, match="disable_shared_experts_fusion"):
         jaxserve.load_model(tmp_path / "unlisted")
 

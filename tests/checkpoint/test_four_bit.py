@@ -25,10 +25,10 @@ DOWN = "model.layers.1.mlp.down_proj"
 
 def with_stored_matrix(folder, file):
     """A Llama in which one projection is quantized. Returns the oracle, and that projection's floats."""
-    oracle = save_llama(folder, hidden_size=64, intermediate_size=128)
+    tensors = safetensors.torch.load_file(file)
+    oracle = save_llama(folder, hidden_size=64, intermediate_size=tensors["expected"].shape[1])
     with safetensors.safe_open(file, "pt") as stored:
         edit_json(folder / "config.json", quantization_config=json.loads(stored.metadata()["quantization_config"]))
-    tensors = safetensors.torch.load_file(file)
     oracle.get_submodule(DOWN).weight.data = expected = tensors.pop("expected")
     change_tensors(folder, **{f"{DOWN}.weight": None} | {DOWN + name[1:]: value for name, value in tensors.items()})
     return oracle, expected.numpy()
@@ -42,12 +42,14 @@ def test_each_reader_decodes_what_its_library_does(file, tp_size, tmp_path, capl
         model = jaxserve.load_model(tmp_path, device="cpu", tp_size=tp_size)
     down = model.layers[1].mlp.down
     got = np.asarray(as_floats(down.matrix, jnp.float32))
+    expected = expected if down.order is None else expected[:, down.order[...]]
     # That library divides by a scale, where we multiply by its reciprocal.
     np.testing.assert_allclose(got, expected, rtol=3e-7 if file.stem == "compressed_nvfp4" else 0, atol=0)
-    assert (down.kind is None) == (file.stem == "gptq_desc_act") == ("expanded" in caplog.text)
+    assert down.kind is not None and "expanded" not in caplog.text
+    assert (down.order is not None) == (file.stem == "gptq_desc_act")
     if tp_size > 1:
         np.testing.assert_allclose(logits_of(model), oracle_logits(oracle, IDS), atol=1e-4, rtol=0)
-    elif down.kind is not None:
+    else:
         packed = sum(t.nbytes for name, t in safetensors.torch.load_file(file).items() if name != "expected")
         assert sum(leaf.nbytes for leaf in jax.tree.leaves(down)) < 1.1 * packed
 
@@ -106,6 +108,6 @@ def test_smollm2_in_four_bits(smol_copy, tmp_path):
 
 @pytest.mark.parametrize("file", STORED, ids=lambda file: file.stem)
 def test_dummy_weights(file, tmp_path):
-    with_stored_matrix(tmp_path, file)
+    _, expected = with_stored_matrix(tmp_path, file)
     model = jaxserve.load_model(tmp_path, device="cpu", load_format="dummy")
-    assert 0.7 < as_floats(model.layers[0].mlp.down.matrix, jnp.float32).std() * 128**0.5 < 1.4
+    assert 0.7 < as_floats(model.layers[0].mlp.down.matrix, jnp.float32).std() * expected.shape[1] ** 0.5 < 1.4

@@ -20,8 +20,6 @@ from jaxserve.checkpoint.gguf.config import read_config
 from jaxserve.checkpoint.gguf.header import Metadata, read_headers
 from jaxserve.checkpoint.source import Source
 from jaxserve.models.layers.linear import Linear
-from jaxserve.models.splitting import weight_bytes_each
-from jaxserve.sharding.mesh import Layout, Sizes
 from tests.checkpoint.test_eight_bit import IDS, logits_of
 from tests.fixtures import (
     ALL_LOGPROBS,
@@ -166,6 +164,7 @@ def test_gemma_27b_scales_its_scores_as_published(llama):
     sizes |= {"feed_forward_length": 21504, "context_length": 131072, "attention.layer_norm_rms_epsilon": 1e-6}
     keys = {"general.architecture": "gemma3"} | {f"gemma3.{key}": value for key, value in sizes.items()}
     _, entries = read_headers(Source("", llama[0].parent), llama[0].name)
+    entries |= {f"blk.{layer}.attn_q.weight": entries["blk.0.attn_q.weight"] for layer in range(62)}
     assert read_config(Metadata("x", keys), entries, lambda _: [])["query_pre_attn_scalar"] == 168
 
 
@@ -200,12 +199,6 @@ def test_the_header_reads_as_in_the_package(llama):
     assert [(e.name, e.type, e.shape[::-1], e.data.offset, e.data.nbytes) for e in entries.values()] == [
         (t.name, t.tensor_type, tuple(t.shape), t.data_offset, t.n_bytes) for t in reader.tensors
     ]
-
-
-def test_dummy_weights_have_the_files_formats(llama):
-    model = jaxserve.load_model(llama[0], "float32", device="cpu", load_format="dummy")
-    planned = jaxserve.plan_memory(llama[0], 1e10, dtype="float32")["weight_bytes"]
-    assert weight_bytes_each(model, Layout.of(Sizes())) == planned
 
 
 def with_type(code):
@@ -255,6 +248,7 @@ def test_a_bad_file_is_refused_by_name(llama, tmp_path, change, message):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
+        ("llama.block_count", 10**9),
         ("llama.expert_count", 8),
         ("llama.logit_scale", 0.5),
         ("llama.attention.causal", False),

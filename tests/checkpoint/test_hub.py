@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 
 import jaxserve
+from tests.checkpoint.test_gguf import saved, types
 from tests.fixtures import cpu_engine
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -35,6 +36,9 @@ class Handler(BaseHTTPRequestHandler):
                 ).encode(),
             )
         body = hub.files[file := "/".join(parts[4:])]
+        if part := self.headers["Range"]:
+            first, last = map(int, part.removeprefix("bytes=").split("-"))
+            return self.reply(206, {}, body[first : last + 1])
         if self.command == "GET":
             hub.downloads.append((commit, file))
             hub.main = hub.main_after_a_download
@@ -88,6 +92,23 @@ def test_a_cached_model_loads_with_no_network(hub):
     assert jaxserve.load_model("org/open").config.vocab_size == 160
     with pytest.raises(jaxserve.CheckpointError, match="not in the local cache"):
         jaxserve.load_model("org/gated")
+
+
+def test_a_split_gguf_file_is_planned_from_its_headers_and_then_cached(hub, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parts")
+    oracle = saved(folder / "x.gguf", "llama", types("F32"), tensors_each=20)
+    parts = {f"F32/{file.name}": file.read_bytes() for file in sorted(folder.iterdir())}
+    hub.files, name = {".gitattributes": b"x", "other.gguf": b"x", **parts}, f"org/open/{min(parts)}"
+    assert jaxserve.plan_memory(name, 1e10) == jaxserve.plan_memory(min(folder.iterdir()), 1e10)
+    assert hub.downloads == [(FIRST, ".gitattributes")]
+    for wrong in ("org/open", "org/open/typo.gguf"):
+        with pytest.raises(jaxserve.CheckpointError, match=r"GGUF files to the path: .*other\.gguf"):
+            jaxserve.load_model(wrong)
+    jaxserve.load_model(name)
+    assert [file for _, file in hub.downloads[1:]] == list(parts)
+    hub.shutdown()
+    hub.server_close()
+    assert (jaxserve.load_model(name, "float32").head.weight[...] == oracle.lm_head.weight.detach().numpy()).all()
 
 
 def test_a_gated_model(hub, monkeypatch):

@@ -31,6 +31,8 @@ def read_config(metadata: Metadata, entries: Entries, read: Callable[[Entry], li
             raise keys.refuse(key, "absent or 0")
     if "token_embd.weight" not in entries:
         raise CheckpointError(f"{metadata.name} lacks token_embd.weight. Use a file that holds a whole model.")
+    if keys.integer("block_count") > len(entries):
+        raise keys.refuse("block_count", f"the number of layers that its {len(entries)} tensors make")
     heads = keys.integer("attention.head_count")
     factors = {key: read(entries[name]) for name, key in ROPE_TENSORS.items() if name in entries}
     config = {
@@ -96,7 +98,7 @@ def _gemma3(keys: Metadata, entries: Entries, config: Config) -> Config:
     layers, window = config["num_hidden_layers"], keys.integer("attention.sliding_window", 0, minimum=0)
     if not isinstance(local := keys.get("attention.sliding_window_pattern"), list):
         every = keys.integer("attention.sliding_window_pattern", 6)
-        local = [(layer + 1) % every for layer in range(min(layers, len(entries)))]
+        local = [(layer + 1) % every for layer in range(layers)]
     # No key holds the scale of the scores. Only the 27B model, which has 62 layers, does not use its head size.
     scalar = config["hidden_size"] // config["num_attention_heads"] if layers == 62 else config["head_dim"]
     return {

@@ -78,8 +78,12 @@ class Weights:
             if "shared_experts" in name
         )
 
-    def plan(self, model: Decoder, layout: Layout) -> dict[str, Linear]:
-        """Declares each projection as the file has it. Returns, for each module that stays packed, what holds it."""
+    def plan(self, model: Decoder, layout: Layout) -> None:
+        """Declares each projection as the file has it."""
+        self._declare(model, layout)
+
+    def _declare(self, model: Decoder, layout: Layout) -> dict[str, Linear]:
+        """Returns, for each module that stays packed, what holds it."""
         held: dict[str, Linear] = {}
         for projection in projections(model):
             held |= projection.store_as([self._format(part[0]) for part in projection.parts], layout)
@@ -87,7 +91,7 @@ class Weights:
 
     def decode(self, model: Decoder, layout: Layout) -> dict[str, Tensor]:
         """The tensors as the model's parameters take them."""
-        held, tensors, expanded = self.plan(model, layout), dict(self._floats), list(self._expanded)
+        held, tensors, expanded = self._declare(model, layout), dict(self._floats), list(self._expanded)
         for name, matrix in self._matrices.items():
             if holder := held.get(name):
                 parts = matrix.packed(holder.group, share_of(holder, layout))
