@@ -68,7 +68,9 @@ def main() -> None:
         in_own_process(step_milliseconds, arguments.shape, algorithm, arguments.batch, arguments.steps)
         for algorithm in (None, arguments.algorithm)
     )
-    rows = [[str(batch), step, own, own / step] for batch, step, own in zip(arguments.batch, plain, rounds, strict=True)]
+    rows = [
+        [str(batch), step, own, own / step] for batch, step, own in zip(arguments.batch, plain, rounds, strict=True)
+    ]
     print_table(["Batch", "Plain step, ms", "Round of 3 drafts, ms", "Ratio"], rows)
 
 

@@ -15,7 +15,7 @@ from jaxtyping import Array
 from jaxserve.kernels import quantized
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.bidirectional import cudnn_accepts
-from jaxserve.kernels.experts import run_experts
+from jaxserve.kernels.experts import Sections, run_experts
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
@@ -122,14 +122,15 @@ def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
 def experts(
     x: Array, gate_up: Any, down: Any, chosen: Array, weights: Array, sets: int = 1, *, tuning: Tuning
 ) -> Array:
-    tile_rows, matmul = choose_matmul(x, chosen.size // sets, [gate_up, down], tuning)
+    matrices = [*(gate_up.weights if isinstance(gate_up, Sections) else [gate_up]), down]
+    tile_rows, matmul = choose_matmul(x, chosen.size // sets, matrices, tuning)
     return run_experts(x, gate_up, down, triton_experts.sort_pairs(chosen, len(down), tile_rows), weights, matmul)
 
 
 def choose_matmul(x: Array, pairs: int, matrices: list[Weight], tuning: Tuning) -> tuple[int, Callable[..., Array]]:
     """The height of a tile, and the grouped matmul for it."""
     packed = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
-    mosaic = not any(mosaic_matmul.declines(tuning.architecture, matrix) for matrix in matrices)
+    mosaic = len(matrices) <= 2 and not any(mosaic_matmul.declines(tuning.architecture, matrix) for matrix in matrices)
     sizes = _product_sizes(x, (packed or matrices)[0], -(-pairs // len(matrices[0]))) | {"pairs": pairs}
     tile = tuning.tile("experts.quantized" if packed else "experts", mosaic, **sizes)
     if "kernel" in tile:

@@ -165,7 +165,9 @@ class Recipes:
         def with_models(function: Callable[..., Any], step: Any, results: Any) -> Recipe:
             def run(*arguments: Any) -> Any:
                 model, drafter = self.structure.unflatten(arguments[-1])
-                return function(speculation.Setting(model, drafter, self._limits, self._ops, self._layout), *arguments[:-1])
+                return function(
+                    speculation.Setting(model, drafter, self._limits, self._ops, self._layout), *arguments[:-1]
+                )
 
             return Recipe(run, (self.memory, slots, self.state.page_table, step, self._weights), results, True, True)
 
