@@ -114,10 +114,16 @@ def as_floats(weight: Weight, dtype: DTypeLike) -> Array:
     return weight.expand(dtype) if isinstance(weight, Quantized) else weight
 
 
+def when_needed(x: Array, weight: Quantized) -> tuple[Array, Quantized]:
+    """Keeps work on the weight from starting before `x` is there. XLA would do it for many layers at once."""
+    return jax.lax.optimization_barrier((x, weight))
+
+
 def quantized_dense(
     x: Float[Array, "batch tokens *inputs"], weight: Quantized
 ) -> Float[Array, "batch tokens *outputs"]:
     """Differentiable in `x`."""
+    x, weight = when_needed(x, weight)
     return dense(x.reshape(*x.shape[:2], math.prod(x.shape[2:])), weight.expand(x.dtype))
 
 

@@ -69,6 +69,9 @@ class Tokenizer:
             return " ".join(self._backend.decode(run, False) for run in self._runs(ids))
         return self._backend.decode(list(ids), skip_special)
 
+    def special_id(self, text: str) -> int | None:
+        return id_ if (id_ := self._backend.token_to_id(text)) in self._special_ids else None
+
     def _runs(self, ids: Sequence[int]) -> list[list[int]]:
         """`ids`, cut between each two adjacent special tokens."""
         runs = [[ids[0]]]

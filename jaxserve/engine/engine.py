@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.engine import checks
+from jaxserve.engine import checks, scoring
 from jaxserve.engine.calls import Stream
 from jaxserve.engine.encoder import Encoder
 from jaxserve.engine.follower import follow
@@ -52,8 +52,8 @@ class Engine:
         Returns `{"text", "output_ids", "meta_info"}`; for several prompts or `n` > 1, a list of them ordered by prompt,
         then sample; with `stream=True`, an iterator of cumulative ones. `sampling_params` and the options
         `return_logprob`, `logprob_start_len`, `top_logprobs_num`, `token_ids_logprob`, `return_routed_experts`,
-        `pan_and_scan` and `rid` each take one value, or one for each prompt. `image_data` is a prompt's image or
-        images; for several prompts, a list with an entry for each.
+        `pan_and_scan`, `priority` and `rid` each take one value, or one for each prompt. `image_data` is a prompt's
+        image or images; for several prompts, a list with an entry for each.
         """
         options |= {"sampling_params": sampling_params, "image_data": image_data}
         return self._run(self._generator("generate").intake.plain(prompt, input_ids), stream, options)
@@ -119,6 +119,44 @@ class Engine:
     def rerank(self, prompt: Any = None, input_ids: Any = None, **options: Any) -> Any:
         """A cross-encoder's `{"score", "embedding", "meta_info"}` for a `[query, passage]` pair, or a list of them."""
         return self._served.rerank(prompt, input_ids, **options)
+
+    async def async_rerank(self, prompt: Any = None, input_ids: Any = None, **options: Any) -> Any:
+        """`rerank` for an event loop."""
+        return await asyncio.to_thread(self.rerank, prompt, input_ids, **options)
+
+    def score(
+        self,
+        query: Any,
+        items: Any,
+        label_token_ids: Any,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+        **options: Any,
+    ) -> list[list[float]]:
+        """For each item, the probability of each label as the next token after the query and that item.
+
+        Both are texts, or both ids. `apply_softmax` makes an item's probabilities add up to 1.
+        `options` are `generate`'s.
+        """
+        apply_softmax, size = checks.flag("apply_softmax", apply_softmax), self._generator("score").vocab_size
+        results = self.generate(**scoring.as_generate(query, items, label_token_ids, item_first, size), **options)
+        return scoring.probabilities(results, apply_softmax)
+
+    async def async_score(
+        self,
+        query: Any,
+        items: Any,
+        label_token_ids: Any,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+        **options: Any,
+    ) -> list[list[float]]:
+        """`score` for an event loop."""
+        apply_softmax, size = checks.flag("apply_softmax", apply_softmax), self._generator("score").vocab_size
+        results = await self.async_generate(
+            **scoring.as_generate(query, items, label_token_ids, item_first, size), **options
+        )
+        return scoring.probabilities(results, apply_softmax)
 
     def abort(self, rid: str) -> None:
         """Ends with `abort` every sample of this request, or the one with this id. Does nothing if it has ended."""

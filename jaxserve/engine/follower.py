@@ -10,7 +10,7 @@ from jaxserve.errors import EngineError
 from jaxserve.sharding.hosts import Hosts
 
 WARM_UP, STOP = "warm up", "stop"
-"""Rank 0's messages besides a `StepInput`."""
+"""Rank 0's messages besides a `StepInput` and its masks."""
 
 
 def follow(runner: Runner, hosts: Hosts) -> None:
@@ -21,7 +21,7 @@ def follow(runner: Runner, hosts: Hosts) -> None:
         try:
             before = None
             while (message := hosts.receive()) != STOP:
-                latest = runner.warm_up() if message == WARM_UP else runner.dispatch(message)  # type: ignore[func-returns-value]
+                latest = runner.warm_up() if message == WARM_UP else runner.dispatch(message, hosts.receive)  # type: ignore[func-returns-value]
                 jax.block_until_ready(before)  # This is where a step's error shows.
                 before = latest
             jax.block_until_ready(before)

@@ -28,15 +28,15 @@ class Generator:
     def __init__(self, started: Started, options: EngineOptions, hosts: Hosts) -> None:
         model, runner, limits, tokenizer, eos_ids, processor, self._facts = started
         self._model: Decoder | None = model
-        self._options, self._limits = options, limits
+        self._options, self._limits, self.vocab_size = options, limits, model.config.vocab_size
         self.tokenizer = None if tokenizer is None else tokenizer.pretrained
-        self.intake = Intake(model, limits, tokenizer, processor, eos_ids, options.random_seed)
+        self.intake = Intake(model, limits, tokenizer, processor, eos_ids, options)
         reuse = not options.disable_radix_cache
         caches = [PageCache(limits.kinds, limits.page_size, reuse, runner.looks_ahead) for _ in range(options.dp_size)]
         drafting = Drafting(limits.drafts, limits.max_drafting)
         groups: Groups[Any] = Groups(caches, limits.max_running, limits.chunk, limits.step_tokens, drafting)
         self._packer = Packer(limits, model.config.vocab_size)
-        self.worker = Worker(groups, self._packer, runner, hosts, options.max_queued_requests)
+        self.worker = Worker(groups, self._packer, runner, hosts, self.intake.grammars, options.max_queued_requests)
         self._stop = weakref.finalize(self, self.worker.stop)  # Also runs at exit.
         if hosts.count > 1:
             atexit.register(self._stop)  # Registered last, so that it runs while the hosts are still connected.
@@ -52,7 +52,7 @@ class Generator:
 
     def encode(self, prompt: Any = None, input_ids: Any = None, **options: Any) -> Any:
         """The last token's final hidden state, normalised."""
-        if unknown := options.keys() - {"image_data", "pan_and_scan", "rid"}:
+        if unknown := options.keys() - {"image_data", "pan_and_scan", "priority", "rid"}:
             raise InvalidArgumentError(f"encode on a decoder does not take {min(unknown)}. Leave it out.")
         prompts = dataclasses.replace(self.intake.plain(prompt, input_ids), max_new_tokens=0, embeds=True)
         call = self.submit(self.prepare(prompts, False, options))

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from jaxserve.engine.pages import PageCache
-from jaxserve.engine.scheduler import Drafting, Scheduler, Sequence, Step
+from jaxserve.engine.scheduler import Drafting, Scheduler, Sequence, Step, by_priority
 
 
 class Groups[S: Sequence]:
@@ -17,6 +17,7 @@ class Groups[S: Sequence]:
         ]
         self._unplaced: OrderedDict[S, None] = OrderedDict()
         self._max_running, self._chunk = max_running, chunk
+        self._in_order = True
 
     @property
     def running(self) -> int:
@@ -30,6 +31,7 @@ class Groups[S: Sequence]:
         if len(self.schedulers) == 1:
             self.schedulers[0].add(sequence)
         else:
+            self._in_order &= sequence.priority <= next(reversed(self._unplaced), sequence).priority
             self._unplaced[sequence] = None
 
     def schedule(self) -> list[Step[S]] | None:
@@ -60,7 +62,10 @@ class Groups[S: Sequence]:
 
     def _place(self) -> None:
         """Each goes to the group that holds the fewest tokens, less those of its prompt that the group has cached."""
+        if not self._in_order:
+            self._unplaced, self._in_order = by_priority(self._unplaced), True
         groups = self.schedulers
+        least = [min((s.priority for s in (*group.running, *group.waiting)), default=2**31) for group in groups]
         backlog = [sum(len(s.tokens) for s in group.waiting) for group in groups]
         load = [sum(len(s.tokens) for s in group.running) for group in groups]
         while self._unplaced:
@@ -68,7 +73,8 @@ class Groups[S: Sequence]:
             costs = [
                 (load[index] + backlog[index] - group.cache.cached(sequence, sequence.reusable()), index)
                 for index, group in enumerate(groups)
-                if backlog[index] < self._chunk and len(group.running) + len(group.waiting) < self._max_running
+                if least[index] < sequence.priority
+                or (backlog[index] < self._chunk and len(group.running) + len(group.waiting) < self._max_running)
             ]
             if not costs:
                 return

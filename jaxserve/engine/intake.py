@@ -10,11 +10,14 @@ from typing import Any
 
 from jaxserve.checkpoint.tokenizer import Tokenizer
 from jaxserve.engine import checks
+from jaxserve.engine.grammars import Grammars
 from jaxserve.engine.image_prompts import ImagePrompts, images_per_prompt
 from jaxserve.engine.images import ImageProcessor
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.messages import for_template
+from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.pages import ImageSpan
+from jaxserve.engine.reasoning import Reasoning
 from jaxserve.engine.request import LogprobOptions, Request, RoutedExperts
 from jaxserve.engine.sampling import MAX_TOP_LOGPROBS, pack_settings
 from jaxserve.engine.sampling_params import SamplingParams
@@ -30,6 +33,7 @@ _PER_PROMPT = (
     "token_ids_logprob",
     "return_routed_experts",
     "pan_and_scan",
+    "priority",
     "rid",
 )
 _TEXT_ONLY = "this model reads only text. Leave it out, or use a model with a vision tower."
@@ -56,12 +60,14 @@ class Intake:
         tokenizer: Tokenizer | None,
         processor: ImageProcessor | None,
         eos_ids: frozenset[int],
-        seed: int | None,
+        options: EngineOptions,
     ) -> None:
         self._config, self._limits, self._tokenizer, self._eos_ids = model.config, limits, tokenizer, eos_ids
         self._experts_per_token = model.experts_per_token
         self._processor, self._image_tokens = processor, None if model.vision is None else model.vision.tokens
-        self._seeds = random.Random(seed)
+        self._seeds = random.Random(options.random_seed)
+        self._reasons = options.reasoning_parser is not None
+        self.grammars = None if tokenizer is None else Grammars(tokenizer, model.config.vocab_size, eos_ids)
 
     def plain(self, prompt: Any, input_ids: Any) -> Prompts:
         if (prompt is None) == (input_ids is None):
@@ -121,7 +127,7 @@ class Intake:
                 rids.add(rid)
                 ids, spans = self._tokenize(prompts, item, image_data[index], given["pan_and_scan"], images)
                 self._check_length(ids, checked[key])
-                for request in self._samples(ids, checked[key], rid, given, streams):
+                for request in self._samples(ids, checked[key], rid, given, streams, prompts.templated):
                     request.images, request.embeds = spans, prompts.embeds
                     requests.append(request)
         if requests and not any(request.logprobs for request in requests):
@@ -149,7 +155,7 @@ class Intake:
         return images.build(prompt, [source for source in merged if source is not None], crops, encode)
 
     def _samples(
-        self, ids: list[int], params: SamplingParams, rid: str, given: Mapping[str, Any], streams: bool
+        self, ids: list[int], params: SamplingParams, rid: str, given: Mapping[str, Any], streams: bool, chats: bool
     ) -> Iterator[Request]:
         logprobs, routed = self._logprob_options(given, len(ids)), given["return_routed_experts"]
         if routed is not None and checks.flag("return_routed_experts", routed) and not self._experts_per_token:
@@ -158,8 +164,16 @@ class Intake:
         seed = self._seeds.getrandbits(64) if seed is None else seed
         context, rope = self._limits.context_length, self._config.rope
         restart_at = rope.recomputes_at if len(ids) <= (rope.recomputes_at or 0) else None
+        priority = 0 if given["priority"] is None else checks.integer("priority", given["priority"], -(2**31))
+        reasoning = Reasoning.after(ids, self._tokenizer) if self._reasons and self._tokenizer else None
         for sample in range(params.n):
+            constraint = None
+            if params.grammar is not None and self.grammars is not None:
+                constraint = self.grammars.start(params.grammar, reasoning is not None and reasoning.open)
             yield Request(
+                priority=priority,
+                constraint=constraint,
+                reasoning=reasoning if chats else None,
                 tokens=list(ids),
                 salt=b"%d" % rope.regime(len(ids)),
                 restart_at=restart_at,
@@ -193,6 +207,8 @@ class Intake:
             )
         if params.stop:
             self._need_tokenizer("stop")
+        if params.grammar is not None:
+            self._need_tokenizer(params.grammar.kind)
         return params
 
     def _check_length(self, ids: list[int], params: SamplingParams) -> None:

@@ -34,6 +34,7 @@ class EngineOptions:
     context_length: int | None = _option(None, "Most tokens in a request, prompt and output together.")
     chat_template: str | None = _option(None, "A Jinja template, or its path, to use instead of the checkpoint's.")
     json_model_override_args: str | None = _option(None, "A JSON object whose keys replace those of config.json.")
+    reasoning_parser: str | None = _option(None, "deepseek-r1 keeps reasoning apart from the answer and its grammar.")
     random_seed: int | None = _option(None, "Seeds the stream from which requests without a seed draw theirs.")
 
     mem_fraction_static: float | None = _option(None, "Share of the device's memory for weights plus cache.")
@@ -112,7 +113,9 @@ class EngineOptions:
         checks.choice("kernel_backend", self.kernel_backend, ("auto", "xla", "tuned"))
         if self.log_level is not None:
             checks.choice("log_level", str(self.log_level).lower(), ("debug", "info", "warning", "error", "critical"))
-        for name in ("tokenizer_path", "chat_template"):
+        if self.reasoning_parser is not None:
+            checks.choice("reasoning_parser", self.reasoning_parser, ("deepseek-r1",))
+        for name in ("tokenizer_path", "chat_template", "reasoning_parser"):
             if self.skip_tokenizer_init and getattr(self, name) is not None:
                 raise InvalidArgumentError(f"{name} has no use with skip_tokenizer_init=True. Leave one of them out.")
 
@@ -212,7 +215,6 @@ FIXED_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "enable_lora": ((False,), _NO_ADAPTERS),
     "enable_return_hidden_states": ((False,), "this version returns no hidden states"),
     "is_embedding": ((True, False), "it is a boolean, and either way encode works on every model"),
-    "reasoning_parser": ((), "this version does not separate reasoning from the answer"),
 }
 """SGLang's keywords that select nothing here: the values that describe what jaxserve does anyway, and why
 others fail.

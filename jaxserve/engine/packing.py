@@ -42,6 +42,8 @@ class StepInput(TypedDict):
     table_rows: list[list[Any]]
     """Group, slot, token ids, and those ids' entries in `sampling.Tables`."""
     adjusts: bool
+    masks: bool
+    """Some row has a grammar. Its mask depends on the step before, so it follows later."""
     filters: bool
     greedy: bool
     experts: bool
@@ -94,6 +96,7 @@ class Packer:
             drafting=self._drafting(buffer, tokens) if drafts else None,
             table_rows=[self._table_row(r) for s in steps for r in s.rows if adjusts and _starts_adjusting(r)],
             adjusts=adjusts,
+            masks=any(p.grammar for p in params),
             filters=any(p.filters for p in params),
             greedy=all(p.greedy for p in params),
             experts=any(request.routed for request in requests),

@@ -19,7 +19,7 @@ from jaxserve.models.layers.params import parameter_types
 from jaxserve.sharding.mesh import Layout
 
 _ROW_PROGRAMS = (
-    *("logits", "adjust", "truncate", "draw", "draw_greedy", "embed_rows"),
+    *("logits", "adjust", "mask", "truncate", "draw", "draw_greedy", "embed_rows"),
     *("normalize", "top_logprobs", "pick_logprobs"),
 )
 
@@ -139,6 +139,8 @@ class Recipes:
             case "adjust":
                 history = (self.last_tokens, self.guesses)
                 return Recipe(each_group(sampling.adjust), (self.tables, logits, controls, *history), own, True)
+            case "mask":
+                return Recipe(each_group(sampling.mask), (logits, self._array(size, -(-logits.shape[2] // 32))), own)
             case "truncate":
                 return Recipe(each_group(sampling.truncate), (logits, controls), own)
             case "draw" | "draw_greedy":

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxserve.engine.grammars import Constraint
+from jaxserve.engine.reasoning import Reasoning
 from jaxserve.engine.sampling_params import SamplingParams
 from jaxserve.engine.scheduler import Sequence
 from jaxserve.engine.text import TextStream
@@ -78,6 +80,9 @@ class Request(Sequence):
     """For after `restart_at`."""
     prompt_scores: list[Scores] = field(default_factory=list)
     output_scores: list[Scores] = field(default_factory=list)
+    constraint: Constraint | None = None
+    reasoning: Reasoning | None = None
+    """For a chat result, which gives the reasoning apart."""
     speculates: bool = False
     rounds: int = 0
     round_tokens: int = 0
@@ -88,7 +93,7 @@ class Request(Sequence):
     """Set by the call that the request belongs to."""
 
     def __post_init__(self) -> None:
-        self.rope_length = self.prompt_length
+        self.rope_length, self.may_draft = self.prompt_length, self.constraint is None
         self._score_from: int | None = None
         self._follows_text = self.text is not None and (self.streams or bool(self.params.stop))
         if self.logprobs and self.logprobs.start < self.prompt_length:
@@ -117,6 +122,8 @@ class Request(Sequence):
         """Adds a sampled token. Returns the finish reason if it is the last."""
         self.tokens.append(token)
         is_stop = token in self.stop_ids
+        if self.constraint is not None and not is_stop:
+            self.constraint.advance(token)
         if self._follows_text and self.text is not None and (self.params.no_stop_trim or not is_stop):
             self.text.push([token])
             early = len(self.tokens) - self.prompt_length <= self.params.min_new_tokens
@@ -169,4 +176,5 @@ class Request(Sequence):
                     meta[f"{side}_token_ids_logprobs"] = [score.ids for score in scores]
         if self.routed is not None:
             meta["routed_experts"] = self.routed.first(max(progress.length - 1, self.prompt_length))
-        return {"text": text or "", "output_ids": ids, "meta_info": meta}
+        parts = {} if self.reasoning is None else self.reasoning.split(text or "", ids, bool(progress.finish_reason))
+        return {"text": text or "", **parts, "output_ids": ids, "meta_info": meta}

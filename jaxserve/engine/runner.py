@@ -1,5 +1,6 @@
 """Queues a packed step on the devices without waiting for it. Every host runs this, on the same input."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -59,7 +60,8 @@ class Runner:
         self._by_group = layout.sharding("groups")
         self._one_host = self._by_group.is_fully_addressable
 
-    def dispatch(self, step: StepInput) -> StepOutput:
+    def dispatch(self, step: StepInput, masks: Callable[[], np.ndarray]) -> StepOutput:
+        """If the step has grammars, `masks` is called once the trunk is queued."""
         for block in step["page_blocks"]:
             table = self.programs["assign_pages", trunk.PAGE_BLOCK](self.state.page_table, self._upload(block))
             self.state = self.state._replace(page_table=table)
@@ -72,6 +74,8 @@ class Runner:
         raw = final = self.programs["logits", rows](output.last_hidden, self._weights)
         if step["adjusts"]:
             final = self._adjust(step["table_rows"], final, output.controls)
+        if step["masks"]:
+            final = self.programs["mask", rows](final, self._upload(masks()))
         if step["filters"]:
             final = self.programs["truncate", rows](final, output.controls)
         draw = self.programs["draw_greedy" if step["greedy"] else "draw", rows]

@@ -1,4 +1,4 @@
-"""The head of a step: penalties, filters, the draw and logprobs, as functions of one group's rows.
+"""The head of a step: penalties, masks, filters, the draw and logprobs, as functions of one group's rows.
 
 Each is its own small program, and the host queues only those that some row needs. Sampling values are data, so no
 value causes a compilation; and nothing branches on data, which on a GPU would make the host wait for the device.
@@ -131,6 +131,12 @@ def adjust(
     x += tables.bias[slots] - c.frequency_penalty * count - jnp.where(count > 0, c.presence_penalty, 0)
     x += jnp.where((entry & _IS_STOP > 0) & (c.position < c.min_length), -jnp.inf, 0)  # Added, so that NaN stays NaN.
     return Tables(history, tables.bias), jnp.where(c.adjusts > 0, x, logits)
+
+
+def mask(logits: Logits, allowed: Int[Array, "rows words"]) -> Logits:
+    """`allowed` has a bit for each token, lowest first."""
+    bits = (allowed[:, :, None] >> jnp.arange(32) & 1).reshape(len(logits), -1)
+    return logits + jnp.where(bits[:, : logits.shape[1]] > 0, 0, -jnp.inf)
 
 
 def _tempered(logits: Logits, c: Controls) -> Logits:

@@ -1,16 +1,23 @@
 """How one request samples and when it stops."""
 
 import dataclasses
+import functools
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxserve.engine import checks
 from jaxserve.errors import InvalidArgumentError
 
 GREEDY_BELOW = 1e-6
 MAX_SAMPLES = 65_536
-_UNSUPPORTED = ("json_schema", "regex", "ebnf")
+
+
+class Grammar(NamedTuple):
+    kind: str
+    """json_schema, regex or ebnf."""
+    text: str
 
 
 def _param(default: Any, help: str) -> Any:
@@ -40,6 +47,10 @@ class SamplingParams:
     n: int = _param(1, "Samples for each prompt.")
     sampling_seed: int | None = _param(None, "Makes the samples repeatable.")
     seed: int | None = _param(None, "The same as sampling_seed.")
+    json_schema: str | Mapping[str, Any] | None = _param(None, "A JSON schema that the output must follow.")
+    regex: str | None = _param(None, "A regular expression that the whole output must match.")
+    ebnf: str | None = _param(None, "A grammar for the output, in GBNF or Lark.")
+    response_format: str | Mapping[str, Any] | None = _param(None, "OpenAI's object: text, json_object or json_schema.")
     logprobs_mode: str = _param("raw", "raw: the model's own logprobs. sampled: those after temperature and filters.")
 
     def __post_init__(self) -> None:
@@ -80,6 +91,9 @@ class SamplingParams:
         put("stop", _stop_strings(self.stop))
         put("stop_token_ids", _stop_ids(self.stop_token_ids))
         put("logit_bias", _bias(self.logit_bias))
+        for name in ("ignore_eos", "min_new_tokens") if self.grammar else ():
+            if getattr(self, name):
+                raise InvalidArgumentError(f"{name} has no use with a grammar, which says where the output may end.")
 
     @classmethod
     def parse(cls, value: object, **defaults: Any) -> "SamplingParams":
@@ -89,12 +103,25 @@ class SamplingParams:
         if not isinstance(value, Mapping | None):
             raise checks.refuse("sampling_params", value, "a dict or a SamplingParams")
         known = [spec.name for spec in dataclasses.fields(cls)]
-        for key, item in (value or {}).items():
-            if key in _UNSUPPORTED and item is not None:
-                raise InvalidArgumentError(f"{key} is not supported: this version has no constrained output.")
-            if key not in known and key not in _UNSUPPORTED:
+        for key in value or ():
+            if key not in known:
                 raise checks.unknown("sampling parameter", key, known)
-        return cls(**defaults | {key: item for key, item in (value or {}).items() if key in known})
+        return cls(**defaults | dict(value or {}))
+
+    @functools.cached_property
+    def grammar(self) -> Grammar | None:
+        given = {name: getattr(self, name) for name in ("json_schema", "regex", "ebnf")}
+        given["response_format"] = _schema_of(self.response_format)
+        found = [(name, value) for name, value in given.items() if value is not None]
+        if len(found) > 1:
+            raise InvalidArgumentError(f"{found[0][0]} and {found[1][0]} are both given. Pass one grammar.")
+        for name, value in found:
+            if name in ("json_schema", "response_format"):
+                return Grammar("json_schema", json.dumps(_json_object(name, value)))
+            if not isinstance(value, str) or not value:
+                raise checks.refuse(name, value, "a string that is not empty")
+            return Grammar(name, value)
+        return None
 
     @property
     def greedy(self) -> bool:
@@ -110,6 +137,27 @@ class SamplingParams:
         """Whether logits change token by token, which takes a table on the device."""
         penalties = self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1
         return bool(penalties or self.logit_bias or self.min_new_tokens)
+
+
+def _json_object(name: str, value: object) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"{name} is not JSON: {error}. Pass an object, as a dict or as text.") from None
+    if not isinstance(parsed, dict):
+        raise checks.refuse(name, value, "a JSON object")
+    return parsed
+
+
+def _schema_of(response_format: object) -> object:
+    match {"type": "text"} if response_format is None else _json_object("response_format", response_format):
+        case {"type": "text", **rest} if not rest:
+            return None
+        case {"type": "json_object", **rest} if not rest:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}, **rest} if not rest:
+            return schema
+    raise checks.refuse("response_format", response_format, "of type text, json_object, or json_schema with a schema")
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

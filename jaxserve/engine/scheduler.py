@@ -1,7 +1,7 @@
 """Decides what each step runs. Plain Python over integers.
 
-Requests start in order of arrival, except that one waits for a prefix that another is computing. Every running request
-decodes in every step, and prompt chunks fill the rest.
+Requests start by priority and then in order of arrival, except that one waits for a prefix that another is computing.
+Every running request decodes in every step, and prompt chunks fill the rest.
 The scheduler works ahead of the device: it plans a step while the one before is still *in flight*, not yet read.
 """
 
@@ -29,6 +29,7 @@ class Sequence(Holder):
     in_flight: int = 0
     """Its tokens in those steps."""
     may_draft: bool = True
+    priority: int = 0
     ended: bool = False
     aborted: bool = False
     """Nobody checks the results of its steps any more, so their pages are not cached."""
@@ -75,6 +76,10 @@ class Drafting(NamedTuple):
 NO_DRAFTS = Drafting(0, 0)
 
 
+def by_priority[S: Sequence](queue: OrderedDict[S, None]) -> OrderedDict[S, None]:
+    return OrderedDict.fromkeys(sorted(queue, key=lambda sequence: -sequence.priority))
+
+
 class Scheduler[S: Sequence]:
     """The caller ensures that a sequence of `max_length` would fit if it ran alone. Then every sequence ends."""
 
@@ -91,20 +96,29 @@ class Scheduler[S: Sequence]:
         self._drafting = drafting
         self._free_slots = list(range(max_running, 0, -1))  # Slot 0 is spare, for padding rows.
         self._steps_in_flight = 0
+        self._in_order = True
+        self._blocked: S | None = None
+        """The last to find no slot or no pages."""
 
     def add(self, sequence: S) -> None:
+        self._in_order &= sequence.priority <= next(reversed(self.waiting), sequence).priority
         self.waiting[sequence] = None
 
     def schedule(self) -> Step[S] | None:
         """The next step. None if nothing can run, or nothing before the step in flight is read."""
+        blocked = self._blocked
+        if blocked and blocked in self.waiting and any(s.priority < blocked.priority for s in self.running):
+            if self._steps_in_flight:
+                return None
+            self._preempt()
+        self._blocked = None
         preemptions = self.preemptions
         drafts = self._drafting.steps if len(self.running) <= self._drafting.max_running else 0
         while (rows := self._continue_running(drafts)) is None:
             if self._steps_in_flight:
                 return None  # It may free pages, and a victim's own pages cannot be reused until it is read.
             if not drafts:
-                self._requeue(self.running[-1])
-                self.preemptions += 1
+                self._preempt()
             drafts = 0
         if preemptions == self.preemptions:
             self._admit(rows)
@@ -163,6 +177,10 @@ class Scheduler[S: Sequence]:
         return rows if all(self.cache.grow(row.sequence, row.start + row.size) for row in rows) else None
 
     def _admit(self, rows: list[Row[S]]) -> None:
+        if not self._in_order:
+            self.waiting, self._in_order = by_priority(self.waiting), True
+        if self.waiting and not self._free_slots:
+            self._blocked = next(iter(self.waiting))
         # An image can cut a chunk short. Still only one prompt at a time is left part-way.
         if not self.waiting or any(row.start + row.size < row.sequence.prefill_end for row in rows):
             return
@@ -185,6 +203,7 @@ class Scheduler[S: Sequence]:
             # A page in reserve for each running request keeps a newcomer from being preempted at once.
             hit = self.cache.attach(sequence, sequence.reusable(), self._chunk, reserve=len(self.running) + passed)
             if hit is None:
+                self._blocked = sequence
                 return
             size = sequence.cut_before(min(length, hit + budget)) - hit
             self.cache.grow(sequence, hit + size)
@@ -196,10 +215,15 @@ class Scheduler[S: Sequence]:
             rows.append(Row(sequence, hit, size, True))
             budget = budget - size if hit + size == length else 0
 
+    def _preempt(self) -> None:
+        self._requeue(min(reversed(self.running), key=lambda sequence: sequence.priority))
+        self.preemptions += 1
+
     def _requeue(self, sequence: S) -> None:
         self.running.remove(sequence)
         self._release(sequence)
-        self.add(sequence)
+        self._in_order &= sequence.priority >= next(iter(self.waiting), sequence).priority
+        self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
     def _release(self, sequence: S) -> None:

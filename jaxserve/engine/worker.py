@@ -1,5 +1,6 @@
 """The engine's one thread: it takes commands, dispatches step n + 1, and then reads step n."""
 
+import functools
 import logging
 import queue
 import threading
@@ -7,10 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+
 from jaxserve.engine.calls import Mailbox
 from jaxserve.engine.follower import STOP, WARM_UP
+from jaxserve.engine.grammars import Grammars
 from jaxserve.engine.groups import Groups
-from jaxserve.engine.packing import Packer
+from jaxserve.engine.packing import PackedStep, Packer
 from jaxserve.engine.reading import QueuedStep
 from jaxserve.engine.request import Request
 from jaxserve.engine.runner import Runner
@@ -27,10 +31,17 @@ class Worker:
     """The public methods are for callers' threads. Only the worker's own thread touches the groups and runner."""
 
     def __init__(
-        self, groups: Groups[Request], packer: Packer, runner: Runner, hosts: Hosts, max_queued: int | None
+        self,
+        groups: Groups[Request],
+        packer: Packer,
+        runner: Runner,
+        hosts: Hosts,
+        grammars: Grammars | None,
+        max_queued: int | None,
     ) -> None:
         self.groups, self.runner = groups, runner
-        self._packer, self._hosts = packer, hosts
+        self._packer, self._hosts, self._grammars = packer, hosts, grammars
+        self._in_flight: QueuedStep | None = None
         self.steps = 0
         self._max_queued = max_queued
         # A SimpleQueue may be used from a finalizer, which can run in the middle of any code, on any thread.
@@ -151,7 +162,6 @@ class Worker:
             mailbox.fail(error)
 
     def _loop(self) -> None:
-        in_flight: QueuedStep | None = None
         idle = True
         while not self._stopping:
             if idle or not self._commands.empty():
@@ -159,12 +169,10 @@ class Worker:
                 idle = False
                 continue
             ahead = self._dispatch()
-            if in_flight is not None:
-                self._read(in_flight)
-            idle = ahead is None and in_flight is None
-            in_flight = ahead
-        if in_flight is not None:
-            self._read(in_flight)
+            idle = ahead is None and self._in_flight is None
+            self._read()
+            self._in_flight = ahead
+        self._read()
         for request in self.groups.sequences():
             self._abort(request, "The engine was shut down.")
 
@@ -173,9 +181,31 @@ class Worker:
             return None
         packed = self._packer.pack(steps)
         self._hosts.send(packed.input)
-        return QueuedStep(steps, packed, self.runner.dispatch(packed.input))
+        return QueuedStep(steps, packed, self.runner.dispatch(packed.input, functools.partial(self._masks, packed)))
 
-    def _read(self, queued: QueuedStep) -> None:
+    def _masks(self, packed: PackedStep) -> np.ndarray:
+        """Runs while the device is busy with the step's trunk."""
+        assert self._grammars is not None
+        self._read()
+        places = {
+            (group, index): row.sequence
+            for group, rows in enumerate(packed.sampled)
+            for index, row in enumerate(rows)
+            if row.yields_token and not row.sequence.ended
+        }
+        constraints = {place: request.constraint for place, request in places.items() if request.constraint}
+        masks = self._grammars.masks(constraints, len(packed.sampled), packed.input["rows"])
+        for place, constraint in constraints.items():
+            if problem := constraint.problem:
+                self._abort(places[place], problem)
+        self._hosts.send(masks)
+        return masks
+
+    def _read(self) -> None:
+        """Waits for the step in flight, if there is one."""
+        queued, self._in_flight = self._in_flight, None
+        if queued is None:
+            return
         finished, previous = [], None
         for row, token in queued.read():
             request = row.sequence

@@ -19,7 +19,7 @@ from jaxtyping import Array
 from jaxserve.kernels.experts import Groups
 from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.mosaic.hopper import ROWS
-from jaxserve.kernels.quantized import Quantized, Weight, from_pool, quantize_rows
+from jaxserve.kernels.quantized import Quantized, Weight, from_pool, quantize_rows, when_needed
 
 TILE_ROWS, _PANEL, _STEP_BYTES, _STAGES, _STORED = 2 * ROWS, 128, 128, 4, 64
 
@@ -140,6 +140,7 @@ def _operands(x: Array, weights: Weight, rows: Array | None) -> tuple[Array, ...
 
     if not isinstance(weights, Quantized):
         return in_order(x), weights.reshape(-1, x.shape[1])
+    x, weights = when_needed(x, weights)
     pair = jax.tree.map(in_order, quantize_rows(x, _STEP_BYTES)), weights.as_matrix()
     return *(from_pool(each.values) for each in pair), *(each.scales.astype(jnp.float32).T for each in pair)
 

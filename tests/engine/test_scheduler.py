@@ -46,8 +46,11 @@ class Machine(RuleBasedStateMachine):
         images = [
             ImageSpan(s, s + self.image, data.draw(st.sampled_from([b"a", b"a", b"b"]))) for s in starts if tokens[s]
         ]
+        priority = data.draw(st.sampled_from([0, 0, 0, 1, -1]))
         restart_at = data.draw(st.none() | st.integers(len(tokens), self.capacity))
-        self.sequences.append(Sequence(tokens, salt, images=images, max_length=max_length, restart_at=restart_at))
+        self.sequences.append(
+            Sequence(tokens, salt, images=images, max_length=max_length, restart_at=restart_at, priority=priority)
+        )
         self.scheduler.add(self.sequences[-1])
 
     @precondition(lambda self: any(not s.ended for s in self.sequences))

@@ -1,0 +1,35 @@
+"""`Engine.score`, as the arguments and the results of one call to `generate`."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxserve.engine import checks
+from jaxserve.errors import EngineError
+
+
+def as_generate(query: Any, items: Any, label_token_ids: Any, item_first: bool, vocab_size: int) -> dict[str, Any]:
+    if not (labels := checks.token_ids("label_token_ids", label_token_ids, vocab_size)):
+        raise checks.refuse("label_token_ids", label_token_ids, "a list of at least one token id")
+    entries = [items] if isinstance(items, str) else checks.as_list(items)
+    if not isinstance(entries, list) or not entries:
+        raise checks.refuse("items", items, "a list of at least one text, or of lists of ids")
+    if not isinstance(query, str):
+        query, entries = checks.token_ids("query", query), [checks.token_ids("An item", item) for item in entries]
+    elif not all(isinstance(item, str) for item in entries):
+        raise checks.refuse("items", items, "texts, as the query is")
+    prompts = [item + query if checks.flag("item_first", item_first) else query + item for item in entries]
+    return {
+        "prompt" if isinstance(query, str) else "input_ids": prompts,
+        "sampling_params": {"max_new_tokens": 1, "temperature": 0},
+        "return_logprob": True,
+        "token_ids_logprob": labels,
+    }
+
+
+def probabilities(results: list[dict[str, Any]], apply_softmax: bool) -> list[list[float]]:
+    for index, result in enumerate(results):
+        if (reason := result["meta_info"]["finish_reason"])["type"] == "abort":
+            raise EngineError(f"Item {index} could not be scored: {reason['message']}")
+    logprobs = np.array([[entry[0] for entry in r["meta_info"]["output_token_ids_logprobs"][0]] for r in results])
+    return np.exp(logprobs - (np.logaddexp.reduce(logprobs, 1, keepdims=True) if apply_softmax else 0)).tolist()
