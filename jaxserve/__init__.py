@@ -7,10 +7,12 @@ from jaxserve.errors import CheckpointError, EngineError, InvalidArgumentError, 
 
 if TYPE_CHECKING:
     from jaxserve.checkpoint.load import load_model
+    from jaxserve.checkpoint.peft import load_lora, save_lora
     from jaxserve.engine.engine import Engine
     from jaxserve.engine.memory_plan import plan_memory
     from jaxserve.engine.sampling_params import SamplingParams
-    from jaxserve.models.forward import forward
+    from jaxserve.training.forward import forward, token_logprobs
+    from jaxserve.training.lora import init_lora
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,15 +24,23 @@ __all__ = [
     "QueueFullError",
     "SamplingParams",
     "forward",
+    "init_lora",
+    "load_lora",
     "load_model",
     "plan_memory",
+    "save_lora",
+    "token_logprobs",
 ]
 
 # Imported on first use, so that `--help` and a bad flag do not wait for JAX.
 _LAZY = {
     "Engine": "jaxserve.engine.engine",
     "SamplingParams": "jaxserve.engine.sampling_params",
-    "forward": "jaxserve.models.forward",
+    "forward": "jaxserve.training.forward",
+    "token_logprobs": "jaxserve.training.forward",
+    "init_lora": "jaxserve.training.lora",
+    "load_lora": "jaxserve.checkpoint.peft",
+    "save_lora": "jaxserve.checkpoint.peft",
     "load_model": "jaxserve.checkpoint.load",
     "plan_memory": "jaxserve.engine.memory_plan",
 }

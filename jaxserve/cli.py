@@ -41,7 +41,11 @@ def add_flags(parser: argparse.ArgumentParser, title: str, declared: Any, **spec
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(
-        parser, "engine", EngineOptions, model_path={"aliases": ["--model"], "required": True, "metavar": "MODEL"}
+        parser,
+        "engine",
+        EngineOptions,
+        model_path={"aliases": ["--model"], "required": True, "metavar": "MODEL"},
+        lora_paths={"nargs": "+", "metavar": "NAME=PATH"},
     )
     for name in FIXED_OPTIONS:  # Known, so that the engine can accept or refuse each with its reason.
         parser.add_argument(

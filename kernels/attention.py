@@ -50,15 +50,15 @@ def dense_attention(
     *,
     scale: float,
     window: int | None = None,
-) -> Float[Array, "batch tokens kv_heads group value_dim"]:
-    """Causal attention within padded sequences, with no cache. Differentiable."""
+) -> tuple[Float[Array, "batch tokens kv_heads group value_dim"], Float[Array, "batch heads tokens tokens"]]:
+    """Causal attention within padded sequences, with no cache, and its weights. Differentiable."""
     queries, keys = positions[:, :, None], positions[:, None, :]
     last = queries if last_visible is None else last_visible[:, :, None]
     visible = present[:, None, :] & (keys <= last) & (keys >= first_visible(queries, window))
     scores = jnp.where(visible[:, None, None], einsum32("bqhgd,bkhd->bhgqk", q, k) * scale, _NO_SCORE)
     weights = jax.nn.softmax(scores).astype(v.dtype)
     v = jnp.where(present[:, :, None, None], v, 0)
-    return einsum32("bhgqk,bkhd->bqhgd", weights, v).astype(q.dtype)
+    return einsum32("bhgqk,bkhd->bqhgd", weights, v).astype(q.dtype), weights.reshape(len(q), -1, *visible.shape[1:])
 
 
 def paged_attention(

@@ -72,14 +72,14 @@ class BertModel(Model):
         row, position = spread(lengths, len(ids))
         present = position < lengths[row]
         ctx = Context(jnp.where(present, position, 0)[None], lengths[row][None], present[None], ops=ops)
-        return self._hidden_states(ids[None], types[None], ctx, lengths)[0]
+        return self._hidden_states(ids[None], types[None], ctx, lengths)[-1][0]
 
     def forward(
         self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, token_type_ids: ArrayLike | None = None
-    ) -> Array:
+    ) -> tuple[Array, list[Array], Context]:
         """float32 last hidden states `[batch, length, hidden]`; from a classifier, logits `[batch, labels]`.
 
-        Differentiable. `attention_mask` is 0 at padding, which may be on either side.
+        Also all hidden states, and their context. Differentiable. `attention_mask` is 0 at padding, on either side.
         """
         ids = checked_ids("input_ids", input_ids, self.vocab_size)
         if ids.shape[1] > self.max_length:
@@ -96,16 +96,17 @@ class BertModel(Model):
         first = present.argmax(axis=1)
         positions = jnp.maximum(jnp.arange(ids.shape[1]) - first[:, None], 0)
         ctx = Context(positions, jnp.broadcast_to(present.sum(1, keepdims=True), ids.shape), present)
-        return self._result(self._hidden_states(ids, types, ctx, None), first)
+        states = self._hidden_states(ids, types, ctx, None)
+        return self._result(states[-1], first), states, ctx
 
     def _result(self, h: Float[Array, "batch length hidden"], first: Int[Array, " batch"]) -> Array:
         return h.astype(jnp.float32)
 
-    def _hidden_states(self, ids: Array, types: Array, ctx: Context, lengths: Array | None) -> Array:
-        x = self.norm(self.words(ids).astype(jnp.float32) + self.types(types) + self.positions(ctx.positions))
+    def _hidden_states(self, ids: Array, types: Array, ctx: Context, lengths: Array | None) -> list[Array]:
+        states = [self.norm(self.words(ids).astype(jnp.float32) + self.types(types) + self.positions(ctx.positions))]
         for layer in self.layers:
-            x = _run_layer(layer, x, ctx, lengths)
-        return x
+            states.append(_run_layer(layer, states[-1], ctx, lengths))
+        return states
 
 
 @jax.jit  # So that all layers are traced as one.

@@ -73,7 +73,7 @@ class DraftCheckpoint:
                 f"{algorithm} needs speculative_draft_model_path to name a draft that was trained for the target."
             )
         own = own if self._separate else target
-        self.source, self.config = own.source, own.config
+        self.target, self.source, self.config = target, own.source, own.config
         self.scheme = own.scheme or (target.scheme if target.scheme and target.scheme.on_load else None)
 
     def build(self, target: Decoder, sizes: Sizes, fuse_shared: bool = True, fp8_cache: bool = False) -> Draft:

@@ -8,13 +8,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from jaxserve.checkpoint.blocks import Progress, Tensor, blocks_of, bytes_of
 from jaxserve.checkpoint.output import Output
 from jaxserve.checkpoint.safetensors import DTYPES, INDEX, MANIFEST
 from jaxserve.checkpoint.source import Source, is_inside
 from jaxserve.errors import CheckpointError
+from jaxserve.progress import progress_bar
 
 SHARD_BYTES = 5 * 10**9
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -41,7 +41,7 @@ def export(
     needed = total + total // 100 + 2048 * len(tensors) + sum(path.stat().st_size for path in files.values())
     with (
         output.writing(needed) as folder,
-        tqdm(total=total, desc="Writing", unit="B", unit_scale=True, leave=False, disable=None) as bar,
+        progress_bar(total, "Writing", unit="B", unit_scale=True) as bar,
     ):
         write(folder, tensors, bar.update)
         for name, path in files.items():
@@ -89,13 +89,13 @@ def write_safetensors(folder: Path, tensors: Mapping[str, Tensor], progress: Pro
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_shard(folder / file, shard, progress)
+        write_shard(folder / file, shard, progress)
         places |= dict.fromkeys(shard, file)
     index = {"metadata": {"total_size": sum(map(bytes_of, tensors.values()))}, "weight_map": places}
     (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _write_shard(path: Path, tensors: Mapping[str, Tensor], progress: Progress) -> None:
+def write_shard(path: Path, tensors: Mapping[str, Tensor], progress: Progress) -> None:
     """The `safetensors` package would need the whole shard in memory."""
     # The format allows no gaps, so only this order aligns every tensor for readers that map the file.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)

@@ -24,7 +24,7 @@ _REMEDY = "Check that config.json and the weights belong together and that the d
 type Shapes = dict[str, tuple[int, ...]]
 
 
-def split_fused(model: Model, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def split_fused(model: Model, stored: Mapping[str, Tensor], partial: bool = False) -> dict[str, Tensor]:
     """`stored`, with each of the family's `fused_tensors` replaced by its parts, under their `tensor_names`."""
     tensors = dict(stored)
     for name, parts, blocks in _expected(model):
@@ -33,7 +33,7 @@ def split_fused(model: Model, stored: Mapping[str, Tensor]) -> dict[str, Tensor]
             raise CheckpointError(f"The checkpoint holds both {name} and its part {apart[0]}. Keep only one layout.")
         if name in tensors:
             tensors.update(_split(name, tensors.pop(name), parts, blocks))
-        elif not apart:
+        elif not apart and not partial:
             raise CheckpointError(f"The checkpoint lacks {name}. {_REMEDY}")
     return tensors
 
@@ -42,6 +42,12 @@ def fused_prefix(model: Model, path: Sequence[Any]) -> str | None:
     """The one tensor that holds all of this module, without its `.weight`; None if the checkpoint has the parts."""
     fused = _entry(model, path)
     return fused and fused.prefix.replace("*", "{}").format(*(step for step in path if isinstance(step, int)))
+
+
+def fused_blocks(model: Model, path: Sequence[Any], linear: Linear) -> int:
+    """The runs of that tensor's rows that each hold some of every part."""
+    fused = _entry(model, path)
+    return linear.output_shape[0] // max(linear.copies or [1]) if fused and fused.by_head else 1
 
 
 def _entry(model: Model, path: Sequence[Any]) -> Fused | None:
@@ -57,7 +63,7 @@ def _expected(model: Model) -> Iterator[tuple[str, Shapes, int]]:
             continue
         for (leaf,), param in parameters(module):
             parts = {piece.name: piece.shape for piece in pieces_of(model, (*path, leaf), param.shape)}
-            yield f"{prefix}.{leaf}", parts, param.shape[0] // max(module.copies or [1]) if fused.by_head else 1
+            yield f"{prefix}.{leaf}", parts, fused_blocks(model, path, module)
 
 
 def _split(name: str, whole: Tensor, parts: Shapes, blocks: int) -> Iterator[tuple[str, Tensor]]:

@@ -138,6 +138,7 @@ def load_model(
     load_format: str = "auto",
     json_model_override_args: str | Mapping[str, Any] | None = None,
     quantization: str | None = None,
+    disable_shared_experts_fusion: bool = False,
     tp_size: int = 1,
     ep_size: int = 1,
 ) -> Any:
@@ -151,7 +152,7 @@ def load_model(
             raise InvalidArgumentError(f"tp_size={tp_size} has no use with an encoder, which runs on one device.")
         checkpoint.load(encoder := checkpoint.build_encoder(dtype, on_cpu), layout, load_format)
         return encoder
-    splitter = checkpoint.splitter(dtype, on_cpu)
+    splitter = checkpoint.splitter(dtype, on_cpu, not disable_shared_experts_fusion)
     model, free = splitter.build(sizes), memory_of(layout.devices).free
 
     def fits(model: Decoder, layout: Layout) -> bool:

@@ -15,7 +15,7 @@ from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.model import Model
 from jaxserve.models.layers.moe import StackedLinear
 
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 
 
 class Overlap(NamedTuple):
@@ -122,7 +122,7 @@ def published_names(model: Model, tensors: Mapping[str, StoredTensor]) -> dict[s
 
 
 def _unstacked(name: str, stored: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-    match = _STACKED.fullmatch(name)
+    match = STACKED.fullmatch(name)
     parts = match[2].split("_") if match else []
     if not match or len(stored.shape) != 3 or stored.shape[1] % len(parts) or not stored.nbytes:
         yield name, stored

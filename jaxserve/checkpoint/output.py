@@ -17,16 +17,28 @@ from jaxserve.sharding.devices import gigabytes
 class Output:
     """Entering claims the name, so that a refusal comes before any download. `writing` then fills the folder."""
 
-    def __init__(self, path: str | os.PathLike[str], overwrite: bool, source: Path | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        overwrite: bool,
+        source: Path | None = None,
+        label: str = "--output",
+        marker: str | None = None,
+    ) -> None:
+        """`label` is what the user knows the path as. With `marker`, only a folder with that file may be replaced."""
+        self._marker = marker
+        self._label, self._flag = label, "--overwrite" if label == "--output" else "overwrite=True"
         self._name, self._overwrite = os.fspath(path), overwrite
         if not self._name:
-            raise InvalidArgumentError("--output is empty. Name the folder to write.")
+            raise InvalidArgumentError(f"{label} is empty. Name the folder to write.")
         self._folder = Path(os.path.realpath(os.path.expanduser(path)))
         if source is not None and source.resolve().is_relative_to(self._folder):
-            raise InvalidArgumentError(f"--output {self._name} holds the checkpoint being read. Choose another folder.")
+            raise InvalidArgumentError(
+                f"{self._label} {self._name} holds the checkpoint being read. Choose another folder."
+            )
         if os.path.ismount(self._folder):
             raise InvalidArgumentError(
-                f"--output {self._name} is a mount point, which cannot be replaced in one step. Name a folder in it."
+                f"{self._label} {self._name} is a mount point, which cannot be replaced at once. Name a folder in it."
             )
         # Beside the output, since a rename cannot cross file systems.
         self._work = self._folder.with_name(f".{self._folder.name}{UNFINISHED}")
@@ -40,7 +52,7 @@ class Output:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The system releases it if this process is killed.
             except BlockingIOError:
                 raise InvalidArgumentError(
-                    f"Another conversion is writing {self._name}. Wait for it, or choose another --output."
+                    f"Another conversion is writing {self._name}. Wait for it, or choose another {self._label}."
                 ) from None
             stack.callback(self._leave)
             self._tidy()
@@ -58,7 +70,7 @@ class Output:
         with self._errors():
             if size > (free := shutil.disk_usage(self._work).free):
                 raise InvalidArgumentError(
-                    f"--output {self._name} needs {gigabytes(size)} of disk, but {self._folder.parent} has "
+                    f"{self._label} {self._name} needs {gigabytes(size)} of disk, but {self._folder.parent} has "
                     f"{gigabytes(free)} free. Free some space, or choose a folder on a larger disk."
                 )
             self._new.mkdir()
@@ -75,13 +87,16 @@ class Output:
         if not self._folder.exists() or (self._folder.is_dir() and not any(self._folder.iterdir())):
             return
         has_weights = any((self._folder / file).is_file() for file in (MANIFEST, SINGLE, INDEX))
-        if not (has_weights and (self._folder / "config.json").is_file()):
+        is_model = has_weights and (self._folder / "config.json").is_file()
+        if not (is_model if self._marker is None else (self._folder / self._marker).is_file()):
             raise InvalidArgumentError(
-                f"--output {self._name} exists and is not a checkpoint, so even --overwrite does not replace it. "
+                f"{self._label} {self._name} exists and is not a checkpoint, so even {self._flag} does not replace it. "
                 "Choose a new or empty folder."
             )
         if not self._overwrite:
-            raise InvalidArgumentError(f"--output {self._name} exists. Choose another folder, or pass --overwrite.")
+            raise InvalidArgumentError(
+                f"{self._label} {self._name} exists. Choose another folder, or pass {self._flag}."
+            )
 
     def _tidy(self) -> None:
         """Ends a write from wherever it stopped, be it this process's or a killed one's."""

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from tqdm.auto import tqdm
 
 from jaxserve.checkpoint.derived import Tensor
 from jaxserve.checkpoint.names import Piece, pieces_of
@@ -19,6 +18,7 @@ from jaxserve.errors import CheckpointError
 from jaxserve.kernels.quantized import KINDS
 from jaxserve.models.layers.model import Model
 from jaxserve.models.layers.params import parameters, weight_bytes
+from jaxserve.progress import progress_bar
 from jaxserve.sharding.mesh import Layout
 
 type Bounds = tuple[range, ...]
@@ -33,7 +33,7 @@ def load_weights(model: Model, tensors: Mapping[str, Tensor], layout: Layout) ->
     """Checks every name and shape, then reads one device's share of one parameter at a time, and only this host's."""
     plan = [(param, list(pieces_of(model, path, param.shape))) for path, param in parameters(model)]
     _check(model, {piece.name: (piece, param.dtype) for param, pieces in plan for piece in pieces}, tensors)
-    bar = tqdm(total=weight_bytes(model), desc="Loading", unit="B", unit_scale=True, leave=False, disable=None)
+    bar = progress_bar(weight_bytes(model), "Loading", unit="B", unit_scale=True)
 
     def read(param: nnx.Variable, pieces: list[Piece], bounds: Bounds) -> np.ndarray:
         shard = np.empty([len(bound) for bound in bounds], param.dtype)

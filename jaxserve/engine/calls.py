@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from jaxserve.engine.request import Progress, Request
 from jaxserve.errors import EngineError
+from jaxserve.progress import progress_bar
 
 type Result = dict[str, Any]
 
@@ -20,7 +21,7 @@ class Mailbox:
     def __init__(self, count: int, eager: bool) -> None:
         self._lock = threading.Lock()
         self._latest: dict[int, Progress] = {}
-        self._unfinished = count
+        self.unfinished = count
         self._eager = eager
         """Wake the reader for each chunk, and not only at the end."""
         self._error: EngineError | None = None
@@ -29,8 +30,8 @@ class Mailbox:
     def put(self, index: int, progress: Progress) -> None:
         with self._lock:
             self._latest[index] = progress
-            self._unfinished -= progress.finish_reason is not None
-            if self._eager or not self._unfinished:
+            self.unfinished -= progress.finish_reason is not None
+            if self._eager or not self.unfinished:
                 self._wake()
 
     def fail(self, error: EngineError) -> None:
@@ -44,7 +45,7 @@ class Mailbox:
         None if there is none yet; `waker` is then called when there is.
         """
         with self._lock:
-            if not self._unfinished or (self._eager and self._latest):
+            if not self.unfinished or (self._eager and self._latest):
                 news, self._latest = sorted(self._latest.items()), {}
                 return news
             if self._error is not None:
@@ -77,13 +78,18 @@ class Call:
         self._abort()
 
     def wait(self) -> list[tuple[int, Progress]]:
+        bar = None if self._single or self.streams else progress_bar(len(self.requests), "Generating", unit=" requests")
         try:
             while (news := self.mailbox.take((ready := threading.Event()).set)) is None:
                 while not ready.wait(0.25):  # A timed wait can be interrupted in a notebook, on every platform.
-                    pass
+                    if bar is not None:
+                        bar.update(len(self.requests) - self.mailbox.unfinished - bar.n)
         except BaseException:
             self.close()
             raise
+        finally:
+            if bar is not None:
+                bar.close()
         return news
 
     async def async_wait(self) -> list[tuple[int, Progress]]:
@@ -103,7 +109,9 @@ class Call:
 
     def chunk(self, index: int, progress: Progress) -> Result:
         result = self.requests[index].result(progress)
-        return result if self._single else {**result, "index": index}
+        if not self._single:
+            result["index"] = index
+        return result
 
 
 class Stream:

@@ -64,3 +64,18 @@ def token_ids(name: str, value: object, vocab_size: int = 2**31) -> list[int]:
     if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:  # The usual case, at C speed.
         return list(ids)
     return [integer(f"{name}[{index}]", token, 0, vocab_size - 1) for index, token in enumerate(ids)]
+
+
+def floats(name: str, value: object, *shape: int | None) -> np.ndarray:
+    """A copy in float32. A size of None may be anything but 0."""
+    try:
+        array = np.array(value, np.float32)
+    except (TypeError, ValueError, RuntimeError):
+        raise refuse(name, value, "an array of numbers") from None
+    fits = array.ndim == len(shape) and all(want in (None, got) for want, got in zip(shape, array.shape, strict=True))
+    if not fits or not array.size:
+        wanted = ", ".join(str(size or "tokens") for size in shape)
+        raise InvalidArgumentError(f"{name} has shape {list(array.shape)}, but must have [{wanted}].")
+    if not np.isfinite(array).all():
+        raise InvalidArgumentError(f"{name} holds NaN or infinity, but must be finite.")
+    return array

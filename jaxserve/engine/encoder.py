@@ -17,6 +17,7 @@ from jaxserve.engine import checks
 from jaxserve.engine.encoder_intake import EncoderIntake, Items
 from jaxserve.engine.encoder_runner import EncoderRunner, StepSizes
 from jaxserve.engine.options import EngineOptions
+from jaxserve.engine.request import Result
 from jaxserve.engine.startup import load_tokenizer
 from jaxserve.errors import CheckpointError, InvalidArgumentError, QueueFullError
 from jaxserve.kernels.ops import choose_ops
@@ -160,7 +161,7 @@ class Encoder:
 
     def _results(self, items: Items, indices: range, vectors: np.ndarray, started: float) -> list[dict[str, Any]]:
         values = (vectors[:, 0] if self._scores and vectors.shape[1] == 1 else vectors).tolist()
-        latency, results = time.perf_counter() - started, []
+        latency, results = time.perf_counter() - started, list[dict[str, Any]]()
         for index, value, finite in zip(indices, values, np.isfinite(vectors).all(axis=1), strict=True):
             reason: dict[str, Any] = {"type": "stop", "matched": None}
             if not finite:
@@ -173,7 +174,7 @@ class Encoder:
                 "e2e_latency": latency,
                 "finish_reason": reason,
             }
-            results.append({**({"score": value} if self._scores else {}), "embedding": value, "meta_info": meta_info})
+            results.append(Result({"score": value} if self._scores else {}, embedding=value, meta_info=meta_info))
         return results
 
 

@@ -16,6 +16,7 @@ from jaxserve.engine.generator import Generator
 from jaxserve.engine.intake import Prompts
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.startup import start
+from jaxserve.engine.updates import Updates
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.sharding.hosts import Cluster, Hosts
 
@@ -44,19 +45,19 @@ class Engine:
         input_ids: Any = None,
         image_data: Any = None,
         *,
+        input_embeds: Any = None,
         stream: bool = False,
         **options: Any,
     ) -> Any:
         """Continues a text or a list of ids, or several of either.
 
         Returns `{"text", "output_ids", "meta_info"}`; for several prompts or `n` > 1, a list of them ordered by prompt,
-        then sample; with `stream=True`, an iterator of cumulative ones. `sampling_params` and the options
-        `return_logprob`, `logprob_start_len`, `top_logprobs_num`, `token_ids_logprob`, `return_routed_experts`,
-        `pan_and_scan`, `priority` and `rid` each take one value, or one for each prompt. `image_data` is a prompt's
-        image or images; for several prompts, a list with an entry for each.
+        then sample; with `stream=True`, an iterator of cumulative ones. `sampling_params` and the options, which
+        docs/python.md lists, each take one value, or one for each prompt. `image_data` is a prompt's image or images;
+        for several prompts, a list with an entry for each. `input_embeds` `[tokens, hidden]` stands in for a prompt.
         """
         options |= {"sampling_params": sampling_params, "image_data": image_data}
-        return self._run(self._generator("generate").intake.plain(prompt, input_ids), stream, options)
+        return self._run(self._generator("generate").intake.plain(prompt, input_ids, input_embeds), stream, options)
 
     def chat(
         self,
@@ -82,12 +83,15 @@ class Engine:
         input_ids: Any = None,
         image_data: Any = None,
         *,
+        input_embeds: Any = None,
         stream: bool = False,
         **options: Any,
     ) -> Any:
         """`generate` for an event loop. Read a stream with `async for`. Cancelling the task aborts the requests."""
         options |= {"sampling_params": sampling_params, "image_data": image_data}
-        return await self._async_run(self._generator("generate").intake.plain(prompt, input_ids), stream, options)
+        return await self._async_run(
+            self._generator("generate").intake.plain(prompt, input_ids, input_embeds), stream, options
+        )
 
     async def async_chat(
         self,
@@ -164,6 +168,49 @@ class Engine:
             raise checks.refuse("rid", rid, "a string")
         self._generator("abort").worker.abort(rid)
 
+    def update_weights_from_tensor(
+        self, named_tensors: Any, *, draft: bool = False, weight_version: str | None = None
+    ) -> tuple[bool, str]:
+        """Serves a copy of a module's weights, or of some `(checkpoint name, array)` pairs. `draft` is for its pairs.
+
+        Earlier requests finish on the old weights, and later ones wait. A failure raises, and changes nothing.
+        """
+        version = self._updates("update_weights_from_tensor").from_tensors(named_tensors, draft, weight_version)
+        return True, f"The weights are at version {version}."
+
+    def update_weights_from_disk(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        draft: bool = False,
+        weight_version: str | None = None,
+    ) -> tuple[bool, str]:
+        """`update_weights_from_tensor` for a checkpoint of the same shapes and formats."""
+        version = self._updates("update_weights_from_disk").from_disk(model_path, revision, draft, weight_version)
+        return True, f"The weights are at version {version}."
+
+    def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str]) -> None:
+        """Loads a PEFT adapter, for requests that pass its name as `lora_path`. It replaces one of that name."""
+        self._updates("load_lora_adapter").load_adapter(lora_name, lora_path)
+
+    def load_lora_adapter_from_tensors(
+        self, lora_name: str, tensors: Any, config_dict: Mapping[str, Any] | None = None
+    ) -> None:
+        """The same for a copy of what `init_lora` gave, or for PEFT's tensors with their config."""
+        self._updates("load_lora_adapter_from_tensors").load_adapter(lora_name, tensors, config_dict)
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        """Requests that have it already finish with it."""
+        self._generator("unload_lora_adapter").adapters.unload(lora_name)
+
+    def release_memory_occupation(self) -> None:
+        """Frees the cache's memory once running requests have ended. The weights stay, as `model`."""
+        self._updates("release_memory_occupation").release()
+
+    def resume_memory_occupation(self) -> None:
+        self._updates("resume_memory_occupation").resume()
+
     def flush_cache(self) -> None:
         """Empties the prefix cache. Running requests go on, and add nothing more to it."""
         if isinstance(self._served, Generator):
@@ -192,6 +239,11 @@ class Engine:
         return self._served.model
 
     @property
+    def draft_model(self) -> Any:
+        """As `model`, for NextN's or EAGLE's draft; else None."""
+        return self._served.module(draft=True) if isinstance(self._served, Generator) else None
+
+    @property
     def tokenizer(self) -> Any:
         """A transformers tokenizer; None with `skip_tokenizer_init`."""
         return self._served.tokenizer
@@ -218,6 +270,9 @@ class Engine:
                 f"{method} needs a model that generates, and this is an encoder. Call encode or rerank."
             )
         return self._served
+
+    def _updates(self, method: str) -> Updates:
+        return self._generator(method).updates
 
     def _run(self, prompts: Prompts, stream: bool, options: Mapping[str, Any]) -> Any:
         generator = self._generator("generate")

@@ -1,6 +1,7 @@
 """Sharing requests among data-parallel groups, each with its own scheduler and pages. Plain Python over integers."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 
 from jaxserve.engine.pages import PageCache
 from jaxserve.engine.scheduler import Drafting, Scheduler, Sequence, Step, by_priority
@@ -10,13 +11,13 @@ class Groups[S: Sequence]:
     """Requests wait here, in order, until some group could start them, so that no group is left with a long tail."""
 
     def __init__(
-        self, caches: list[PageCache], max_running: int, chunk: int, step_tokens: int, drafting: Drafting
+        self, caches: list[PageCache], max_running: int, chunk: int, step_tokens: int, drafting: Drafting, adapters: int
     ) -> None:
         self.schedulers: list[Scheduler[S]] = [
-            Scheduler(cache, max_running, chunk, step_tokens, drafting) for cache in caches
+            Scheduler(cache, max_running, chunk, step_tokens, drafting, self._adapter_fits) for cache in caches
         ]
         self._unplaced: OrderedDict[S, None] = OrderedDict()
-        self._max_running, self._chunk = max_running, chunk
+        self._max_running, self._chunk, self._adapters = max_running, chunk, adapters
         self._in_order = True
 
     @property
@@ -59,6 +60,11 @@ class Groups[S: Sequence]:
     def flush(self) -> None:
         for scheduler in self.schedulers:
             scheduler.cache.flush()
+
+    def _adapter_fits(self, adapter: Hashable) -> bool:
+        """All groups share the device's slots."""
+        running = {s.adapter for group in self.schedulers for s in group.running}
+        return len(running - {None} | {adapter}) <= self._adapters
 
     def _place(self) -> None:
         """Each goes to the group that holds the fewest tokens, less those of its prompt that the group has cached."""

@@ -8,17 +8,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from jaxserve.checkpoint.tokenizer import Tokenizer
 from jaxserve.engine import checks
+from jaxserve.engine.adapters import Adapters
 from jaxserve.engine.grammars import Grammars
 from jaxserve.engine.image_prompts import ImagePrompts, images_per_prompt
 from jaxserve.engine.images import ImageProcessor
 from jaxserve.engine.limits import Limits
+from jaxserve.engine.looking import Looking, PerToken, Steering
 from jaxserve.engine.messages import for_template
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.pages import ImageSpan
 from jaxserve.engine.reasoning import Reasoning
-from jaxserve.engine.request import LogprobOptions, Request, RoutedExperts
+from jaxserve.engine.request import LogprobOptions, Request
 from jaxserve.engine.sampling import MAX_TOP_LOGPROBS, pack_settings
 from jaxserve.engine.sampling_params import SamplingParams
 from jaxserve.engine.text import TextStream
@@ -33,11 +37,17 @@ _PER_PROMPT = (
     "token_ids_logprob",
     "return_routed_experts",
     "pan_and_scan",
+    "return_hidden_states",
+    "return_logits",
+    "lora_path",
+    "steering",
+    "steering_positions",
     "priority",
     "rid",
 )
 _TEXT_ONLY = "this model reads only text. Leave it out, or use a model with a vision tower."
-_UNSUPPORTED = ("return_hidden_states", "input_embeds", "lora_path", "steering")
+_LISTS = ("token_ids_logprob", "return_hidden_states", "return_logits", "steering_positions")
+"""Their one value may itself be a list of integers."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,7 @@ class Prompts:
 
     items: list[Any]
     single: bool
-    render: Callable[[Any], tuple[str | list[int], list[Any]]]
+    render: Callable[[Any], tuple[str | list[int] | np.ndarray, list[Any]]]
     max_new_tokens: int | None = SamplingParams.max_new_tokens
     templated: bool = False
     embeds: bool = False
@@ -60,18 +70,23 @@ class Intake:
         tokenizer: Tokenizer | None,
         processor: ImageProcessor | None,
         eos_ids: frozenset[int],
+        adapters: Adapters,
         options: EngineOptions,
     ) -> None:
         self._config, self._limits, self._tokenizer, self._eos_ids = model.config, limits, tokenizer, eos_ids
         self._experts_per_token = model.experts_per_token
         self._processor, self._image_tokens = processor, None if model.vision is None else model.vision.tokens
         self._seeds = random.Random(options.random_seed)
+        self._adapters, self._one_host = adapters, options.nnodes == 1
         self._reasons = options.reasoning_parser is not None
         self.grammars = None if tokenizer is None else Grammars(tokenizer, model.config.vocab_size, eos_ids)
 
-    def plain(self, prompt: Any, input_ids: Any) -> Prompts:
-        if (prompt is None) == (input_ids is None):
-            raise InvalidArgumentError("Pass exactly one of prompt and input_ids.")
+    def plain(self, prompt: Any, input_ids: Any, input_embeds: Any = None) -> Prompts:
+        if sum(form is not None for form in (prompt, input_ids, input_embeds)) != 1:
+            raise InvalidArgumentError("Pass exactly one of prompt and input_ids, or else input_embeds.")
+        if input_embeds is not None:
+            several = _depth(input_embeds) > 2
+            return Prompts(list(input_embeds) if several else [input_embeds], not several, self._check_embeds)
         if prompt is not None:
             texts = [prompt] if isinstance(prompt, str) else checks.as_list(prompt)
             if not isinstance(texts, list):
@@ -99,11 +114,9 @@ class Intake:
 
     def requests(self, prompts: Prompts, streams: bool, options: Mapping[str, Any]) -> list[Request]:
         """Ordered by prompt, then sample. Raises before any of them exists for the engine."""
-        for name, value in options.items():
-            if name not in (*_PER_PROMPT, *_UNSUPPORTED, "image_data"):
+        for name in options:
+            if name not in (*_PER_PROMPT, "image_data"):
                 raise checks.unknown("argument", name, (*_PER_PROMPT, "image_data", "stream"))
-            if name in _UNSUPPORTED and not _is_unset(value):
-                raise InvalidArgumentError(f"{name} is not supported by this version. Leave it out.")
         count = len(prompts.items)
         columns = {name: _per_prompt(name, options.get(name), count) for name in _PER_PROMPT}
         if isinstance(rid := options.get("rid"), str) and count > 1:
@@ -125,7 +138,18 @@ class Intake:
                 if not isinstance(rid, str) or not rid or rid in rids:
                     raise checks.refuse("rid", rid, "a string that is not empty and that no other prompt has")
                 rids.add(rid)
-                ids, spans = self._tokenize(prompts, item, image_data[index], given["pan_and_scan"], images)
+                prompt, named = prompts.render(item)
+                if isinstance(prompt, np.ndarray):
+                    if image_data[index] or given["logprob_start_len"] not in (None, -1):
+                        raise InvalidArgumentError("input_embeds has no ids, so it takes no images or prompt logprobs.")
+                    given["input_embeds"], ids, spans = (
+                        prompt,
+                        [self._config.vocab_size] * len(prompt),
+                        list[ImageSpan](),
+                    )
+                else:
+                    encode = functools.partial(self._encode, templated=prompts.templated)
+                    ids, spans = _tokenize(prompt, named, image_data[index], given["pan_and_scan"], encode, images)
                 self._check_length(ids, checked[key])
                 for request in self._samples(ids, checked[key], rid, given, streams, prompts.templated):
                     request.images, request.embeds = spans, prompts.embeds
@@ -135,24 +159,6 @@ class Intake:
                 if any(value not in (None, -1 if name == "logprob_start_len" else 0) for value in columns[name]):
                     raise InvalidArgumentError(f"{name} has no effect without return_logprob=True. Pass that too.")
         return requests
-
-    def _tokenize(
-        self, prompts: Prompts, item: Any, sources: list[Any], crops: bool | None, images: ImagePrompts | None
-    ) -> tuple[list[int], list[ImageSpan]]:
-        prompt, named = prompts.render(item)
-        encode = functools.partial(self._encode, templated=prompts.templated)
-        if images is None:
-            if sources or crops:
-                raise InvalidArgumentError(f"{'image_data' if sources else 'pan_and_scan'} is given, but {_TEXT_ONLY}")
-            return encode(prompt) if isinstance(prompt, str) else prompt, []
-        spare = iter(sources)  # Image parts that name no source take these, in order.
-        merged = [next(spare, None) if source is None else source for source in named] + list(spare)
-        if len(merged) > len(named) and any(source is not None for source in named):
-            raise InvalidArgumentError(
-                "image_data has more images than there are image parts without a source, so their order among the "
-                "messages' own images is unclear. Give each image a part."
-            )
-        return images.build(prompt, [source for source in merged if source is not None], crops, encode)
 
     def _samples(
         self, ids: list[int], params: SamplingParams, rid: str, given: Mapping[str, Any], streams: bool, chats: bool
@@ -166,6 +172,14 @@ class Intake:
         restart_at = rope.recomputes_at if len(ids) <= (rope.recomputes_at or 0) else None
         priority = 0 if given["priority"] is None else checks.integer("priority", given["priority"], -(2**31))
         reasoning = Reasoning.after(ids, self._tokenizer) if self._reasons and self._tokenizer else None
+        most = context if params.max_new_tokens is None else min(len(ids) + params.max_new_tokens, context)
+        adapter = None if given["lora_path"] is None else self._adapters[given["lora_path"]]
+        steering = Steering.parse(given["steering"], given["steering_positions"], len(ids), most, self._config)
+        embeds = given.get("input_embeds")
+        salt = b"".join(part.digest for part in (adapter, steering) if part)
+        salt += b"" if embeds is None else uuid.uuid4().bytes
+        if not self._one_host and given["return_logits"] not in (None, False):
+            raise InvalidArgumentError("return_logits needs nnodes=1. Use top_logprobs_num or token_ids_logprob.")
         for sample in range(params.n):
             constraint = None
             if params.grammar is not None and self.grammars is not None:
@@ -175,21 +189,27 @@ class Intake:
                 constraint=constraint,
                 reasoning=reasoning if chats else None,
                 tokens=list(ids),
-                salt=b"%d" % rope.regime(len(ids)),
+                salt=salt + b"%d" % rope.regime(len(ids)),
                 restart_at=restart_at,
-                later_salt=b"%d" % rope.regime((restart_at or 0) + 1),
-                max_length=context if params.max_new_tokens is None else min(len(ids) + params.max_new_tokens, context),
+                later_salt=salt + b"%d" % rope.regime((restart_at or 0) + 1),
+                max_length=most,
+                adapter=adapter,
+                steering=steering,
+                input_embeds=embeds,
+                looking=Looking.parse(given["return_hidden_states"], given["return_logits"], len(ids), self._config),
                 rid=rid,
                 result_id=rid if params.n == 1 else f"{rid}_{sample}",
                 params=params,
                 settings=pack_settings(params, seed, sample, len(ids)),
                 prompt_length=len(ids),
                 stop_ids=self._stop_ids(params),
-                text=None if self._tokenizer is None else TextStream(self._tokenizer, ids, params),
+                text=None
+                if self._tokenizer is None
+                else TextStream(self._tokenizer, ids if embeds is None else [], params),
                 streams=streams,
                 speculates=self._limits.drafts > 0,
                 logprobs=logprobs,
-                routed=RoutedExperts(self._config.num_layers, self._experts_per_token) if routed else None,
+                routed=PerToken((self._config.num_layers, self._experts_per_token), np.int32) if routed else None,
             )
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
@@ -245,6 +265,9 @@ class Intake:
         ids = self._need_tokenizer("prompt").encode(text, templated=templated)
         return self._prompt_ids("The tokenized prompt", ids)
 
+    def _check_embeds(self, value: object) -> tuple[np.ndarray, list[Any]]:
+        return checks.floats("input_embeds", value, None, self._config.hidden_size), []
+
     def _check_ids(self, value: object) -> list[int]:
         if not (ids := self._prompt_ids("input_ids", value)):
             raise checks.refuse("input_ids", value, "a list of at least one token id")
@@ -265,14 +288,38 @@ class Intake:
         return self._tokenizer
 
 
+def _tokenize(
+    prompt: str | list[int],
+    named: list[Any],
+    sources: list[Any],
+    crops: bool | None,
+    encode: Callable[[str], list[int]],
+    images: ImagePrompts | None,
+) -> tuple[list[int], list[ImageSpan]]:
+    """`named` are the images of chat messages, and `sources` those of `image_data`."""
+    if images is None:
+        if sources or crops:
+            raise InvalidArgumentError(f"{'image_data' if sources else 'pan_and_scan'} is given, but {_TEXT_ONLY}")
+        return encode(prompt) if isinstance(prompt, str) else prompt, []
+    spare = iter(sources)  # Image parts that name no source take these, in order.
+    merged = [next(spare, None) if source is None else source for source in named] + list(spare)
+    if len(merged) > len(named) and any(source is not None for source in named):
+        raise InvalidArgumentError(
+            "image_data has more images than there are image parts without a source, so their order among the "
+            "messages' own images is unclear. Give each image a part."
+        )
+    return images.build(prompt, [source for source in merged if source is not None], crops, encode)
+
+
 def _checked_text(text: object) -> str:
     if not isinstance(text, str):
         raise checks.refuse("prompt", text, "a string (pass token ids as input_ids)")
     return text
 
 
-def _is_unset(value: object) -> bool:
-    return value is None or value is False or (isinstance(value, list) and all(map(_is_unset, value)))
+def _depth(value: object) -> int:
+    """Of arrays and lists, by their first entries."""
+    return 1 + _depth(value[0]) if isinstance(value, list | tuple) and value else getattr(value, "ndim", 0)
 
 
 def _per_prompt(name: str, value: object, count: int) -> Sequence[Any]:
@@ -280,8 +327,8 @@ def _per_prompt(name: str, value: object, count: int) -> Sequence[Any]:
     values = checks.as_list(value)
     if not isinstance(values, list):
         return [values] * count
-    if name == "token_ids_logprob" and not any(
-        item is None or isinstance(checks.as_list(item), list) for item in values
+    if name in _LISTS and all(
+        isinstance(item, int | float | np.number) and not isinstance(item, bool) for item in values
     ):
         return [values] * count
     if len(values) != count:

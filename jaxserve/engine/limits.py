@@ -38,6 +38,8 @@ class Limits:
     """Of one request in one round."""
     max_drafting: int = 0
     """With more requests running, none drafts."""
+    lora_slots: int = 1
+    """For all groups."""
 
     @property
     def sampled_rows(self) -> int:
@@ -137,7 +139,7 @@ def plan_limits(
             f"{fitting * page_size} tokens fit. Lower it, or raise mem_fraction_static."
         )
     total = pages * page_size
-    extras = (image_tokens, _image_slots(model, layout, chunk), drafts, max_drafting)
+    extras = (image_tokens, _image_slots(model, layout, chunk), drafts, max_drafting, options.max_loras_per_batch)
     return Limits(
         page_size, kinds_with(pages, windows_for), total, min(context, total), max_running, min(chunk, total), *extras
     )

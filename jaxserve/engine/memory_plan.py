@@ -40,7 +40,7 @@ def fit_model(
     checkpoint: Checkpoint, draft: DraftCheckpoint | None, options: EngineOptions, memory: Memory, on_cpu: bool
 ) -> Plan:
     """A refusal names a layout that would fit."""
-    arrangement = (not options.disable_shared_experts_fusion, options.kv_cache_dtype != "auto")
+    arrangement = options.arrangement
     splitter = checkpoint.splitter(options.dtype, on_cpu, *arrangement)
     model, drafter = splitter.build(options.sizes), None
     if options.speculative_algorithm is not None:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -72,6 +72,11 @@ class EngineOptions:
         None, "Drafting pauses while more requests run in a group. 64 on an accelerator, 4 on a CPU."
     )
 
+    lora_paths: Sequence[str] | Mapping[str, str] | None = _option(None, "Adapters to load, each as path or name=path.")
+    enable_lora: bool = _option(False, "Keep shared experts apart, so that adapters loaded later may change them.")
+    max_loras_per_batch: int = _option(4, "Adapters that can run in one step. Requests for others wait.")
+    max_lora_rank: int | None = _option(None, "Refuse adapters of a higher rank.")
+
     log_level: str | None = _option(None, "Level of the `jaxserve` logger: debug, info, warning, error or critical.")
 
     def __post_init__(self) -> None:
@@ -97,6 +102,7 @@ class EngineOptions:
             "page_size",
             *("tp_size", "ep_size", "dp_size", "nnodes", "dist_timeout"),
             *("speculative_eagle_topk", "speculative_num_draft_tokens", "speculative_max_batch_size"),
+            *("max_loras_per_batch", "max_lora_rank"),
         ):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1))
@@ -126,12 +132,21 @@ class EngineOptions:
             )
         self._check_parallelism()
         self._check_speculation()
+        checks.flag("enable_lora", self.enable_lora)
+        if self.lora_paths is not None:
+            object.__setattr__(self, "lora_paths", _named_paths(self.lora_paths))
 
     @property
     def sizes(self) -> "Sizes":
         from jaxserve.sharding.mesh import Sizes  # Not above, where `--help` would wait for JAX.
 
         return Sizes(self.tp_size, self.ep_size, self.dp_size)
+
+    @property
+    def arrangement(self) -> tuple[bool, bool]:
+        """Whether shared experts are fused with the routed ones, and whether the cache is FP8."""
+        apart = self.disable_shared_experts_fusion or self.enable_lora or self.lora_paths
+        return not apart, self.kv_cache_dtype != "auto"
 
     def _check_parallelism(self) -> None:
         self.sizes.checked()
@@ -189,6 +204,10 @@ class EngineOptions:
             if any(keywords.get(name) not in (None, value) for name, value in alias.items()):
                 raise InvalidArgumentError("attn_dp_size contradicts dp_size or enable_dp_attention. Pass it alone.")
             keywords = {**keywords, **alias, "attn_dp_size": None}
+        if (slots := keywords.get("max_device_loras")) is not None:
+            if keywords.get("max_loras_per_batch") not in (None, slots):
+                raise InvalidArgumentError("max_device_loras contradicts max_loras_per_batch. Pass only one.")
+            keywords = {**keywords, "max_loras_per_batch": slots, "max_device_loras": None}
         for name, value in keywords.items():
             if name not in own and name not in FIXED_OPTIONS:
                 raise checks.unknown("Engine option", name, own)
@@ -205,15 +224,29 @@ class EngineOptions:
         return cls(**given)
 
 
-_NO_ADAPTERS = "this version has no LoRA adapters"
+def _named_paths(paths: object) -> dict[str, str]:
+    entries = (
+        [paths] if isinstance(paths, str | os.PathLike) else paths.items() if isinstance(paths, Mapping) else paths
+    )
+    named: dict[str, str] = {}
+    for entry in entries if isinstance(entries, Collection) else [None]:
+        if isinstance(entry, str | os.PathLike):
+            name, _, path = os.fspath(entry).partition("=")
+            entry = (name, path or name)
+        match entry:
+            case (str(name), str() | os.PathLike() as path) if name not in named:
+                named[name] = os.fspath(path)
+            case _:
+                raise checks.refuse("lora_paths", paths, "paths, name=path strings or a dict, with no name twice")
+    return named
+
 
 FIXED_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "trust_remote_code": ((True, False), "it is a boolean, and either way no code from a checkpoint is run"),
     "attn_dp_size": ((), "it is read as dp_size with enable_dp_attention"),
     "tokenizer_mode": (("auto",), "the checkpoint's files choose the tokenizer"),
-    **dict.fromkeys(("lora_paths", "max_loras_per_batch", "max_lora_rank", "max_device_loras"), ((), _NO_ADAPTERS)),
-    "enable_lora": ((False,), _NO_ADAPTERS),
-    "enable_return_hidden_states": ((False,), "this version returns no hidden states"),
+    "max_device_loras": ((), "it is read as max_loras_per_batch"),
+    "enable_return_hidden_states": ((True, False), "it is a boolean, and either way any request may ask for them"),
     "is_embedding": ((True, False), "it is a boolean, and either way encode works on every model"),
 }
 """SGLang's keywords that select nothing here: the values that describe what jaxserve does anyway, and why

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from jaxserve.engine import sampling, trunk
+from jaxserve.engine.adapters import Adapters, AdapterSlots, LoraInput
 from jaxserve.engine.image_bank import ImageBank, ImageBatch
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.pages import ImageSpan
@@ -31,6 +32,15 @@ class PromptInput(ScoreInput):
     targets: np.ndarray
 
 
+class ExtrasInput(TypedDict):
+    rows: np.ndarray
+    lora: LoraInput | None
+    steers: bool
+    steering_rows: list[list[Any]]
+    """Group, slot, and a `Steering`'s fields."""
+    embeds: np.ndarray | None
+
+
 class StepInput(TypedDict):
     tokens: int
     rows: int
@@ -48,6 +58,9 @@ class StepInput(TypedDict):
     greedy: bool
     experts: bool
     embeds: bool
+    states: list[int]
+    """The hidden states to read."""
+    extras: ExtrasInput | None
     images: list[ImageBatch]
     prompt_scores: list[PromptInput]
     output_scores: ScoreInput | None
@@ -62,9 +75,9 @@ class PackedStep(NamedTuple):
 
 
 class Packer:
-    def __init__(self, limits: Limits, vocab_size: int) -> None:
+    def __init__(self, limits: Limits, vocab_size: int, adapters: Adapters) -> None:
         self._limits, self._vocab_size = limits, vocab_size
-        self.images = ImageBank(limits.image_slots)
+        self.images, self._adapters = ImageBank(limits.image_slots), AdapterSlots(limits.lora_slots, adapters)
         self._token_buckets, self._row_buckets = limits.token_buckets, limits.row_buckets
 
     def pack(self, steps: Sequence[Step[Request]]) -> PackedStep:
@@ -101,6 +114,10 @@ class Packer:
             greedy=all(p.greedy for p in params),
             experts=any(request.routed for request in requests),
             embeds=any(request.embeds for request in requests),
+            states=sorted({index for request in requests if request.looking for index in request.looking.states}),
+            extras=self._extras(steps, tokens)
+            if any(r.adapter or r.steering or r.input_embeds is not None for r in requests)
+            else None,
             images=images,
             prompt_scores=[block for block, _ in prompts],
             output_scores=_score_input(outputs, rows) if any(map(any, outputs)) else None,
@@ -138,6 +155,27 @@ class Packer:
         rows = [trunk.split_buffer(own, self._limits, tokens).rows for own in buffer]
         chosen = [own[(own[:, 1] > 1) & (own[:, 2] == trunk.FROM_SLOT)].tolist() for own in rows]
         return _padded(chosen, _bucket(self._limits.drafting_buckets, map(len, chosen)), trunk.ROW_WIDTH)
+
+    def _extras(self, steps: Sequence[Step[Request]], tokens: int) -> ExtrasInput:
+        requests = [row.sequence for step in steps for row in step.rows]
+        adapters = list(dict.fromkeys(request.adapter for request in requests if request.adapter))
+        lora, embeds = self._adapters.hold(adapters) if adapters else None, None
+        for group, step in enumerate(steps):
+            offset = 0
+            for request, start, size, _ in step.rows:
+                if request.input_embeds is not None and len(given := request.input_embeds[start : start + size]):
+                    embeds = np.zeros((len(steps), tokens, given.shape[1]), np.float32) if embeds is None else embeds
+                    embeds[group, offset : offset + len(given)] = given
+                offset += size
+        rows = [[(self._adapters[r.adapter], r.steering is not None) for r, *_ in step.rows] for step in steps]
+        starting = [row.sequence for step in steps for row in step.rows if row.fresh]
+        return ExtrasInput(
+            rows=_padded(rows, min(tokens, self._limits.max_running), 2),
+            lora=lora,
+            steers=any(request.steering for request in requests),
+            steering_rows=[[r.group, r.slot, *r.steering] for r in starting if r.steering],
+            embeds=embeds,
+        )
 
     def _table_row(self, row: Row[Request]) -> list[Any]:
         r = row.sequence

@@ -10,6 +10,7 @@ import jax
 
 from jaxserve.engine.compile_cache import CompileCache
 from jaxserve.engine.drafters import Drafter
+from jaxserve.engine.extras import PLAIN, Variant
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.recipes import Recipes
 from jaxserve.kernels.ops import Ops
@@ -17,6 +18,8 @@ from jaxserve.models.layers.decoder import Decoder
 from jaxserve.sharding.mesh import Layout
 
 logger = logging.getLogger(__name__)
+
+type Key = tuple[str, int] | tuple[str, int, Variant]
 
 
 class Programs:
@@ -27,7 +30,7 @@ class Programs:
         # The structure holds every module's class and static attributes.
         self._description = repr((self.recipes.structure, ops, limits))
         self._disk = CompileCache(layout.devices)
-        self._compiled: dict[tuple[str, int], jax.stages.Compiled] = {}
+        self._compiled: dict[Key, jax.stages.Compiled] = {}
         self._tracing = threading.Lock()
         # XLA would share its autotuning among hosts, and wait for ever on one that has the program on disk.
         spans_gpu_hosts = layout.devices != layout.local_devices and layout.devices[0].platform == "gpu"
@@ -36,8 +39,9 @@ class Programs:
     def __len__(self) -> int:
         return len(self._compiled)
 
-    def __getitem__(self, key: tuple[str, int]) -> jax.stages.Compiled:
+    def __getitem__(self, key: Key) -> jax.stages.Compiled:
         """The program of this name, for this many tokens or rows."""
+        key = key[:2] if key[2:] == (PLAIN,) else key
         if key not in self._compiled:
             self._compiled[key] = self._build(*key)
         return self._compiled[key]
@@ -46,9 +50,9 @@ class Programs:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "jaxserve-compile") as threads:
             list(threads.map(self.__getitem__, self.recipes.keys()))
 
-    def _build(self, name: str, size: int) -> jax.stages.Compiled:
-        recipe = self.recipes(name, size)
-        description = repr((name, size, recipe.arguments, recipe.uses_model and self._description))
+    def _build(self, name: str, size: int, variant: Variant = PLAIN) -> jax.stages.Compiled:
+        recipe = self.recipes(name, size, variant)
+        description = repr((name, size, variant, recipe.arguments, recipe.uses_model and self._description))
         if (program := self._disk.load(description)) is not None:
             return program
         started = time.perf_counter()
@@ -56,6 +60,10 @@ class Programs:
             lowered = recipe.trace().lower()
             self.compilations += 1
         tuned = self._ops.compiler_options(size * recipe.rows_each) if recipe.uses_model else {}
+        if (
+            variant.ranks and self._ops.tuning.tables
+        ):  # XLA would copy a weight and an adapter into one matrix each step.
+            tuned |= {"xla_gpu_dot_merger_threshold_mb": 0}
         program = lowered.compile(self._options | tuned)
         logger.info("Compiled %s for %d in %.1f s.", name, size, time.perf_counter() - started)
         self._disk.store(description, program)

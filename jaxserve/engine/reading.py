@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxserve.engine.packing import PackedStep, Scored
@@ -20,15 +21,20 @@ class QueuedStep(NamedTuple):
     output: StepOutput
 
     def read(self) -> list[tuple[Row[Request], int]]:
-        """Waits for the step, and gives requests their logprobs and experts.
+        """Waits for the step, and gives requests their logprobs, experts and hidden states.
 
         Returns each token with its row, which has several if it had drafts accepted.
         """
         packed, output = self.packed, self.output
         tokens = np.asarray(output.tokens).tolist()
-        if output.experts is not None:
-            for step, own, experts in zip(self.steps, tokens, np.asarray(output.experts), strict=True):
-                _read_experts(step, own, experts)
+        if output.experts is not None or output.states:
+            experts, states = jax.tree.map(np.asarray, (output.experts, output.states))
+            for group, (step, own) in enumerate(zip(self.steps, tokens, strict=True)):
+                for request, start, span in _kept(step, own):
+                    if request.routed is not None:
+                        request.routed.add(start, experts[group, span])
+                    for index, record in request.looking.states.items() if request.looking else ():
+                        record.add(start, states[index][group, span])
         if output.embeddings is not None:
             for rows, embeddings in zip(packed.sampled, np.asarray(output.embeddings), strict=True):
                 for row, embedding in zip(rows, embeddings, strict=False):
@@ -48,14 +54,15 @@ class QueuedStep(NamedTuple):
         return [pair for pair in pairs if pair[1] != REJECTED]
 
 
-def _read_experts(step: Step[Request], tokens: list[int], experts: np.ndarray) -> None:
+def _kept(step: Step[Request], tokens: list[int]) -> Iterator[tuple[Request, int, slice]]:
+    """Each live request's first position in the step, and its tokens there, without rejected drafts."""
     offset, sampled = 0, iter(tokens)
     for row in step.rows:
         request, start, size, _ = row
         kept = sum(token != REJECTED for token in itertools.islice(sampled, size if row.decodes else 1))
-        if request.routed is not None and not request.ended:
-            start, count = (len(request.tokens) - 1, kept) if row.decodes else (start, size)
-            request.routed.add(start, experts[offset : offset + count])
+        start, count = (len(request.tokens) - 1, kept) if row.decodes else (start, size)
+        if not request.ended:
+            yield request, start, slice(offset, offset + count)
         offset += size
 
 

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxserve.engine import sampling, speculation, trunk
+from jaxserve.engine.adapters import Ranks
 from jaxserve.engine.drafters import Drafter
+from jaxserve.engine.extras import PLAIN, Extras, SteeringBank, Variant, lora_types, set_adapter
 from jaxserve.engine.image_bank import BATCH_SIZES, encode_images
 from jaxserve.engine.limits import Limits
 from jaxserve.kernels.ops import Ops
@@ -65,6 +67,7 @@ class Recipes:
         self.state = trunk.State(list(map(pool, model.cache_specs)), table, self._array(slots), bank)
         self.last_tokens = self._array(slots)
         self.tables = self._tables(slots)
+        self.steering = self._steering(slots)
         self.guesses = self.memory = None
         if drafter is not None:
             self._feature_size = drafter.feature_size
@@ -86,7 +89,7 @@ class Recipes:
             ("set_table_row", 1),
         ]
 
-    def __call__(self, name: str, size: int) -> Recipe:
+    def __call__(self, name: str, size: int, variant: Variant = PLAIN) -> Recipe:
         limits, each_group = self._limits, self._layout.each_group
         own, everywhere = self._layout.sharding("groups"), self.everywhere
         max_rows = limits.row_buckets[-1]
@@ -96,10 +99,14 @@ class Recipes:
         def hidden(rows: int) -> jax.ShapeDtypeStruct:
             return self._array(rows, self._config.hidden_size, dtype=self._dtype)
 
-        def run_trunk(state: trunk.State, last_tokens: jax.Array, drafts: Any, buffer: jax.Array, weights: Any) -> Any:
+        def run_trunk(
+            state: trunk.State, last_tokens: jax.Array, drafts: Any, buffer: jax.Array, extras: Any, weights: Any
+        ) -> Any:
             model, drafter = self.structure.unflatten(weights)
             setting = {"drafter": drafter, "tokens": size, "limits": limits, "ops": self._ops, "layout": self._layout}
-            return trunk.run_trunk(model, state, last_tokens, drafts, buffer, **setting)
+            return trunk.run_trunk(
+                model, state, last_tokens, drafts, buffer, extras, returns_states=variant.returns_states, **setting
+            )
 
         def run_logits(last_hidden: jax.Array, weights: list[jax.Array]) -> jax.Array:
             return self.structure.unflatten(weights)[0].unembed(last_hidden[:, :size], norm=False)
@@ -120,8 +127,14 @@ class Recipes:
                 return Recipe(lambda rows: trunk.embed_rows(rows[:, :size]), (hidden(max_rows),), everywhere)
             case "trunk":
                 buffer = self._array(sum(trunk.buffer_sizes(limits, size)))
-                inputs = (self.state, self.last_tokens, self.guesses and self.guesses.drafts, buffer)
-                results = (_shardings(self.state), own)
+                inputs = (
+                    self.state,
+                    self.last_tokens,
+                    self.guesses and self.guesses.drafts,
+                    buffer,
+                    self._extras(size, variant),
+                )
+                results = (_shardings(self.state), trunk.TrunkOutput._make([own] * 5 + [everywhere]))
                 return Recipe(run_trunk, (*inputs, self._weights), results, updates_first=True, uses_model=True)
             case "logits":
                 return Recipe(run_logits, (hidden(max_rows), self._weights), own, uses_model=True)
@@ -133,9 +146,12 @@ class Recipes:
             case "assign_pages":
                 return Recipe(each_group(trunk.assign_pages), (self.state.page_table, self._array(size, 4)), own, True)
             case "set_table_row":
-                return Recipe(
-                    each_group(sampling.set_table_row), (self.tables, self._array(), self._tables()), own, True
-                )
+                return Recipe(each_group(trunk.set_row), (self.tables, self._array(), self._tables()), own, True)
+            case "set_steering":
+                return Recipe(each_group(trunk.set_row), (self.steering, self._array(), self._steering()), own, True)
+            case "set_adapter":
+                bank = self.lora(variant.ranks)
+                return Recipe(set_adapter, (bank, self._whole(), self.lora(variant.ranks, 1)), _shardings(bank), True)
             case "adjust":
                 history = (self.last_tokens, self.guesses)
                 return Recipe(each_group(sampling.adjust), (self.tables, logits, controls, *history), own, True)
@@ -185,6 +201,24 @@ class Recipes:
                 seen = trunk.Seen(self._array(size), rows, self._array(size, self._feature_size, dtype=self._dtype))
                 return with_models(speculation.remember, seen, _shardings(self.memory))
         raise KeyError(name)
+
+    def lora(self, ranks: Ranks, slots: int | None = None) -> Any:
+        model, _ = self.structure.unflatten(self._weights)
+        return lora_types(model, self._layout, ranks, slots or self._limits.lora_slots)
+
+    def _extras(self, tokens: int, variant: Variant) -> Extras | None:
+        if variant._replace(returns_states=False) == PLAIN:
+            return None
+        return Extras(
+            self._array(min(tokens, self._limits.max_running), 2),
+            self.lora(variant.ranks) if variant.ranks else None,
+            self.steering if variant.steers else None,
+            self._array(tokens, self._config.hidden_size, dtype=jnp.float32) if variant.takes_embeds else None,
+        )
+
+    def _steering(self, *slots: int) -> SteeringBank[Any]:
+        vectors = self._array(*slots, self._config.num_layers + 1, self._config.hidden_size, dtype=self._dtype)
+        return SteeringBank(vectors, self._array(*slots, self._limits.context_length, dtype=bool))
 
     def _array(self, *shape: int, dtype: DTypeLike = jnp.int32) -> Any:
         """The type of an array with `shape` for each group."""

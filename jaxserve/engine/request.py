@@ -1,5 +1,6 @@
 """One sample of one prompt: what was asked, what has come so far, and the result dict."""
 
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxserve.engine.grammars import Constraint
+from jaxserve.engine.looking import Looking, PerToken, Steering
 from jaxserve.engine.reasoning import Reasoning
 from jaxserve.engine.sampling_params import SamplingParams
 from jaxserve.engine.scheduler import Sequence
@@ -32,20 +34,21 @@ class Scores(NamedTuple):
     ids: list[Entry] | None
 
 
-class RoutedExperts:
-    """The experts that each position chose, `[positions, layers, top_k]`, collected step by step."""
+class Result(dict[str, Any]):
+    """A plain dict, but for a `repr` that leaves long lists and arrays out."""
 
-    def __init__(self, layers: int, top_k: int) -> None:
-        self.length = 0
-        self._runs = [np.empty((0, layers, top_k), np.int32)]
+    def __repr__(self) -> str:
+        return _brief(self)
 
-    def add(self, start: int, experts: np.ndarray) -> None:
-        """Positions that are recomputed after a preemption keep their first record."""
-        self._runs.append(experts[self.length - start :].copy())
-        self.length += len(self._runs[-1])
 
-    def first(self, length: int) -> np.ndarray:
-        return np.concatenate(self._runs[:])[:length]
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        shown = [f"{key!r}: {_brief(item)}" for key, item in itertools.islice(value.items(), 24)]
+        return f"{{{', '.join(shown + ['...'] * (len(value) > 24))}}}"
+    if isinstance(value, list):
+        shown = list(map(_brief, value[:6]))
+        return f"[{', '.join(shown + [f'... {len(value)} in all'] * (len(value) > 6))}]"
+    return f"<{value.dtype}{list(value.shape)}>" if isinstance(value, np.ndarray) else repr(value)
 
 
 class Progress(NamedTuple):
@@ -73,7 +76,12 @@ class Request(Sequence):
     text: TextStream | None
     streams: bool
     logprobs: LogprobOptions | None
-    routed: RoutedExperts | None
+    routed: PerToken | None
+    looking: Looking | None = None
+    steering: Steering | None = None
+    input_embeds: np.ndarray | None = None
+    weight_version: str | None = None
+    """Set when the worker takes it up."""
     embeds: bool = False
     embedding: np.ndarray | None = None
     later_salt: bytes = b""
@@ -93,7 +101,7 @@ class Request(Sequence):
     """Set by the call that the request belongs to."""
 
     def __post_init__(self) -> None:
-        self.rope_length, self.may_draft = self.prompt_length, self.constraint is None
+        self.rope_length, self.may_draft = self.prompt_length, self.constraint is None and self.input_embeds is None
         self._score_from: int | None = None
         self._follows_text = self.text is not None and (self.streams or bool(self.params.stop))
         if self.logprobs and self.logprobs.start < self.prompt_length:
@@ -107,8 +115,13 @@ class Request(Sequence):
         self.salt, self.rope_length = self.later_salt, len(self.tokens)
 
     def reusable(self) -> int:
-        limits = (len(self.tokens) - 1, self._score_from, None if self.routed is None else self.routed.length)
+        records = [self.routed, *(self.looking.states.values() if self.looking else ())]
+        limits = (len(self.tokens) - 1, self._score_from, *(record.end for record in records if record))
         return min(limit for limit in limits if limit is not None)
+
+    def went_through(self, length: int) -> int:
+        """How many of so many tokens the model has run: all but a last one that was sampled."""
+        return max(length - 1, self.prompt_length)
 
     def positions_to_score(self, end: int) -> range:
         """Takes the prompt positions before `end` whose next token is yet to be scored."""
@@ -156,14 +169,14 @@ class Request(Sequence):
             "prompt_tokens": self.prompt_length,
             "completion_tokens": len(ids),
             "cached_tokens": self.cached_tokens or 0,
-            "weight_version": "default",
+            "weight_version": self.weight_version,
             "e2e_latency": progress.time - self.arrived,
         }
         if self.embeds:
             meta["truncated_tokens"] = 0
             if progress.finish_reason and progress.finish_reason["type"] == "length":
                 meta["finish_reason"] = {"type": "stop", "matched": None}
-            return {"embedding": None if self.embedding is None else self.embedding.tolist(), "meta_info": meta}
+            return Result(embedding=None if self.embedding is None else self.embedding.tolist(), meta_info=meta)
         if self.speculates:
             rounds, tokens = progress.rounds
             meta |= {"spec_verify_ct": rounds, "spec_accept_length": tokens / max(rounds, 1)}
@@ -175,6 +188,8 @@ class Request(Sequence):
                 if self.logprobs.ids:
                     meta[f"{side}_token_ids_logprobs"] = [score.ids for score in scores]
         if self.routed is not None:
-            meta["routed_experts"] = self.routed.first(max(progress.length - 1, self.prompt_length))
+            meta["routed_experts"] = self.routed.before(self.went_through(progress.length))
+        if self.looking is not None and progress.finish_reason:
+            meta |= self.looking.results(self.went_through(progress.length))
         parts = {} if self.reasoning is None else self.reasoning.split(text or "", ids, bool(progress.finish_reason))
-        return {"text": text or "", **parts, "output_ids": ids, "meta_info": meta}
+        return Result(text=text or "", **parts, output_ids=ids, meta_info=meta)

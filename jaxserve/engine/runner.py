@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.engine import sampling, speculation, trunk
+from jaxserve.engine.adapters import Ranks
 from jaxserve.engine.drafters import Drafter
+from jaxserve.engine.extras import PLAIN, Extras, SteeringBank, Variant, as_one_slot
 from jaxserve.engine.images import ImageProcessor
 from jaxserve.engine.limits import Limits
-from jaxserve.engine.packing import PromptInput, ScoreInput, StepInput
+from jaxserve.engine.packing import ExtrasInput, PromptInput, ScoreInput, StepInput
 from jaxserve.engine.programs import Programs
+from jaxserve.errors import EngineError
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.sharding.mesh import Layout
@@ -33,6 +36,7 @@ class StepOutput(NamedTuple):
     output_scores: ScoreOutput | None
     experts: jax.Array | None
     embeddings: jax.Array | None
+    states: dict[int, jax.Array]
 
 
 class Runner:
@@ -48,10 +52,14 @@ class Runner:
         self._normalization = np.array([] if processor is None else [processor.scale, processor.offset], np.float32)
         self.programs = Programs(model, drafter, ops, layout, limits)
         self._types = types = self.programs.recipes
-        self.state, self._last_tokens, self._guesses, self.memory = jax.tree.map(
-            lambda t: jnp.zeros(t.shape, t.dtype, device=t.sharding),
-            (types.state, types.last_tokens, types.guesses, types.memory),
+        self.state, self._last_tokens, self._guesses, self.memory = _zeros(
+            (types.state, types.last_tokens, types.guesses, types.memory)
         )
+        self.layout, self.released = layout, False
+        self._final_state = model.config.num_layers
+        self._steering: SteeringBank[jax.Array] | None = None
+        self._lora: Any = None
+        self._ranks: Ranks = ()
         self.looks_ahead = drafter is not None and drafter.looks_ahead
         self._tables: sampling.Tables[jax.Array] | None = None
         # Flattened once: walking the modules would cost more than a step.
@@ -69,7 +77,13 @@ class Runner:
             self._encode_images(batch["slots"], batch["pixels"])
         if (drafting := step["drafting"]) is not None:
             self.memory, self._guesses = self._run_drafter("propose", drafting.shape[1], self._upload(drafting))
-        output, rows = self._run_trunk(step["tokens"], step["buffer"]), step["rows"]
+        variant, extras = (PLAIN, None) if step["extras"] is None else self._prepare(step["extras"])
+        if step["states"] and (step["states"] != [self._final_state] or not self._one_host):
+            variant = variant._replace(returns_states=True)
+        output, rows = self._run_trunk(step["tokens"], step["buffer"], variant, extras), step["rows"]
+        states = {index: output.states[index] if output.states else output.hidden for index in step["states"]}
+        if states:
+            jax.copy_to_host_async(states)
 
         raw = final = self.programs["logits", rows](output.last_hidden, self._weights)
         if step["adjusts"]:
@@ -94,7 +108,7 @@ class Runner:
         output_scores = None if scores is None else self._score(scores, raw, final, output.controls, tokens)
         embeddings = self.programs["embed_rows", rows](output.last_hidden) if step["embeds"] else None
         prompt_scores = self._score_prompts(step["prompt_scores"], output.hidden)
-        return StepOutput(tokens, prompt_scores, output_scores, experts, embeddings)
+        return StepOutput(tokens, prompt_scores, output_scores, experts, embeddings, states)
 
     def warm_up(self) -> None:
         """Compiles every program, and runs each trunk on padding: a GPU loads its kernels at the first launch."""
@@ -103,12 +117,64 @@ class Runner:
             buffer = np.zeros((self._groups, sum(trunk.buffer_sizes(self._limits, tokens))), np.int32)
             jax.block_until_ready(self._run_trunk(tokens, buffer))
 
+    def unembed(self, states: np.ndarray) -> list[np.ndarray]:
+        """The logits of some final hidden states."""
+        most, logits = self._limits.row_buckets[-1], list[np.ndarray]()
+        for start in range(0, len(states), most):
+            block = states[start : start + most]
+            padded = np.zeros((self._groups, most, states.shape[1]), self._types.steering.vectors.dtype)
+            padded[0, : len(block)] = block
+            rows = next(size for size in self._limits.row_buckets if size >= len(block))
+            logits += list(np.asarray(self.programs["logits", rows](padded, self._weights))[0, : len(block)].copy())
+        return logits
+
+    def module(self, draft: bool = False) -> Any:
+        """A new module over the served arrays: the target's, or the draft model's if there is one."""
+        if not (weights := self._weights):
+            raise EngineError("The engine was shut down. Create a new one, or use jaxserve.load_model.")
+        model, drafter = self._types.structure.unflatten(weights)
+        return getattr(drafter, "draft", None) if draft else model
+
+    def replace(self, module: Any, draft: bool) -> None:
+        leaves = jax.tree.leaves(module)
+        self._weights = self._weights[: -len(leaves)] + leaves if draft else leaves + self._weights[len(leaves) :]
+
+    def release(self) -> None:
+        """Frees the pools, which no step may be using."""
+        _delete((self.state.pools, self.memory and self.memory.pools, self._tables, self._steering))
+        self.released, self._tables, self._steering = True, None, None
+
+    def resume(self) -> None:
+        if self.released:
+            types = self._types
+            pools, self.memory = jax.block_until_ready(_zeros((types.state.pools, types.memory)))
+            self.state, self.released = self.state._replace(pools=pools), False
+
     def close(self) -> None:
-        """Frees the pools now, even if a stored exception still refers to them."""
-        for array in jax.tree.leaves((self.state, self._last_tokens, self._tables, self._guesses, self.memory)):
-            if not array.is_deleted():
-                array.delete()
+        _delete((self.state, self._last_tokens, self._tables, self._guesses, self.memory, self._steering, self._lora))
         self._weights = []
+
+    def _prepare(self, step: ExtrasInput) -> tuple[Variant, Extras]:
+        """Brings the banks of adapters and of steering vectors up to date."""
+        lora, embeds = step["lora"], step["embeds"]
+        if lora is not None and lora.ranks != self._ranks:
+            _delete(self._lora)
+            self._ranks, self._lora = lora.ranks, jax.tree.map(_zeros_from_host, self._types.lora(lora.ranks))
+        for slot, adapter in lora.writes if lora else ():
+            filled = as_one_slot(adapter, self._types.lora(self._ranks, 1))
+            self._lora = self.programs["set_adapter", 1, Variant(self._ranks)](self._lora, np.int32(slot), filled)
+        for group, slot, indices, vectors, where in step["steering_rows"]:
+            bank = self._steering or jax.tree.map(_zeros_from_host, self._types.steering)
+            slots = np.zeros(self._groups, np.int32)  # The other groups write to their spare slot.
+            row = SteeringBank(*(np.zeros((self._groups, *like.shape[2:]), like.dtype) for like in bank))
+            slots[group], row.vectors[group, indices], row.where[group, : len(where)] = slot, vectors, where
+            self._steering = self.programs["set_steering", 1](bank, *jax.tree.map(self._upload, (slots, row)))
+        return Variant(lora.ranks if lora else (), step["steers"], embeds is not None), Extras(
+            self._upload(step["rows"]),
+            self._lora if lora else None,
+            self._steering if step["steers"] else None,
+            None if embeds is None else self._upload(embeds),
+        )
 
     def _upload(self, array: np.ndarray, sharding: jax.sharding.Sharding | None = None) -> Any:
         """A program uploads a NumPy argument itself, and faster, unless other hosts hold part of it."""
@@ -121,9 +187,11 @@ class Runner:
         bank = self.programs["encode_images", len(slots)](self.state.images, *inputs, self._weights)
         self.state = self.state._replace(images=bank)
 
-    def _run_trunk(self, tokens: int, buffer: np.ndarray) -> trunk.TrunkOutput:
-        run, drafts = self.programs["trunk", tokens], self._guesses and self._guesses.drafts
-        self.state, output = run(self.state, self._last_tokens, drafts, self._upload(buffer), self._weights)
+    def _run_trunk(
+        self, tokens: int, buffer: np.ndarray, variant: Variant = PLAIN, extras: Extras | None = None
+    ) -> trunk.TrunkOutput:
+        run, drafts = self.programs["trunk", tokens, variant], self._guesses and self._guesses.drafts
+        self.state, output = run(self.state, self._last_tokens, drafts, self._upload(buffer), extras, self._weights)
         return output
 
     def _slots(self) -> speculation.Slots:
@@ -168,6 +236,17 @@ class Runner:
         picked = [self.programs["pick_logprobs", rows](logprobs, self._upload(ids)) for ids in wanted["picks"]]
         jax.copy_to_host_async((chosen, top, picked))
         return ScoreOutput(tokens, chosen, top, picked)
+
+
+def _zeros(types: Any) -> Any:
+    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding), types)
+
+
+def _delete(arrays: Any) -> None:
+    """Frees them now, even if a stored exception still refers to them."""
+    for array in jax.tree.leaves(arrays):
+        if not array.is_deleted():
+            array.delete()
 
 
 def _zeros_from_host(like: jax.ShapeDtypeStruct) -> jax.Array:

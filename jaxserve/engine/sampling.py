@@ -109,10 +109,6 @@ def table_row(
     return Tables(history, bias)
 
 
-def set_table_row(tables: Tables[Array], slot: Array, row: Tables[Array]) -> Tables[Array]:
-    return Tables(tables.history.at[slot].set(row.history), tables.bias.at[slot].set(row.bias))
-
-
 def adjust(
     tables: Tables[Array], logits: Logits, packed: Array, last_tokens: Array, guesses: Guesses | None
 ) -> tuple[Tables[Array], Logits]:

@@ -8,6 +8,7 @@ The scheduler works ahead of the device: it plans a step while the one before is
 import itertools
 import math
 from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +31,9 @@ class Sequence(Holder):
     """Its tokens in those steps."""
     may_draft: bool = True
     priority: int = 0
+    adapter: Hashable = None
+    overtaken: int = 0
+    """How many have started while it waited for a place for its adapter."""
     ended: bool = False
     aborted: bool = False
     """Nobody checks the results of its steps any more, so their pages are not cached."""
@@ -74,6 +78,7 @@ class Drafting(NamedTuple):
 
 
 NO_DRAFTS = Drafting(0, 0)
+_MOST_OVERTAKEN = 256
 
 
 def by_priority[S: Sequence](queue: OrderedDict[S, None]) -> OrderedDict[S, None]:
@@ -84,7 +89,13 @@ class Scheduler[S: Sequence]:
     """The caller ensures that a sequence of `max_length` would fit if it ran alone. Then every sequence ends."""
 
     def __init__(
-        self, cache: PageCache, max_running: int, chunk: int, step_tokens: int, drafting: Drafting = NO_DRAFTS
+        self,
+        cache: PageCache,
+        max_running: int,
+        chunk: int,
+        step_tokens: int,
+        drafting: Drafting = NO_DRAFTS,
+        adapter_fits: Callable[[Hashable], bool] = lambda _: True,
     ) -> None:
         """A chunk holds an image, and a step holds a chunk, or an image beside every decode row."""
         self.cache = cache
@@ -93,7 +104,7 @@ class Scheduler[S: Sequence]:
         self.preemptions = 0
         self._chunk = chunk
         self._step_tokens = step_tokens
-        self._drafting = drafting
+        self._drafting, self._adapter_fits = drafting, adapter_fits
         self._free_slots = list(range(max_running, 0, -1))  # Slot 0 is spare, for padding rows.
         self._steps_in_flight = 0
         self._in_order = True
@@ -186,11 +197,16 @@ class Scheduler[S: Sequence]:
             return
         prefill = sum(row.size for row in rows if not row.decodes)
         budget = min(self._chunk - prefill, self._step_tokens - sum(row.size for row in rows))
-        passed = 0
+        passed, without_adapter = 0, list[S]()
         # Those that are passed over keep their claim to a slot, which also bounds this loop.
         for sequence in list(itertools.islice(self.waiting, len(self._free_slots))):
             if budget <= 0:
                 return
+            if sequence.adapter is not None and not self._adapter_fits(sequence.adapter):
+                if sequence.overtaken >= _MOST_OVERTAKEN:
+                    return
+                without_adapter.append(sequence)
+                continue
             if self.cache.is_coming(sequence, sequence.reusable(), self.running):
                 passed += 1
                 continue
@@ -210,6 +226,8 @@ class Scheduler[S: Sequence]:
             sequence.slot, sequence.prefill_end, sequence.dispatched = self._free_slots.pop(), length, hit
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = hit
+            for earlier in without_adapter:
+                earlier.overtaken += 1
             del self.waiting[sequence]
             self.running.append(sequence)
             rows.append(Row(sequence, hit, size, True))

@@ -114,6 +114,7 @@ def remember(setting: Setting, memory: Memory, slots: Slots, page_table: Array, 
         return trunk.place(page_table, row, None, len(ids), setting.limits), next_ids, jnp.minimum(last, len(ids) - 1)
 
     placed, next_ids, last = each_group(pair_up)(page_table, seen.ids, seen.rows, slots)
+    next_ids = jnp.minimum(next_ids, setting.target.config.vocab_size - 1)  # Given embeddings have no id.
     step = (seen.ids, next_ids, seen.features, *setting.place(placed, memory.pools))
     pools, states = setting.drafter.remember(setting.target, *step)
     return Memory(

@@ -9,6 +9,7 @@ import jax
 
 import jaxserve
 from jaxserve.checkpoint.cache_scales import read_scale_file
+from jaxserve.checkpoint.drafts import DraftCheckpoint
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.checkpoint.source import open_source
 from jaxserve.checkpoint.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -42,7 +43,7 @@ _OWN_TO_EACH_HOST = {
 
 
 class Started(NamedTuple):
-    model: Decoder
+    draft: DraftCheckpoint | None
     runner: Runner
     limits: Limits
     tokenizer: Tokenizer | None
@@ -76,10 +77,7 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
     if model.vision is not None:
         processor = ImageProcessor.from_config(checkpoint.preprocessor_config(), model.vision.tower.image_size)
 
-    path = options.quantization_param_path
-    checkpoint.load(
-        model, layout, options.load_format, None if path is None else read_scale_file(path, len(model.layers))
-    )
+    load_target(checkpoint, model, layout, options, options.load_format)
     if draft is not None and isinstance(drafter, ModelDrafter):
         draft.load(drafter.draft, model, layout)
     hosts.exchange("loaded")
@@ -95,7 +93,12 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
         "device_kind": device.device_kind,
     }
     runner = Runner(model, drafter, ops, layout, limits, processor)
-    return Started(model, runner, limits, tokenizer, eos_ids, processor, facts)
+    return Started(draft, runner, limits, tokenizer, eos_ids, processor, facts)
+
+
+def load_target(checkpoint: Checkpoint, model: Decoder, layout: Layout, options: EngineOptions, form: str) -> None:
+    path = options.quantization_param_path
+    checkpoint.load(model, layout, form, None if path is None else read_scale_file(path, len(model.layers)))
 
 
 def _check_agreement(options: EngineOptions, checkpoint: Checkpoint, hosts: Hosts) -> None:

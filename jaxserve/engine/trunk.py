@@ -5,22 +5,25 @@ only its slot, so a step can be dispatched before the host has read the one befo
 has a leading axis of data-parallel groups.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.engine.drafters import Drafter
+from jaxserve.engine.extras import Extras
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.sampling import SETTINGS_WIDTH
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import SPARE_PAGE, PagedBatch, spread
-from jaxserve.kernels.routing import NO_EXPERT
 from jaxserve.models.layers.context import CacheSpec, Context, LayerCache
 from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.edits import NO_EDITS
 from jaxserve.sharding.mesh import Layout
 
 FROM_SLOT = -1
@@ -96,6 +99,7 @@ class TrunkOutput(NamedTuple):
     experts: Int[Array, "groups tokens layers top_k"] | None
     """-1 in dense layers. It stays on the device unless a request asks for it."""
     seen: Seen | None
+    states: list[Float[Array, "groups tokens hidden"]] | None
 
 
 class Placed(NamedTuple):
@@ -125,7 +129,9 @@ def run_trunk(
     last_tokens: Array,
     drafts: Array | None,
     buffer: Array,
+    extras: Extras | None,
     *,
+    returns_states: bool,
     drafter: Drafter | None,
     tokens: int,
     limits: Limits,
@@ -139,14 +145,14 @@ def run_trunk(
         x = jnp.where(
             step.ids[..., None] < 0, state.images[jnp.divmod(jnp.maximum(~step.ids, 0), limits.image_tokens)], x
         )
-    hidden, outputs = model(
-        x, step.placed.context(ops, layout), step.placed.caches(state.pools, model.cache_specs, limits)
-    )
+    ctx, edits = step.placed.context(ops, layout), NO_EDITS
+    if extras is not None:
+        edits, lora_slots = extras.edits(layout, step.row, step.slots, ctx.positions)
+        ctx = dataclasses.replace(ctx, lora_slots=lora_slots)
+        if extras.embeds is not None:
+            x = jnp.where(step.ids[..., None] == model.config.vocab_size, extras.embeds.astype(x.dtype), x)
+    hidden, outputs = model(x, ctx, step.placed.caches(state.pools, model.cache_specs, limits), edits)
     pools: list[Any] = [output.pool for output in outputs]
-    experts = None
-    if model.experts_per_token:
-        dense = jnp.full((*step.ids.shape, model.experts_per_token), NO_EXPERT, jnp.int32)
-        experts = jnp.stack([dense if output.experts is None else output.experts for output in outputs], axis=2)
 
     def padded(rows: Array) -> Array:
         return jnp.pad(rows, ((0, 0), (0, limits.row_buckets[-1] - rows.shape[1]), (0, 0)))
@@ -154,13 +160,22 @@ def run_trunk(
     last_hidden = layout.each_group(take_rows)(hidden, step.last_index)
     seen = None if drafter is None else Seen(step.ids, step.rows, drafter.features(hidden, outputs))
     return State(pools, step.page_table, step.lengths, state.images), TrunkOutput(
-        hidden, padded(last_hidden), padded(step.controls), experts, seen
+        hidden,
+        padded(last_hidden),
+        padded(step.controls),
+        model.routed_experts(outputs),
+        seen,
+        model.hidden_states(hidden, outputs) if returns_states else None,
     )
 
 
 def embed_rows(hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
     wide = hidden.astype(jnp.float32)
     return wide / jnp.maximum(jnp.linalg.norm(wide, axis=-1, keepdims=True), 1e-12)
+
+
+def set_row(tables: Any, slot: Array, row: Any) -> Any:
+    return jax.tree.map(lambda table, values: table.at[slot].set(values), tables, row)
 
 
 def take_rows(hidden: Float[Array, "tokens hidden"], index: Int[Array, " rows"]) -> Float[Array, "rows hidden"]:
@@ -184,6 +199,9 @@ def place(page_table: Array, rows: Rows, ahead: Array | None, tokens: int, limit
 
 class _Unpacked(NamedTuple):
     ids: Array
+    row: Array
+    slots: Array
+    """Both for each token."""
     rows: Array
     placed: Placed
     last_index: Array
@@ -216,6 +234,8 @@ def _unpack(
         last_index, controls = _every_draft(rows, decodes, last_index, min(tokens, limits.row_buckets[-1]))
     return _Unpacked(
         ids=jnp.where(decodes[row], own, ids),
+        row=row,
+        slots=rows.slots[row],
         rows=jnp.column_stack(rows),
         placed=place(page_table, rows, ahead, tokens, limits),
         last_index=last_index,

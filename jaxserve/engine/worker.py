@@ -19,11 +19,12 @@ from jaxserve.engine.reading import QueuedStep
 from jaxserve.engine.request import Request
 from jaxserve.engine.runner import Runner
 from jaxserve.engine.sampling import NOT_FINITE
-from jaxserve.errors import EngineError, InvalidArgumentError, QueueFullError
+from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError, QueueFullError
 from jaxserve.sharding.hosts import Hosts
 
 logger = logging.getLogger(__name__)
 
+_RELEASED = "The engine's memory is released. Call resume_memory_occupation() first."
 _NOT_FINITE = "The model's logits are not finite. Check the weights; with float16, try dtype='bfloat16' or 'float32'."
 
 
@@ -42,7 +43,9 @@ class Worker:
         self.groups, self.runner = groups, runner
         self._packer, self._hosts, self._grammars = packer, hosts, grammars
         self._in_flight: QueuedStep | None = None
-        self.steps = 0
+        self.steps, self.weight_version = 0, "default"
+        self._later: dict[Request | Callable[[], None], None] = {}
+        """In order: what waits for the engine to be idle, and the requests that arrived after it."""
         self._max_queued = max_queued
         # A SimpleQueue may be used from a finalizer, which can run in the middle of any code, on any thread.
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -64,6 +67,8 @@ class Worker:
         """Accepts all of the requests or none."""
         with self._lock:
             self._check_running()
+            if self.runner.released and not self._futures:
+                raise EngineError(_RELEASED)
             for request in requests:
                 if any(not holder.cancelled for holder in self._live.get(request.rid, ())):
                     raise InvalidArgumentError(f"rid {request.rid!r} belongs to a running request. Use another.")
@@ -75,7 +80,7 @@ class Worker:
             for request in requests:
                 self._live.setdefault(request.rid, set()).add(request)
                 self._mailboxes[request] = mailbox
-            self._for_each(self.groups.add, requests)
+            self._for_each(self._arrive, requests)
 
     def abort(self, rid: str) -> None:
         with self._lock:
@@ -89,25 +94,34 @@ class Worker:
                 request.cancelled = True
             self._for_each(lambda request: self._abort(request, "Aborted by the caller."), requests)
 
-    def run[T](self, function: Callable[[], T]) -> T:
-        """Runs `function` on the worker's thread, between two steps."""
+    def run[T](self, function: Callable[[], T], *, when_idle: bool = False) -> T:
+        """Runs `function` on the worker's thread, between two steps. Any error but our own ends the engine."""
         future: Future[T] = Future()
 
         def command() -> None:
-            result = function()
+            try:
+                finish = functools.partial(future.set_result, function())
+            except JaxserveError as error:
+                finish = functools.partial(future.set_exception, error)
             with self._lock:
                 if future in self._futures:
                     self._futures.remove(future)
-                    future.set_result(result)
+                    finish()
 
         with self._lock:
             self._check_running()
             self._futures.add(future)
-            self._commands.put(command)
+            self._commands.put(functools.partial(self._later.setdefault, command) if when_idle else command)
         return future.result()
+
+    def when_idle[T](self, function: Callable[[], T]) -> T:
+        """Runs `function` once all earlier requests have ended, and before any later one starts."""
+        return self.run(function, when_idle=True)
 
     def warm_up(self) -> None:
         def on_every_host() -> None:
+            if self.runner.released:
+                raise EngineError(_RELEASED)
             self._hosts.send(WARM_UP)
             self.runner.warm_up()
 
@@ -172,9 +186,36 @@ class Worker:
             idle = ahead is None and self._in_flight is None
             self._read()
             self._in_flight = ahead
+            if idle and self._later:
+                self._catch_up()
+                idle = False
         self._read()
-        for request in self.groups.sequences():
+        for request in [*self.groups.sequences(), *(each for each in self._later if isinstance(each, Request))]:
             self._abort(request, "The engine was shut down.")
+
+    def _arrive(self, request: Request) -> None:
+        if self._later:
+            self._later[request] = None
+        else:
+            self._take_up(request)
+
+    def _take_up(self, request: Request) -> None:
+        request.weight_version = self.weight_version
+        self.groups.add(request)
+        if self.runner.released:
+            self._abort(request, _RELEASED)
+
+    def _catch_up(self) -> None:
+        """Runs the first function that waits, and takes up the requests as far as the next."""
+        for index, each in enumerate(list(self._later)):
+            if isinstance(each, Request):
+                del self._later[each]
+                self._take_up(each)
+            elif index:
+                return
+            else:
+                each()
+                del self._later[each]
 
     def _dispatch(self) -> QueuedStep | None:
         if (steps := self.groups.schedule()) is None:
@@ -227,9 +268,15 @@ class Worker:
         self.groups.complete(queued.steps)
         self.steps += 1
         for request, reason in finished:
+            if (looking := request.looking) is not None and looking.logits_at is not None:
+                positions, states = looking.for_logits(request.prompt_length, request.went_through(len(request.tokens)))
+                looking.logits = dict(zip(positions, self.runner.unembed(states), strict=True))
             self._deliver(request, reason)
 
     def _abort(self, request: Request, message: str) -> None:
+        if request in self._later:
+            del self._later[request]
+            self.groups.add(request)
         if request in self._mailboxes:
             self.groups.end(request, aborted=True)
             self._deliver(request, {"type": "abort", "message": message})

@@ -93,10 +93,10 @@ class Attention(nnx.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = config.rope(q, ctx), config.rope(k, ctx)
         if (cache := ctx.cache) is None or ctx.layout is None:
-            mixed = dense_attention(
+            mixed, maps = dense_attention(
                 q, k, v, ctx.positions, ctx.present, ctx.last_visible, scale=scale, window=config.window
             )
-            return self.out(mixed, ctx), None
+            return self.out(mixed, ctx), maps if ctx.maps else None
         kv = jnp.stack((k, v), axis=3)
         if self.cache_scales is not None:  # The keys' scale moves onto the queries, and the values' onto the result.
             q, kv = (q * self.cache_scales[0]).astype(q.dtype), to_fp8(kv / self.cache_scales[...][:, None])

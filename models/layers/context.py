@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch
+from jaxserve.models.layers.edits import LayerLora, LowRank
 from jaxserve.sharding.mesh import Axes, Layout
 
 
@@ -56,6 +57,16 @@ class Context:
     ops: Ops = field(default_factory=Ops, metadata={"static": True})
     layout: Layout | None = field(default=None, metadata={"static": True})
     """The mesh to run the ops on, share by share. None leaves any sharding to the compiler; a cache needs one."""
+    lora: LayerLora | None = None
+    lora_slots: Int[Array, "batch tokens"] | None = None
+    """Each token's adapter, or -1. None is the only one, for every token."""
+    maps: bool = field(default=False, metadata={"static": True})
+    """Without a cache: attention returns its weights where it would return the pool."""
+    remat: bool = field(default=False, metadata={"static": True})
+    """A gradient computes each layer again, and keeps only what entered it."""
 
-    def with_cache(self, cache: LayerCache | None) -> "Context":
-        return dataclasses.replace(self, cache=cache)
+    def for_layer(self, cache: LayerCache | None, lora: LayerLora | None) -> "Context":
+        return dataclasses.replace(self, cache=cache, lora=lora)
+
+    def low_rank(self, role: str) -> LowRank | None:
+        return None if self.lora is None else self.lora.get(role)

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxserve.kernels.routing import NO_EXPERT
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context, LayerCache
-from jaxserve.models.layers.linear import Embedding
+from jaxserve.models.layers.edits import NO_EDITS, Edits
+from jaxserve.models.layers.linear import Embedding, Linear
 from jaxserve.models.layers.model import Model, TensorNames
 from jaxserve.models.layers.moe import MoE
 from jaxserve.models.layers.norm import RMSNorm
@@ -58,6 +61,7 @@ class LayerOutput(NamedTuple):
     """What a layer gives besides the residual stream."""
 
     pool: Array | None
+    """Or, if the context asks for them, the attention weights."""
     experts: Int[Array, "batch tokens top_k"] | None
     entering: Float[Array, "batch tokens hidden"] | None = None
     """The residual stream that entered the layer."""
@@ -73,6 +77,9 @@ class DecoderLayer(nnx.Module):
         self.mlp = mlp
         self.after_attention = config.norm(dtype) if config.norms_results else None
         self.after_mlp = config.norm(dtype) if config.norms_results else None
+        for path, module in nnx.iter_graph(self):
+            if isinstance(module, Linear) and path[-1] != "router":
+                module.role = ".".join(map(str, path))
 
     def __call__(
         self, x: Float[Array, "batch tokens hidden"], ctx: Context, attended: Array | None = None
@@ -91,7 +98,7 @@ type LayerMaker = Callable[[bool], DecoderLayer]
 
 @jax.jit  # Layers of one kind are then traced and lowered once, not once each.
 def _run_layer(layer: DecoderLayer, x: Array, ctx: Context, attended: Array | None) -> tuple[Array, LayerOutput]:
-    return layer(x, ctx, attended)
+    return (jax.checkpoint(type(layer).__call__) if ctx.remat else type(layer).__call__)(layer, x, ctx, attended)
 
 
 class LayerStack(Model):
@@ -120,13 +127,30 @@ class LayerStack(Model):
         blocks = [block for layer in self.layers for block in (layer.attention, layer.mlp)]
         return max(map(on_one_device, blocks)) + 4 * self.config.hidden_size
 
+    @staticmethod
+    def hidden_states(final: Array, outputs: Sequence[LayerOutput]) -> list[Any]:
+        return [*(output.entering for output in outputs), final]
+
+    def routed_experts(self, outputs: Sequence[LayerOutput]) -> Int[Array, "batch tokens layers top_k"] | None:
+        """-1 in dense layers."""
+        if (sparse := next((output.experts for output in outputs if output.experts is not None), None)) is None:
+            return None
+        dense = jnp.full_like(sparse, NO_EXPERT)
+        return jnp.stack([dense if output.experts is None else output.experts for output in outputs], axis=2)
+
     def run_layers(
-        self, x: Array, ctx: Context, caches: Sequence[LayerCache] | None, attended: Array | None = None
+        self,
+        x: Array,
+        ctx: Context,
+        caches: Sequence[LayerCache] | None,
+        attended: Array | None = None,
+        edits: Edits = NO_EDITS,
     ) -> tuple[Float[Array, "batch tokens hidden"], list[LayerOutput]]:
         """`attended` is for the first layer."""
         outputs = []
         for index, layer in enumerate(self.layers):
-            own = ctx.with_cache(caches[index] if caches else None)
+            own = ctx.for_layer(caches[index] if caches else None, edits.lora[index] if edits.lora else None)
+            x = edits.steered(index, x)
             leaving, output = _run_layer(layer, x, own, None if index else attended)
             outputs.append(output._replace(entering=x))
             x = leaving
@@ -171,11 +195,15 @@ class Decoder(LayerStack):
         return self.embed.weight.dtype
 
     def __call__(
-        self, x: Float[Array, "batch tokens hidden"], ctx: Context, caches: Sequence[LayerCache] | None = None
+        self,
+        x: Float[Array, "batch tokens hidden"],
+        ctx: Context,
+        caches: Sequence[LayerCache] | None = None,
+        edits: Edits = NO_EDITS,
     ) -> tuple[Float[Array, "batch tokens hidden"], list[LayerOutput]]:
         """From embeddings to the final, normalised hidden states. Also returns each layer's other output."""
-        x, outputs = self.run_layers(x, ctx, caches)
-        return self.norm(x), outputs
+        x, outputs = self.run_layers(x, ctx, caches, edits=edits)
+        return edits.steered(len(outputs), self.norm(x)), outputs
 
     def unembed(self, h: Float[Array, "*any hidden"], norm: bool = True) -> Float[Array, "*any vocab"]:
         """float32 logits for hidden states. The last hidden state is already normalised: pass `norm=False` for it."""

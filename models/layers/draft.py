@@ -47,7 +47,7 @@ class Draft(LayerStack):
         self, hidden: Float[Array, "batch tokens hidden"], outputs: Sequence[LayerOutput]
     ) -> Float[Array, "batch tokens features"]:
         """What the draft reads of the target's results."""
-        states: list[Any] = [*(output.entering for output in outputs), hidden]
+        states = self.hidden_states(hidden, outputs)
         return jnp.concatenate([states[index] for index in self.captures], axis=-1)
 
     def begin(

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.matmul import einsum32
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.linear import Dims, Linear
@@ -89,6 +90,10 @@ class BidirectionalAttention(nnx.Module):
         """`attend(q, k, v, scale=...)` works on `[batch, tokens, heads, dim]`, and decides which keys a query sees."""
         q, k, v = (project(x, ctx).reshape(*x.shape[:2], self.heads, -1) for project in (self.q, self.k, self.v))
         return self.out(attend(q, k, v, scale=q.shape[-1] ** -0.5).reshape(x.shape), ctx)
+
+    def maps(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> Float[Array, "batch heads tokens tokens"]:
+        q, k = (project(x, ctx).reshape(*x.shape[:2], self.heads, -1) for project in (self.q, self.k))
+        return jax.nn.softmax(einsum32("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5, where=ctx.present[:, None, None])
 
 
 class MLP(nnx.Module):

@@ -1,5 +1,6 @@
 """Multi-head latent attention (MLA): a token's keys and values are projections of one small cached vector."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import to_fp8
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context
+from jaxserve.models.layers.edits import own_slot
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.params import cache_scales
@@ -105,16 +107,16 @@ class LatentAttention(nnx.Module):
             k_plain, v = jnp.split(self.kv_up(latent, ctx), [c.plain_dim], axis=-1)
             k = jnp.concatenate((k_plain, jnp.broadcast_to(k_rope[:, :, None], q_rope.shape)), axis=-1)
             q = jnp.concatenate((q_plain, q_rope), axis=-1)[:, :, :, None]
-            return self.out(dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale)[:, :, :, 0], ctx), None
+            mixed, maps = dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale)
+            return self.out(mixed[:, :, :, 0], ctx), maps if ctx.maps else None
 
-        batch, exact = ctx.cache.batch, precision_of(x.dtype)
+        batch = ctx.cache.batch
         entries = jnp.concatenate((latent, k_rope), axis=-1)
         entries = entries if self.cache_scales is None else to_fp8(entries / self.cache_scales[0])
         pool = sharded.store(ctx.layout, ctx.cache.pool, entries, batch)
         expands = c.expands(x.shape[1], batch.counts.shape[1])
         # Absorbed: the key projection moves onto the queries, and the value projection onto the result.
-        to_keys, to_values = jnp.split(self.kv_up.weight[...], [c.plain_dim], axis=1)
-        q_latent = jnp.einsum("bthd,hdr->bthr", q_plain, to_keys, precision=exact)
+        q_latent = self._by_head(q_plain, slice(c.plain_dim), ctx, backwards=True)
         cached = sharded.absorbed(
             ctx.layout,
             ctx.ops,
@@ -125,11 +127,22 @@ class LatentAttention(nnx.Module):
             scale=c.scale,
             prefix_only=expands,
         )
-        mixed = jnp.einsum("bthr,hdr->bthd", self._scaled(cached.out), to_values, precision=exact)
+        mixed = self._by_head(self._scaled(cached.out), slice(c.plain_dim, None), ctx, backwards=False)
         if expands:
             arguments = (q_plain, q_rope, self.kv_up(latent, ctx), k_rope, cached._replace(out=mixed), batch)
             mixed = sharded.expanded(ctx.layout, ctx.ops, *arguments, scale=c.scale)
         return self.out(mixed, ctx), pool
+
+    def _by_head(self, x: Array, rows: slice, ctx: Context, *, backwards: bool) -> Array:
+        """Each head times its own `rows` of `kv_up` or of its transpose."""
+        einsum = functools.partial(jnp.einsum, precision=precision_of(x.dtype))
+        y = einsum("bthd,hdr->bthr" if backwards else "bthr,hdr->bthd", x, self.kv_up.weight[:, rows])
+        if (low_rank := ctx.low_rank(self.kv_up.role)) is None:
+            return y
+        a, b = low_rank.a, low_rank.b[:, rows]
+        if backwards:
+            return y + einsum("bthsk,skr->bthr", own_slot(einsum("bthd,hdsk->bthsk", x, b), ctx.lora_slots), a)
+        return y + einsum("bthsk,hdsk->bthd", own_slot(einsum("bthr,skr->bthsk", x, a), ctx.lora_slots), b)
 
     def _scaled(self, x: Array) -> Array:
         """An FP8 cache's scale moves onto the queries and the result. The latent is both key and value, so has one."""

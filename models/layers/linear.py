@@ -13,6 +13,7 @@ from jaxserve.kernels.matmul import dense
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import LEVELS, NIBBLES, Quantized, Weight
 from jaxserve.models.layers.context import Context
+from jaxserve.models.layers.edits import LowRank, own_slot
 from jaxserve.models.layers.params import Buffer, declare
 from jaxserve.sharding.linear import project
 from jaxserve.sharding.mesh import Axes
@@ -59,6 +60,8 @@ class Linear(nnx.Module):
         self.order: nnx.Variable | None = nnx.data(None)
         self.sections: nnx.List[Linear] | None = nnx.data(None)
         self.first_part = 0
+        self.role = ""
+        """Its path within a decoder's layer, by which adapters name it."""
         self.store_as(None)
         self.bias = declare(self.output_shape, dtype, self.output_axes, std=0.1) if bias else None
 
@@ -105,7 +108,7 @@ class Linear(nnx.Module):
         (axis, sizes), sections = self.parts, [nnx.clone(self) for _ in counts]
         for index, section in enumerate(sections):
             own = slice(sum(counts[:index]), sum(counts[: index + 1]))
-            section.first_part, section.parts, section.bias = own.start, (axis, sizes[own]), None
+            section.first_part, section.parts, section.bias, section.role = own.start, (axis, sizes[own]), None, ""
             section.copies = self.copies and self.copies[own]
             section.output_shape = (*self.output_shape[:axis], sum(sizes[own]), *self.output_shape[axis + 1 :])
             section.store_as(None)
@@ -136,11 +139,22 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "batch tokens *inputs"], ctx: Context) -> Float[Array, "batch tokens *outputs"]:
         y = self._multiply(x, ctx, add_up=True)
+        if (low_rank := ctx.low_rank(self.role)) is not None:
+            y += self._adapted(x, low_rank, ctx)
         return y if self.bias is None else y + self.bias[...]
 
     def unsummed(self, x: Array, ctx: Context) -> Float[Array, "parts batch tokens *outputs"]:
         """Each device's part of the result, for a caller that has a sum of its own to add it to. There is no bias."""
-        return self._multiply(x, ctx, add_up=False)
+        parts = self._multiply(x, ctx, add_up=False)
+        low_rank = ctx.low_rank(self.role)
+        return parts if low_rank is None else parts + self._adapted(x, low_rank, ctx) / len(parts)
+
+    def _adapted(self, x: Array, low_rank: LowRank, ctx: Context) -> Array:
+        def times(x: Array, weight: Array, outputs: Axes, inputs: Axes) -> Array:
+            return dense(x, weight) if ctx.layout is None else project(ctx.layout, x, weight, dense, outputs, inputs)
+
+        h = own_slot(times(x, low_rank.a, (None, None), self.input_axes), ctx.lora_slots)
+        return times(h, low_rank.b, self.output_axes, (None, None))
 
     def _multiply(self, x: Array, ctx: Context, add_up: bool) -> Array:
         if self.sections is not None and self.parts is not None:

@@ -1,0 +1,1 @@
+"""The served model as a differentiable function, and what trains adapters and drafts with it."""

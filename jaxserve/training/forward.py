@@ -1,0 +1,217 @@
+"""The served model as a plain differentiable function."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from jaxserve.checkpoint.adapters import Adapter, arrange, sites_of
+from jaxserve.errors import InvalidArgumentError
+from jaxserve.kernels.ops import Ops
+from jaxserve.models.bert import BertModel
+from jaxserve.models.layers.context import Context
+from jaxserve.models.layers.decoder import Decoder, LayerOutput
+from jaxserve.models.layers.edits import Edits, among, state_index
+from jaxserve.models.layers.ids import checked_ids
+
+_LOGITS_AT_ONCE = 2**25
+
+
+class Outputs(NamedTuple):
+    """What `forward` gives when it is asked for more than logits. What was not asked for is None."""
+
+    logits: Array
+    hidden_states: tuple[Float[Array, "batch length hidden"], ...] | None
+    """Numbered as in transformers: n enters layer n, and the last is the final, normalised one."""
+    attentions: tuple[Float[Array, "batch heads length length"], ...] | None
+    routed_experts: Int[Array, "batch length layers top_k"] | None
+    """-1 in dense layers and at padding."""
+
+
+class Run(NamedTuple):
+    hidden: Array
+    layers: list[LayerOutput]
+    ctx: Context
+
+
+def forward(
+    model: Decoder | BertModel,
+    input_ids: ArrayLike | None = None,
+    *,
+    attention_mask: ArrayLike | None = None,
+    input_embeds: ArrayLike | None = None,
+    pixel_values: ArrayLike | None = None,
+    token_type_ids: ArrayLike | None = None,
+    lora: Adapter | None = None,
+    steering: Mapping[int, ArrayLike] | None = None,
+    steering_positions: Any = None,
+    return_hidden_states: bool = False,
+    return_attentions: bool = False,
+    return_routed_experts: bool = False,
+) -> Any:
+    """float32 logits for `input_ids` `[batch, length]`, or for `input_embeds` `[batch, length, hidden]`.
+
+    `attention_mask` is 0 at padding, which may be on either side; the logits there mean nothing. This works under
+    `jax.jit` and `nnx.grad`. Traced ids cannot be checked, so there an id outside the vocabulary gives NaN.
+
+    `pixel_values` `[images, 3, size, size]`, normalised, fill the ids' runs of image placeholders in order. An encoder
+    takes `token_type_ids`, and gives its last hidden states or, if it has a classifier, that one's logits.
+
+    `steering` adds a vector to each hidden state that it names, at `steering_positions` or everywhere. With any of
+    the `return_` options, the result is an `Outputs`.
+    """
+    for_decoders: dict[str, Any] = {"input_embeds": input_embeds, "pixel_values": pixel_values, "lora": lora}
+    for_decoders |= {"steering": steering, "steering_positions": steering_positions}
+    maps: list[Any]
+    if return_routed_experts and not getattr(model, "experts_per_token", 0):
+        raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
+    if isinstance(model, BertModel):
+        _refuse_unused("a decoder", **for_decoders)
+        logits, states, ctx = model.forward(checked_ids("input_ids", input_ids, 2**31), attention_mask, token_type_ids)
+        maps = [
+            layer.attention.maps(x, ctx) for layer, x in zip(model.layers, states, strict=False) if return_attentions
+        ]
+    else:
+        _refuse_unused("an encoder", token_type_ids=token_type_ids)
+        hidden, layers, _ = run_decoder(
+            model, input_ids, attention_mask=attention_mask, maps=return_attentions, **for_decoders
+        )
+        logits, maps = model.unembed(hidden, norm=False), [layer.pool for layer in layers]
+        states = model.hidden_states(hidden, layers)
+    if not (return_hidden_states or return_attentions or return_routed_experts):
+        return logits
+    return Outputs(
+        logits,
+        tuple(states) if return_hidden_states else None,
+        tuple(maps) if return_attentions else None,
+        model.routed_experts(layers) if return_routed_experts and isinstance(model, Decoder) else None,
+    )
+
+
+def token_logprobs(model: Decoder, input_ids: ArrayLike, **options: Any) -> Float[Array, "batch length-1"]:
+    """Entry t is the logprob of token t + 1; 0 where either is padding or the later is part of an image.
+
+    `options` are `forward`'s inputs. Layers and blocks of logits are computed again for a gradient, so neither all
+    activations nor all logits are ever held.
+    """
+    known = ("attention_mask", "pixel_values", "lora", "steering", "steering_positions")
+    for name in options.keys() - known:
+        raise InvalidArgumentError(f"token_logprobs does not take {name}. It takes {', '.join(known)}.")
+    hidden, _, ctx = run_decoder(model, input_ids, remat=True, **options)
+    targets = jnp.asarray(input_ids)[:, 1:]
+    counted = ctx.present[:, :-1] & ctx.present[:, 1:]
+    if model.vision is not None:
+        counted &= targets != model.vision.tokens.placeholder
+
+    @jax.checkpoint
+    def of_block(block: tuple[Array, Array]) -> Array:
+        logits = model.unembed(block[0], norm=False)
+        return jnp.take_along_axis(logits, block[1][:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
+
+    def in_blocks(array: Array) -> Array:
+        flat, rows = array.reshape(-1, *array.shape[2:]), min(_LOGITS_AT_ONCE // model.config.vocab_size, targets.size)
+        padded = jnp.pad(flat, [(0, -len(flat) % max(rows, 1)), *[(0, 0)] * (flat.ndim - 1)])
+        return padded.reshape(-1, max(rows, 1), *flat.shape[1:])
+
+    blocks = jax.lax.map(of_block, (in_blocks(hidden[:, :-1]), in_blocks(jnp.where(counted, targets, 0))))
+    return jnp.where(counted, blocks.ravel()[: targets.size].reshape(targets.shape), 0)
+
+
+def run_decoder(
+    model: Decoder,
+    input_ids: ArrayLike | None,
+    *,
+    attention_mask: ArrayLike | None = None,
+    input_embeds: ArrayLike | None = None,
+    pixel_values: ArrayLike | None = None,
+    lora: Adapter | None = None,
+    steering: Mapping[int, ArrayLike] | None = None,
+    steering_positions: Any = None,
+    maps: bool = False,
+    remat: bool = False,
+) -> Run:
+    """`forward`, up to the final hidden states."""
+    if not isinstance(model, Decoder):
+        raise InvalidArgumentError(
+            f"model is a {type(model).__name__}, but must be a module from load_model, and here a decoder."
+        )
+    if not isinstance(lora, Adapter | None):
+        raise InvalidArgumentError(f"lora is a {type(lora).__name__}, but must come from init_lora or load_lora.")
+    if (input_ids is None) == (input_embeds is None):
+        raise InvalidArgumentError("Pass exactly one of input_ids and input_embeds.")
+    ahead = None
+    if input_embeds is not None:
+        _refuse_unused("input_ids", pixel_values=pixel_values)
+        x = jnp.asarray(input_embeds, model.dtype)
+        if x.ndim != 3 or x.shape[2] != model.config.hidden_size:
+            raise InvalidArgumentError(
+                f"input_embeds has shape {x.shape}, but must be [batch, length, {model.config.hidden_size}]."
+            )
+    elif pixel_values is None or np.shape(pixel_values)[:1] == (0,):
+        x = model.embed(checked_ids("input_ids", input_ids, model.config.vocab_size))
+    else:
+        x, ahead = _with_images(model, input_ids, jnp.asarray(pixel_values))
+    present = jnp.ones(x.shape[:2], bool) if attention_mask is None else jnp.asarray(attention_mask) != 0
+    if present.shape != x.shape[:2]:
+        raise InvalidArgumentError(
+            f"attention_mask has shape {present.shape}, but must match the input's {x.shape[:2]}."
+        )
+    seen = jnp.cumsum(present, axis=1, dtype=jnp.int32)
+    positions = jnp.maximum(seen - 1, 0)
+    last_visible = None if ahead is None else positions + ahead
+    ctx = Context(positions, jnp.broadcast_to(seen[:, -1:], seen.shape), present, last_visible, maps=maps, remat=remat)
+    layers = None if lora is None else arrange(model, lora, sites_of(model))
+    return Run(*model(x, ctx, edits=Edits(layers, _steerer(model, steering, steering_positions, ctx))), ctx)
+
+
+def _steerer(model: Decoder, steering: Any, positions: Any, ctx: Context) -> Callable[[int, Array], Array] | None:
+    """A vector may also be `[batch, 1, hidden]` or `[batch, length, hidden]`."""
+    if steering is None:
+        _refuse_unused("steering", steering_positions=positions)
+        return None
+    if not isinstance(steering, Mapping):
+        raise InvalidArgumentError("steering must be a dict from the number of a hidden state to a vector.")
+    chosen = (
+        ctx.present if positions is None else among("steering_positions", positions, ctx.positions, ctx.rope_lengths)
+    )
+    (batch, length), width = chosen.shape, model.config.hidden_size
+    vectors: dict[int, Array] = {}
+    for key, value in steering.items():
+        index, vector = state_index("steering", key, len(model.layers)), jnp.asarray(value, model.dtype)
+        if vector.shape not in ((width,), (batch, 1, width), (batch, length, width)):
+            raise InvalidArgumentError(f"steering[{key}] has shape {vector.shape}, but must be a vector of {width}.")
+        vectors[index] = vectors.get(index, 0) + vector
+    return lambda index, x: x + jnp.where(chosen[..., None], vectors[index], 0) if index in vectors else x
+
+
+def _with_images(model: Decoder, input_ids: ArrayLike | None, pixels: Array) -> tuple[Array, Array]:
+    """The embeddings, and how far ahead each token sees."""
+    if (vision := model.vision) is None:
+        raise InvalidArgumentError("pixel_values needs a model that reads images, and this one reads only text.")
+    _, placeholder, _, count = vision.tokens
+    if pixels.shape[1:] != (3, size := vision.tower.image_size, size):
+        raise InvalidArgumentError(f"pixel_values has shape {pixels.shape}, but must be [images, 3, {size}, {size}].")
+    if not jnp.issubdtype(pixels.dtype, jnp.floating):
+        raise InvalidArgumentError(f"pixel_values is {pixels.dtype}, but must be floats that are already normalised.")
+    ids = checked_ids("input_ids", input_ids, max(model.config.vocab_size, placeholder + 1))
+    is_image = ids == placeholder
+    if not isinstance(is_image, jax.core.Tracer) and is_image.sum() != len(pixels) * count:
+        raise InvalidArgumentError(
+            f"input_ids has {is_image.sum()} image placeholders, but {len(pixels)} images need {count} each."
+        )
+    vectors = vision(pixels.transpose(0, 2, 3, 1), Ops()).reshape(len(pixels) * count, -1)
+    number = jnp.cumsum(is_image).reshape(ids.shape) - 1
+    # As with a bad id, a traced count that is wrong gives NaN.
+    images = jnp.where(is_image.sum() == len(vectors), vectors[number], jnp.nan)
+    x = jnp.where(is_image[..., None], images, model.embed(jnp.where(is_image, 0, ids)))
+    return x, jnp.where(is_image, count - 1 - number % count, 0)
+
+
+def _refuse_unused(needed: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise InvalidArgumentError(f"{name} needs {needed}. Leave it out.")

@@ -1,0 +1,66 @@
+"""Changes to one run of a model that leave its weights alone: low-rank adapters, and steering."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxserve.errors import InvalidArgumentError
+
+
+class LowRank(NamedTuple):
+    """What some adapters add to one `Linear`. A fused one has a share of the rank for each part."""
+
+    a: Float[Array, "slots rank *inputs"]
+    b: Float[Array, "*outputs slots rank"]
+
+
+type LayerLora = Mapping[str, LowRank]
+"""By `Linear.role`."""
+
+
+class Edits(NamedTuple):
+    lora: Sequence[LayerLora] | None = None
+    steer: Callable[[int, Array], Array] | None = None
+    """From a hidden state's number and its value to the value to go on with."""
+
+    def steered(self, index: int, x: Array) -> Array:
+        return x if self.steer is None else self.steer(index, x)
+
+
+NO_EDITS = Edits()
+
+
+def own_slot(h: Float[Array, "batch tokens *any slots rank"], slots: Int[Array, "batch tokens"] | None) -> Array:
+    """Zero but for each token's own adapter. Multiplying by all of a few adapters costs less than gathering one."""
+    if slots is None:
+        return h
+    own = slots[..., None] == jnp.arange(h.shape[-2])
+    return jnp.where(own.reshape(*slots.shape, *(1,) * (h.ndim - 4), -1, 1), h, 0)
+
+
+def state_index(name: str, index: object, layers: int) -> int:
+    """Hidden states are numbered as in transformers: n enters layer n, and the last is the final, normalised one."""
+    if isinstance(index, bool) or not isinstance(index, int | np.integer) or not -layers - 1 <= int(index) <= layers:
+        raise InvalidArgumentError(f"{name} names {index!r}, but this model's hidden states are 0 to {layers}.")
+    return int(index) % (layers + 1)
+
+
+def among(name: str, chosen: object, positions: Any, lengths: Any) -> Any:
+    """Which `positions` are in a slice or a list. A negative entry counts back from `lengths`. For NumPy and JAX."""
+
+    def resolved(position: object) -> Any:
+        if not isinstance(position, int | np.integer) or isinstance(position, bool) or abs(int(position)) >= 2**30:
+            raise InvalidArgumentError(f"{name} holds {position!r}, but must be a slice or a list of positions.")
+        return int(position) + (lengths if int(position) < 0 else 0)
+
+    if isinstance(chosen, slice) and chosen.step in (None, 1):
+        started = positions >= resolved(chosen.start or 0)
+        return started if chosen.stop is None else started & (positions < resolved(chosen.stop))
+    entries = np.asarray(chosen, object).ravel().tolist()
+    found = positions < 0
+    for entry in entries:
+        found |= positions == resolved(entry)
+    return found
