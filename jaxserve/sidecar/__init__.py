@@ -1,0 +1,1 @@
+"""The gRPC server over one `Engine`. Its protocol is `jaxserve/v1/sidecar.proto`."""

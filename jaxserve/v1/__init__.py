@@ -1,0 +1,1 @@
+"""The sidecar's protocol: `sidecar.proto`, and the stubs generated from it."""
