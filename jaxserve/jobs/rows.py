@@ -1,0 +1,153 @@
+"""The rows of an input file: their ids, their bodies, and what is wrong with those that cannot run."""
+
+import hashlib
+import json
+import re
+import threading
+import zlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxserve.engine import checks
+from jaxserve.errors import InvalidArgumentError
+from jaxserve.jobs.errors import JobError, JobStoppedError
+from jaxserve.jobs.limits import RowLimits
+from jaxserve.jobs.lines import Line, read_lines
+
+CHAT, COMPLETIONS, EMBEDDINGS, RERANK, SCORE = URLS = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v1/score",
+)
+_ENVELOPE = ("custom_id", "method", "url", "body")
+_LEADING_ID = re.compile(rb'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.){1,1000}"|-?\d{1,100}(?=\s*,))')
+_MAX_ID_CHARS = 1000
+
+
+@dataclass(slots=True)
+class Row:
+    position: int
+    """Among the rows of the whole file, from 0."""
+    line: int
+    size: int
+    custom_id: str | int | None = None
+    url: str = ""
+    body: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+class Input:
+    """Reads the file once to learn its identity and its repeated ids, and keeps a few bytes for each row."""
+
+    def __init__(self, path: Path, limits: RowLimits, stop: threading.Event) -> None:
+        self._path, self._limits, self._stop = path, limits, stop
+        self._checksums = array("I")
+        digest, ids, numbers = hashlib.sha256(), bytearray(), array("Q")
+        for position, line in self._lines():
+            digest.update(b"%d %d %b" % (line.number, line.size, line.data))
+            self._checksums.append(zlib.crc32(line.data))
+            numbers.append(line.number)
+            custom_id = _parse(position, line, limits).custom_id
+            key = b"line %d" % line.number if custom_id is None else f"id {custom_id}".encode()
+            ids += hashlib.blake2b(key, digest_size=16).digest()
+        self.sha256, self.count = digest.hexdigest(), len(numbers)
+        _, firsts, owners = np.unique(np.frombuffer(ids, "S16"), return_index=True, return_inverse=True)
+        self._first_lines = np.array(numbers)[firsts[owners]]
+
+    def rows(self, wanted: bytearray) -> Iterator[Row]:
+        """Those whose positions are set in `wanted`."""
+        seen = 0
+        for position, line in self._lines():
+            if position >= self.count or zlib.crc32(line.data) != self._checksums[position]:
+                break
+            seen += 1
+            if wanted[position]:
+                row = _parse(position, line, self._limits)
+                if (first := self._first_lines[position]) != line.number:
+                    row.problem = f"custom_id {row.custom_id!r} was already used on line {first}. Give it another."
+                    row.custom_id = None  # So that a table keyed by id keeps the first row's result.
+                yield row
+        else:
+            if seen == self.count:
+                return
+        raise JobError(f"The input {self._path} changed while the job ran. Restore it, or use a new output.")
+
+    def _lines(self) -> Iterator[tuple[int, Line]]:
+        for entry in enumerate(read_lines(self._path, self._limits.line_bytes)):
+            if self._stop.is_set():
+                raise JobStoppedError
+            yield entry
+
+
+def _parse(position: int, line: Line, limits: RowLimits) -> Row:
+    row = Row(position, line.number, line.size)
+    try:
+        limits.check("line_bytes", line.size, "bytes")
+        value = _decode(line.data)
+    except InvalidArgumentError as error:
+        row.problem, row.custom_id = str(error), _leading_id(line.data)
+        return row
+    try:
+        given = value.pop("custom_id", None)
+        row.custom_id = str(line.number) if given is None else _checked_id(given)
+        row.url, row.body = _request(value)
+    except InvalidArgumentError as error:
+        row.problem = str(error)
+    return row
+
+
+def _decode(data: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(data.decode())
+    except UnicodeError as error:
+        raise InvalidArgumentError(f"The line is not UTF-8 ({error}). Save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise InvalidArgumentError(
+            f"The line is not JSON: {error.msg} (column {error.colno}). Write one whole object on each line."
+        ) from None
+    except (RecursionError, ValueError):
+        raise InvalidArgumentError("The line is nested too deeply, or has a number that is too long.") from None
+    if not isinstance(value, dict):
+        raise checks.refuse("The line", value, "a JSON object")
+    return value
+
+
+def _checked_id(value: object) -> str | int:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # As data frames write integers.
+        return int(value)
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        text = str(value)
+        if 0 < len(text) <= _MAX_ID_CHARS and text.encode(errors="replace").decode() == text:
+            return value
+    raise checks.refuse("custom_id", value, f"an integer, or valid Unicode of 1 to {_MAX_ID_CHARS} characters")
+
+
+def _leading_id(data: bytes) -> str | int | None:
+    """The id of a line that cannot be parsed, if the line starts with it."""
+    try:
+        return _checked_id(json.loads(match[1])) if (match := _LEADING_ID.match(data)) else None
+    except ValueError:
+        return None
+
+
+def _request(value: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if "body" not in value and "url" not in value:
+        if "messages" not in value and "prompt" not in value:
+            raise InvalidArgumentError("The row needs a url and a body, or a prompt, or messages.")
+        return CHAT if value.get("messages") is not None else COMPLETIONS, value
+    for key in value:
+        if key not in _ENVELOPE:
+            raise checks.unknown("key", key, _ENVELOPE)
+    if (method := value.get("method")) is not None and str(method).upper() != "POST":
+        raise checks.refuse("method", method, "POST")
+    url = checks.choice("url", value.get("url"), URLS)
+    if not isinstance(body := value.get("body"), dict):
+        raise checks.refuse("body", body, "a JSON object")
+    return url, body
