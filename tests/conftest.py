@@ -1,4 +1,5 @@
 import os
+import shutil
 
 # Before JAX starts: virtual devices for the sharding tests, and room on a GPU for PyTorch and several engines.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
@@ -10,14 +11,18 @@ import pytest
 from benchmarks.compat import allow_older_triton
 
 allow_older_triton()
-pytest_plugins = ["tests.fixtures", "tests.kernels.harness"]
+pytest_plugins = ["tests.fixtures", "tests.kernels.harness", "tests.sidecar.harness"]
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests marked `gpu` are left out where there is none, and are listed as deselected."""
-    if jax.default_backend() != "gpu":
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    """Tests that need a GPU or grpcurl are left out where there is none, and are listed as deselected.
+
+    CI always runs those of grpcurl.
+    """
+    present = {"gpu": jax.default_backend() == "gpu", "grpcurl": os.environ.get("CI") or shutil.which("grpcurl")}
+    for marker in (marker for marker, found in present.items() if not found):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+        items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 @pytest.fixture(scope="session", autouse=True)
