@@ -63,21 +63,19 @@ class Input:
 
     def rows(self, wanted: bytearray) -> Iterator[Row]:
         """Those whose positions are set in `wanted`."""
-        seen = 0
+        changed = JobError(f"The input {self._path} changed while the job ran. Restore it, or use a new output.")
+        position = -1
         for position, line in self._lines():
             if position >= self.count or zlib.crc32(line.data) != self._checksums[position]:
-                break
-            seen += 1
+                raise changed
             if wanted[position]:
                 row = _parse(position, line, self._limits)
                 if (first := self._first_lines[position]) != line.number:
                     row.problem = f"custom_id {row.custom_id!r} was already used on line {first}. Give it another."
                     row.custom_id = None  # So that a table keyed by id keeps the first row's result.
                 yield row
-        else:
-            if seen == self.count:
-                return
-        raise JobError(f"The input {self._path} changed while the job ran. Restore it, or use a new output.")
+        if position + 1 < self.count:
+            raise changed
 
     def _lines(self) -> Iterator[tuple[int, Line]]:
         for entry in enumerate(read_lines(self._path, self._limits.line_bytes)):

@@ -1,0 +1,127 @@
+"""The batch runner's own costs: memory and time as a job grows, and resuming a long one."""
+
+import argparse
+import itertools
+import json
+import resource
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import runners
+from benchmarks.engine import in_own_process
+from benchmarks.report import print_table
+from benchmarks.shapes import SHAPES
+from benchmarks.workloads import Generate, Timer, offline
+from jaxserve.jobs.runner import run_job
+
+
+def through_batch(engine: Any, folder: str | Path) -> Generate:
+    """Each call is a new job in `folder`. Writing its input and checking its counts are part of the call."""
+    folder, calls = Path(tempfile.mkdtemp(dir=folder)), itertools.count()
+
+    def generate(prompts: list[list[int]], new_tokens: list[int], **sampling: float) -> None:
+        source = folder / f"{next(calls)}.jsonl"
+        with source.open("w") as file:
+            for index, (prompt, count) in enumerate(zip(prompts, new_tokens, strict=True)):
+                print(_row(index, prompt, {"temperature": 0, **sampling, "max_tokens": count}), file=file)
+        summary = run_job(engine, source, source.with_suffix(".out"))
+        if summary.failed or not summary.finished or summary.completion_tokens != sum(new_tokens):
+            raise RuntimeError(f"Rows failed or ended early: {summary}")
+
+    return generate
+
+
+def _row(index: int, prompt: list[int], params: dict[str, Any]) -> str:
+    body = {"prompt": prompt, "ignore_eos": True, **params}
+    return json.dumps({"custom_id": f"request-{index}", "method": "POST", "url": "/v1/completions", "body": body})
+
+
+def _write_short_rows(path: Path, count: int) -> None:
+    with path.open("w") as file:
+        for index in range(count):
+            print(_row(index, [index % 509, index % 503, 7, 8], {"max_tokens": 1, "temperature": 0}), file=file)
+
+
+def _small_engine() -> Any:
+    """With few programs, all compiled beforehand, so that compilation is in neither the time nor the growth."""
+    sizes = {"context_length": 16, "max_running_requests": 32, "chunked_prefill_size": 128}
+    engine = runners.dummy_engine(SHAPES["tiny"], device="cpu", **sizes)
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (1, 2, 3, 5, 9, 17, 32):
+            engine.generate(None, {"max_new_tokens": 1, "temperature": 0}, [[1, 2, 3, 4]] * count)
+        through_batch(engine, folder)([[1, 2, 3, 4]] * 500, [1] * 500)
+    return engine
+
+
+def measure_job(rows: int) -> tuple[float, float, float]:
+    """Seconds, processor seconds, and the most megabytes resident while it runs. Needs a process of its own."""
+    import psutil
+
+    with _small_engine() as engine, tempfile.TemporaryDirectory() as folder:
+        _write_short_rows(source := Path(folder, "in.jsonl"), rows)
+        process, resident = psutil.Process(), []
+        started, busy = time.perf_counter(), time.process_time()
+        summary = run_job(
+            engine, source, Path(folder, "out.jsonl"), on_progress=lambda _: resident.append(process.memory_info().rss)
+        )
+        if (summary.done, summary.failed) != (rows, 0):
+            raise RuntimeError(f"Rows failed: {summary}")
+        return time.perf_counter() - started, time.process_time() - busy, max(resident) / 1e6
+
+
+def measure_resume(rows: int) -> tuple[float, float, float]:
+    """The same figures for a job with `rows` done and 100 to go, but with the process's peak of memory.
+
+    The finished rows are copies of one real result, each with its own ids.
+    """
+    with _small_engine() as engine, tempfile.TemporaryDirectory() as folder:
+        source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        _write_short_rows(source, rows + 100)
+        run_job(engine, source, output, shard=(0, rows + 100))
+        record = Path(f"{output}.job.json")
+        record.write_text(record.read_text().replace(f"0/{rows + 100}", "0/1"))
+        result = json.loads(output.read_bytes())
+        with output.open("w") as file:
+            for index in range(rows):
+                print(json.dumps(result | {"id": f"batch_req_{index}", "custom_id": f"request-{index}"}), file=file)
+        counts: list[int] = []
+        started, busy = time.perf_counter(), time.process_time()
+        run_job(engine, source, output, on_progress=lambda summary: counts.append(summary.done))
+        if (counts[0], counts[-1]) != (rows, rows + 100):
+            raise RuntimeError(f"The job went from {counts[0]} to {counts[-1]} rows")
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+        return time.perf_counter() - started, time.process_time() - busy, peak
+
+
+def compare_offline(shape: str, shrink: int, runs: int) -> None:
+    """The two take turns, after one untimed run each."""
+    with runners.dummy_engine(SHAPES[shape]) as engine, tempfile.TemporaryDirectory() as folder:
+        ways = {"Engine.generate": runners.engine_generate(engine), "run_job": through_batch(engine, folder)}
+        timers = [Timer(way, SHAPES[shape]["vocab_size"], seed) for seed, way in enumerate(ways.values())]
+        table = []
+        for run in range(runs + 1):
+            programs = engine.get_server_info()["programs"]
+            direct, batch = (offline(shrink=shrink).measure(timer) for timer in timers)
+            compiled = engine.get_server_info()["programs"] - programs
+            table += [[direct, batch, batch / direct, str(compiled)]] if run else []
+        print_table([*(f"{name}, tokens/s" for name in ways), "Ratio", "Programs compiled"], table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--offline", choices=SHAPES, help="Instead, compare this shape with Engine.generate.")
+    parser.add_argument("--shrink", type=int, default=1, help="Divides the offline lengths, for a dry run.")
+    parser.add_argument("--runs", type=int, default=3, help="Of the offline workload.")
+    arguments = parser.parse_args()
+    if arguments.offline:
+        compare_offline(arguments.offline, arguments.shrink, arguments.runs)
+        return
+    table = [[f"{rows:,} rows", *in_own_process(measure_job, rows)] for rows in (10_000, 100_000)]
+    table.append(["resume past 1,000,000 rows", *in_own_process(measure_resume, 1_000_000)])
+    print_table(["Job", "Seconds", "Processor seconds", "Resident MB"], table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,206 @@
+"""Each endpoint's body against the engine's own call and the `openai` package's types, and rows that fail."""
+
+import base64
+import io
+import json
+
+import numpy as np
+import pytest
+import transformers
+from openai.types import Completion, CreateEmbeddingResponse, ErrorObject
+from openai.types.chat import ChatCompletion
+
+import jaxserve
+from jaxserve.engine import image_fetch
+from jaxserve.jobs.runner import RowLimits
+from tests.encoders import save_bert
+from tests.fixtures import greedy
+from tests.jobs.files import SMALL, bodies, id_rows, read, request, run
+from tests.models.gemma import picture, save_gemma
+
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    save_gemma(folder := tmp_path_factory.mktemp("gemma"))
+    with jaxserve.Engine(folder, device="cpu", **SMALL | {"context_length": 48}) as engine:
+        yield engine
+
+
+def with_image(source):
+    parts = [{"type": "image_url", "image_url": {"url": source}}, {"type": "text", "text": "?"}]
+    return [{"role": "user", "content": parts}]
+
+
+def data_url(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def test_chat_and_completions(gemma, tmp_path):
+    sampling = {"seed": 3, "n": 2, "top_k": 20}
+    summary, rows = run(
+        gemma,
+        tmp_path,
+        [
+            request("a", "chat/completions", messages=HELLO, max_tokens=5, logprobs=True, top_logprobs=2, **sampling),
+            request("b", prompt=["ab", "cde"], max_tokens=5, logprobs=2, stream=False, user="me\u2028", **sampling),
+            {"messages": HELLO, "temperature": 0, "model": "gpt-4o", "stop": None},
+            {"prompt": "abc", "max_tokens": 0, "echo": True, "logprobs": 0},
+        ],
+    )
+    chat, completion, bare, echoed = bodies(rows)
+    scored = {"sampling_params": {"max_new_tokens": 5, **sampling}, "return_logprob": True, "top_logprobs_num": 2}
+
+    chat = ChatCompletion.model_validate(chat, strict=True)
+    for choice, want in zip(chat.choices, gemma.chat(HELLO, **scored), strict=True):
+        assert (choice.message.content, choice.finish_reason) == (want["text"], "length")
+        got = [[entry.logprob, *(top.logprob for top in entry.top_logprobs)] for entry in choice.logprobs.content]
+        meta = want["meta_info"]
+        pairs = zip(meta["output_token_logprobs"], meta["output_top_logprobs"], strict=True)
+        np.testing.assert_allclose(got, [[own[0], top[0][0], top[1][0]] for own, top in pairs], atol=1e-4)
+
+    completion = Completion.model_validate(completion, strict=True)
+    assert [c.text for c in completion.choices] == [r["text"] for r in gemma.generate(["ab", "cde"], **scored)]
+    assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (5, 20)
+    assert completion.user == "me\u2028"
+
+    assert ChatCompletion.model_validate(bare).usage.total_tokens == 48
+    assert echoed["choices"][0]["text"] == "abc"
+    assert [value is None for value in echoed["choices"][0]["logprobs"]["token_logprobs"]] == [True, False, False]
+    assert [row["custom_id"] for row in rows] == ["a", "b", "3", "4"]
+    assert (summary.done, summary.cut, summary.completion_tokens) == (4, 4, 30 + bare["usage"]["completion_tokens"])
+
+
+@pytest.mark.parametrize("local", [True, False])
+def test_images_and_who_may_name_a_file(gemma, tmp_path, monkeypatch, local):
+    picture(0).save(path := tmp_path / "a.png")
+    fetched = []
+    monkeypatch.setattr(image_fetch, "fetch", lambda url, _: fetched.append(url) or path.read_bytes())
+    sources = [data_url(picture(0)), str(path), path.as_uri(), "http://127.0.0.1/a.png"]
+    rows = [{"messages": with_image(source), **greedy(4)} for source in sources]
+    rows.append({"prompt": "user:<start_of_image>?\n", "image_data": str(path), **greedy(4)})
+    _, rows = run(gemma, tmp_path, rows, local=local)
+    want = gemma.chat(with_image(picture(0)), greedy(4))["text"]
+    assert want != gemma.chat(with_image(picture(1)), greedy(4))["text"]
+    for body in bodies(rows[: 4 if local else 1]):
+        assert ChatCompletion.model_validate(body).choices[0].message.content == want
+    assert [row["error"] and "only a local caller" in row["error"]["message"] for row in rows[1:]] == [
+        None if local else True
+    ] * 4
+    assert len(fetched) == local
+
+
+BAD = [
+    (b'{"custom_id": "cut", "url": ', "not JSON"),
+    (b"[1]", "a JSON object"),
+    (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+    (b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+    (b'{"prompt": "a", "temperature": NaN}', "temperature"),
+    ({"messages": HELLO, "tools": json.loads("[" * 600 + "]" * 600)}, "nested too deeply"),
+    (request("good", prompt="again"), "already used on line 1"),
+    (request("surrogate", prompt="a\ud800"), "surrogate"),
+    (request("\ud800", prompt="a"), "custom_id"),
+    ({"prompt": "a", "\ud800": 1}, "Unknown key"),
+    (request("url", "images", prompt="a"), "url is"),
+    (request("method", prompt="a") | {"method": "GET"}, "POST"),
+    ({"text": "a"}, "needs a url and a body"),
+    (request("long", prompt="a" * 100), "100 tokens"),
+    (request("10 MB", prompt="a" * 10_000_000), "10,000,000 characters"),
+    (request("huge", prompt="a" * 12_000_000), "limit is 11,000,000"),
+    ({"prompt": "a", "max_token": 3}, "Did you mean 'max_tokens'"),
+    ({"prompt": "a", "max_tokens": 3, "max_new_tokens": 4}, "contradicts"),
+    ({"prompt": "a", "stream": True}, "stream"),
+    ({"prompt": "a", "lora_path": "x"}, "adapter"),
+    ({"prompt": "a", "model": "base:x"}, "adapter"),
+    ({"prompt": [[1], [9999]]}, "input_ids"),
+    ({"prompt": ["a", "b"], "n": 3}, "6 samples"),
+    ({"prompt": "a", "stop": list("abc")}, "3 stop strings"),
+    ({"prompt": "a", "regex": "a" * 300}, "300 bytes of regex"),
+    ({"prompt": "a", "json_schema": {"type": "nonsense"}}, "json_schema"),
+    ({"messages": with_image("x") * 2}, "2 images"),
+    ({"messages": HELLO, "top_logprobs": 2}, "logprobs: true"),
+    (request("rerank", "rerank", query="a", documents=["b"]), "cross-encoder"),
+]
+
+
+def test_each_bad_row_is_an_error_row_and_the_rest_completes(gemma, tmp_path):
+    limits = RowLimits(line_bytes=11_000_000, n=4, stops=2, images=1, schema_bytes=200)
+    good = [request(name, prompt="a", max_tokens=2) for name in ("good", "last")]
+    summary, rows = run(gemma, tmp_path, [good[0], *(row for row, _ in BAD), good[1]], limits=limits)
+    assert (summary.done, summary.failed, summary.finished) == (len(BAD) + 2, len(BAD), True)
+    assert len(bodies([rows[0], rows[-1]])) == 2
+    for line, (row, (_, cause)) in enumerate(zip(rows[1:-1], BAD, strict=True), 2):
+        assert row["response"]["body"] == {"error": row["error"]}
+        assert cause in ErrorObject.model_validate(row["error"]).message
+        assert (row["error"]["line"], row["response"]["status_code"]) == (line, 400)
+    ids = [row["custom_id"] for row in rows if row["custom_id"]]
+    assert {"cut", "surrogate", "huge"} <= set(ids) and len(set(ids)) == len(ids)
+
+
+def test_ids_without_a_tokenizer_and_an_impossible_token(ids_engine, tmp_path):
+    asked = {"top_k": 2, "seed": 5, "ignore_eos": True, "logprobs_mode": "sampled", "max_new_tokens": 3}
+    [body] = bodies(run(ids_engine, tmp_path, [{"prompt": [1, 2], "logprobs": 3, **asked}])[1])
+    want = ids_engine.generate(None, asked, [1, 2], return_logprob=True, top_logprobs_num=3)
+    assert want["meta_info"]["output_top_logprobs"][0][2][0] == -np.inf
+    [choice] = Completion.model_validate(body, strict=True).choices
+    assert choice.token_ids == want["output_ids"]
+    assert min(choice.logprobs.top_logprobs[0].values()) == -9999
+
+
+def test_the_seed_follows_the_id_and_not_the_place(ids_engine, tmp_path):
+    def sampled(name, ids):
+        (folder := tmp_path / name).mkdir()
+        _, rows = run(ids_engine, folder, [request(id_, prompt=[1], max_tokens=8) for id_ in ids])
+        return [body["choices"][0]["token_ids"] for body in bodies(rows)]
+
+    first = sampled("one", ["a", "b", 7])
+    assert first == sampled("two", ["7", "b", "a"])[::-1]
+    assert len(set(map(tuple, first))) == 3
+
+
+def test_scores(ids_engine, tmp_path):
+    asked = {"query": [1, 2], "items": [[3], [4, 5]], "label_token_ids": [7, 8], "apply_softmax": True}
+    _, rows = run(ids_engine, tmp_path, [request(1, "score", **asked), request(2, "score", query=[1], items=[[2]])])
+    np.testing.assert_allclose(bodies(rows[:1])[0]["scores"], ids_engine.score(**asked), atol=1e-5)
+    assert "no label_token_ids" in rows[1]["error"]["message"]
+
+
+def test_embedding_rows_share_steps_and_a_bad_one_fails_alone(tmp_path):
+    save_bert(tmp_path / "model")
+    texts = [[f"a {letter}", "b " * 40] for letter in "cdefghijklmnopqrstuvwxyz"]
+    rows = [request(n, "embeddings", input=pair) for n, pair in enumerate(texts)]
+    rows += [
+        request("packed", "embeddings", input="a c", encoding_format="base64", dimensions=32),
+        request("ids", "embeddings", input=[2, 5, 7, 3]),
+        request("bad", "embeddings", input=["a", "\ud800"]),
+        request("narrow", "embeddings", input="a", dimensions=8),
+        request("whole", "embeddings", input="b " * 40, truncate=False),
+        *id_rows(1),
+    ]
+    with jaxserve.Engine(tmp_path / "model", device="cpu") as engine:
+        summary, rows = run(engine, tmp_path, rows)
+        assert engine.get_server_info()["steps"] < 10
+        want = np.reshape([r["embedding"] for r in engine.encode([t for pair in texts for t in pair])], (24, 2, -1))
+    *plain, packed, ids = bodies(rows[:-4])
+    got = [[item.embedding for item in CreateEmbeddingResponse.model_validate(body).data] for body in plain]
+    np.testing.assert_allclose(got, want, atol=1e-5)
+    unpacked = np.frombuffer(base64.b64decode(packed["data"][0]["embedding"]), "<f4")
+    np.testing.assert_allclose([unpacked, ids["data"][0]["embedding"]], [want[0, 0]] * 2, atol=1e-5)
+    for row, cause in zip(rows[-4:], ["surrogate", "dimensions", "42 tokens", "encoder"], strict=True):
+        assert cause in row["error"]["message"]
+    assert (summary.failed, summary.cut) == (4, 24)
+
+
+def test_rerank(tmp_path):
+    save_bert(tmp_path / "model", transformers.BertForSequenceClassification, num_labels=1)
+    documents = ["b", "c d", "e f g"]
+    with jaxserve.Engine(tmp_path / "model", device="cpu") as engine:
+        rows = [request(query, "rerank", query=query, documents=documents, top_n=2) for query in "az"]
+        run(engine, tmp_path, rows)
+        for query, body in zip("az", bodies(read(tmp_path / "out.jsonl")), strict=True):
+            scores = np.array([result["score"] for result in engine.rerank([[query, text] for text in documents])])
+            best = np.argsort(-scores)[:2]
+            assert [(r["index"], r["document"]["text"]) for r in body["results"]] == [(n, documents[n]) for n in best]
+            np.testing.assert_allclose([r["relevance_score"] for r in body["results"]], scores[best], atol=1e-5)

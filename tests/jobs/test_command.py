@@ -1,0 +1,120 @@
+"""The command, and jobs that span processes."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.batch import measure_job, through_batch
+from benchmarks.engine import in_own_process
+from jaxserve import batch
+from jaxserve.jobs.runner import Job, run_job
+from tests.jobs.files import SMALL, answers, id_rows, write
+
+ROOT = Path(__file__).parents[2]
+OPTIONS = {"device": "cpu", **SMALL}
+
+
+def flags(model, source, output):
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
+    return ["--model", str(model), "--skip-tokenizer-init", *options, "-i", str(source), "-o", str(output)]
+
+
+def start(*arguments):
+    command = [sys.executable, "-m", "jaxserve.batch", *arguments]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_exit_codes_and_the_summary(tiny, tmp_path, capsys):
+    arguments = flags(tiny[0], write(tmp_path / "in", [*id_rows(3), b"broken"]), tmp_path / "out")
+    assert batch.main(arguments) == 3
+    shown = capsys.readouterr()
+    assert "4 of 4 rows done: 1 failed, 3 cut by length; 9 tokens in, 12 out" in shown.err and not shown.out
+    assert batch.main([*arguments, "--retry-failed"]) == 3
+    assert "This run: 1 rows" in capsys.readouterr().err
+    assert batch.main([*arguments, "-o", str(tmp_path / "half"), "--shard", "0/2"]) == 0
+
+
+def test_refusals_come_before_the_model_is_loaded(tmp_path):
+    source = write(tmp_path / "in", id_rows(1))
+    with Job(source, tmp_path / "out"):
+        for more, cause in [([], "Another runner"), (["-i", "absent"], "No such file"), (["--shard", "2/2"], "I/N")]:
+            process = start(*flags(tmp_path / "no model", source, tmp_path / "out"), *more)
+            [message] = process.communicate()[1].splitlines()
+            assert (process.returncode, cause in message) == (2, True)
+
+
+def test_the_benchmark_runs_its_prompts(ids_engine, tmp_path):
+    through_batch(ids_engine, tmp_path)([[1, 2], [3]], [2, 5], temperature=0.6)
+    assert [len(ids) for _, ids in answers(*tmp_path.glob("*/*.out"))] == [2, 5]
+
+
+@pytest.mark.slow
+def test_killed_at_random_moments(ids_engine, tiny, tmp_path):
+    source, output = write(tmp_path / "in", id_rows(600, tokens=8)), tmp_path / "out"
+    run_job(ids_engine, source, tmp_path / "unbroken")
+    output.touch()
+    for attempt, how in enumerate([signal.SIGKILL] * 3 + [signal.SIGTERM]):
+        size = output.stat().st_size + random.randint(1000, 30_000)
+        with start(*flags(tiny[0], source, output)) as process:
+            while output.stat().st_size < size:
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.002)
+            process.send_signal(how)
+            errors = process.communicate()[1]
+        assert process.returncode == (-how if how == signal.SIGKILL else 143)
+        if attempt == 1:
+            os.truncate(output, output.stat().st_size - 100)
+    assert f"{len(answers(output))} of 600 rows done" in errors
+    assert batch.main(flags(tiny[0], source, output)) == 0
+    assert answers(output) == answers(tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+def test_memory_is_flat_and_time_is_linear():
+    (_, short_time, short_memory), (_, time, memory) = (in_own_process(measure_job, n) for n in (10_000, 100_000))
+    assert memory - short_memory < 30
+    assert time < 15 * short_time
+
+
+RAY_SCRIPT = """
+import json, sys, tempfile, ray
+from jaxserve.jobs.ray_data import run_on_ray
+
+with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    ray.init("local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=10**8, _temp_dir=scratch)
+    summaries = run_on_ray(*json.loads(sys.argv[1]), workers=2, shards=3, gpus_per_worker=0)
+    ray.shutdown()
+assert [(summary.done, summary.finished) for summary in summaries] == [(11, True), (10, True), (10, True)], summaries
+"""
+
+
+@pytest.mark.slow
+def test_ray_data_spreads_a_job_and_resumes_it(ids_engine, tiny, tmp_path):
+    source, folder = write(tmp_path / "in", id_rows(31)), tmp_path / "shards"
+    run_job(ids_engine, source, tmp_path / "unbroken")
+    folder.mkdir()
+    run_job(ids_engine, source, begun := folder / "shard-00001.jsonl", shard=(1, 3))
+    os.truncate(begun, 2000)
+    kept = begun.read_bytes().rpartition(b"\n")[0]
+    # Without this file in its home, Ray asks the cloud metadata addresses where it is, even with usage reports off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    environment = os.environ | {
+        "HOME": str(tmp_path),
+        "PYTHONPATH": str(ROOT),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback, on Linux too.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, each worker would build an environment.
+    }
+    options = {"model_path": str(tiny[0]), "skip_tokenizer_init": True, **OPTIONS}
+    command = [sys.executable, "-c", RAY_SCRIPT, json.dumps([str(source), str(folder), options])]
+    ran = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert answers(*folder.glob("*.jsonl")) == answers(tmp_path / "unbroken")
+    assert begun.read_bytes().startswith(kept)
