@@ -86,7 +86,9 @@ class Completion:
 def request(prompt: Prompt, sampling_params: Sampling = None, **options: Unpack[Options]) -> pb.GenerateRequest:
     """The message for `Client.generate_many`."""
     if unknown := options.keys() - Options.__annotations__.keys():
-        raise InvalidArgumentError(f"Unknown option {min(unknown)!r}. The known ones are {', '.join(Options.__annotations__)}.")
+        raise InvalidArgumentError(
+            f"Unknown option {min(unknown)!r}. The known ones are {', '.join(Options.__annotations__)}."
+        )
     try:
         return pb.GenerateRequest(
             **_input(prompt, options.get("tools"), options.get("chat_template_kwargs")),
@@ -96,7 +98,7 @@ def request(prompt: Prompt, sampling_params: Sampling = None, **options: Unpack[
             logprobs=_logprobs(options),
             hidden_states=_hidden_states(options.get("return_hidden_states")),
             return_routed_experts=options.get("return_routed_experts", False),
-            pan_and_scan=options.get("pan_and_scan", None),
+            pan_and_scan=options.get("pan_and_scan"),
             lora_path=options.get("lora_path"),
             priority=options.get("priority"),
         )
@@ -123,7 +125,9 @@ class Client:
         if tls is False:
             self.channel = grpc.insecure_channel(address, options)
         else:
-            self.channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(None if tls is True else tls), options)
+            self.channel = grpc.secure_channel(
+                address, grpc.ssl_channel_credentials(None if tls is True else tls), options
+            )
         self.inference, self.jobs = stubs.InferenceStub(self.channel), stubs.JobsStub(self.channel)
         metadata = None if token is None else [("authorization", f"Bearer {token}")]
         self._call: dict[str, Any] = {"timeout": timeout, "metadata": metadata}
@@ -142,7 +146,9 @@ class Client:
     def model_info(self) -> pb.ModelInfo:
         return self.inference.GetModelInfo(pb.GetModelInfoRequest(), **self._call)
 
-    def generate(self, prompt: Prompt, sampling_params: Sampling = None, **options: Unpack[Options]) -> list[Completion]:
+    def generate(
+        self, prompt: Prompt, sampling_params: Sampling = None, **options: Unpack[Options]
+    ) -> list[Completion]:
         """The `n` samples."""
         message = request(prompt, sampling_params, **options)
         return Completion.join(_read(self.inference.Generate(message, **self._call)))

@@ -43,7 +43,9 @@ class Guard(grpc.aio.ServerInterceptor):
         if self.draining.done() or not self.ready:
             message = STOPPING if self.draining.done() else "The model is still loading. Wait for the health service."
             return self._refusal(method, StatusCode.UNAVAILABLE, message)
-        kind = "_".join("stream" if side else "unary" for side in (handler.request_streaming, handler.response_streaming))
+        kind = "_".join(
+            "stream" if side else "unary" for side in (handler.request_streaming, handler.response_streaming)
+        )
         behaviour = functools.partial(self._call, method, getattr(handler, kind), not handler.request_streaming)
         return handler._replace(**{kind: behaviour})
 

@@ -42,7 +42,9 @@ class Upload:
         if self._ended:
             raise InvalidArgumentError("A message came after the one with last, and is not part of the job.")
         if piece.idempotency_key not in ("", self._key) or piece.sha256.lower() not in ("", self._sha256):
-            raise InvalidArgumentError("idempotency_key or sha256 differs from the first message's. Use a call for each job.")
+            raise InvalidArgumentError(
+                "idempotency_key or sha256 differs from the first message's. Use a call for each job."
+            )
         start, data = piece.offset if piece.HasField("offset") else self._offset, piece.data
         self._offset, self._ended = start + len(data), piece.last
         if self._offset > self._max_bytes:

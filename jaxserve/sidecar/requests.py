@@ -124,11 +124,17 @@ def _sampling(given: pb.SamplingParams, limits: RowLimits) -> dict[str, Any]:
 
 
 def _options(request: pb.GenerateRequest) -> dict[str, Any]:
-    options = {name: value for name in ("return_routed_experts", "lora_path", "priority") if (value := getattr(request, name))}
+    options = {
+        name: value for name in ("return_routed_experts", "lora_path", "priority") if (value := getattr(request, name))
+    }
     if request.HasField("logprobs"):
         asked = request.logprobs
         check_size(len(asked.token_ids), "logprobs.token_ids", FIXED_LIMITS["logprob_token_ids"])
-        options |= {"return_logprob": True, "top_logprobs_num": asked.top, "token_ids_logprob": asked.token_ids[:] or None}
+        options |= {
+            "return_logprob": True,
+            "top_logprobs_num": asked.top,
+            "token_ids_logprob": asked.token_ids[:] or None,
+        }
         options["logprob_start_len"] = asked.prompt_start if asked.HasField("prompt_start") else None
     elif request.sampling_params.HasField("logprobs_mode"):
         raise InvalidArgumentError("logprobs_mode has no effect without logprobs. Set that too.")
@@ -168,7 +174,9 @@ def _message(name: str, turn: pb.ChatMessage) -> dict[str, Any]:
     extra = _json(f"{name}.extra_json", turn.extra_json or "{}", dict)
     if refused := extra.keys() & {"role", "content"}:
         raise InvalidArgumentError(f"{name}.extra_json has {min(refused)}. Set the field of that name instead.")
-    parts = [{"type": "image"} if part.HasField("image") else {"type": "text", "text": part.text} for part in turn.parts]
+    parts = [
+        {"type": "image"} if part.HasField("image") else {"type": "text", "text": part.text} for part in turn.parts
+    ]
     return {"role": turn.role, "content": parts or turn.content, **extra}
 
 

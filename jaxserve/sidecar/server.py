@@ -67,7 +67,9 @@ class Sidecar:
             await self._health.set(service, health_pb2.HealthCheckResponse.NOT_SERVING)
         addresses = {"address": options.address(self._bind()), "metrics_address": self._serve_metrics()}
         if self._token is None and not options.host.startswith(("127.", "::1", "localhost")):
-            logger.warning("Anyone who reaches %s can use the model and read the jobs. Pass --token-file.", options.host)
+            logger.warning(
+                "Anyone who reaches %s can use the model and read the jobs. Pass --token-file.", options.host
+            )
         await self._server.start()
         return addresses
 

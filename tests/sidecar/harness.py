@@ -46,7 +46,9 @@ class Server:
     def metric(self, name, **labels):
         with urllib.request.urlopen(f"http://{self.metrics_address}/metrics") as page:
             families = text_string_to_metric_families(page.read().decode())
-        return sum(s.value for f in families for s in f.samples if s.name == name and labels.items() <= s.labels.items())
+        return sum(
+            s.value for f in families for s in f.samples if s.name == name and labels.items() <= s.labels.items()
+        )
 
     def __enter__(self):
         return self

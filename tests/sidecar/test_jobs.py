@@ -38,7 +38,11 @@ def test_a_job_gives_what_the_batch_runner_gives(client, twin, tmp_path):
     assert [row["error"]["line"] for row in rows if row["error"]] == [31]
 
     job = client.get_job(job.job_id)
-    assert (job.state, job.input_bytes, job.output_bytes) == (pb.JOB_STATE_SUCCEEDED, source.stat().st_size, offsets[-1])
+    assert (job.state, job.input_bytes, job.output_bytes) == (
+        pb.JOB_STATE_SUCCEEDED,
+        source.stat().st_size,
+        offsets[-1],
+    )
     assert (job.total_rows, job.finished_rows, job.failed_rows, job.truncated_rows) == (31, 31, 1, 30)
     assert rows_of(client, job, offset=offsets[9]) == list(rows[10:])
     assert rows_of(client, job, offset=offsets[-1]) == []

@@ -1,5 +1,6 @@
 """A server in this process, where a test can hold the engine still or choose the model."""
 
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +11,13 @@ import transformers
 
 import jaxserve
 from benchmarks.sidecar import serving, through_sidecar
-from jaxserve.client import Client, request
+from jaxserve.client import Client, Completion, request
 from jaxserve.engine.intake import Intake
 from jaxserve.engine.request import Request
 from jaxserve.engine.runner import Runner
 from jaxserve.v1 import sidecar_pb2 as pb
 from tests.encoders import save_bert
-from tests.fixtures import greedy
+from tests.fixtures import greedy, save_llama
 from tests.sidecar.harness import ENDLESS, OPTIONS, eventually, health, refused
 
 RUNNING = OPTIONS["max_running_requests"]
@@ -80,6 +81,30 @@ def test_an_abort_during_tokenizing_is_not_lost(twin, monkeypatch):
         assert call.result()[0].finish.reason == pb.FINISH_REASON_ABORT
 
 
+def test_grammars_and_reasoning(tmp_path, smol_folder):
+    save_llama(tmp_path, vocab_size=49152, eos_token_id=2)
+    options = {"tokenizer_path": str(smol_folder), "reasoning_parser": "deepseek-r1", **OPTIONS}
+    with jaxserve.Engine(tmp_path, **options) as engine, serving(engine) as address, Client(address) as client:
+        schema = {"enum": [{"a": 1}]}
+        wrapped = {"type": "json_schema", "json_schema": {"name": "one", "schema": schema}}
+        for grammar in ({"json_schema": schema}, {"response_format": wrapped}):
+            assert json.loads(client.generate("a", greedy(40, **grammar))[0].text) == {"a": 1}
+        for grammar in ({"regex": "yes"}, {"ebnf": 'root ::= "yes"'}):
+            assert client.generate("a", greedy(9, **grammar))[0].text == "yes"
+        with refused("INVALID_ARGUMENT", "regex"):
+            client.generate("a", {"regex": "("})
+
+        for role, start, part in (("user", "why?", "reasoning_content"), ("assistant", "so</think>", "content")):
+            messages = [{"role": role, "content": start}]
+            more = {"chat_template_kwargs": {"continue_final_message": role == "assistant"}}
+            [got], want = (
+                Completion.join(client.stream(messages, greedy(30), **more)),
+                engine.chat(messages, greedy(30), **more),
+            )
+            assert (got.reasoning_content, got.content) == (want["reasoning_content"], want["content"])
+            assert want[part]
+
+
 def test_an_embedding_model_without_a_jobs_folder(tmp_path):
     save_bert(tmp_path, hidden_size=640, num_hidden_layers=1)
     with jaxserve.Engine(tmp_path, device="cpu") as engine, serving(engine) as address, Client(address) as client:
@@ -111,7 +136,9 @@ def test_a_cross_encoder(tmp_path):
 @pytest.mark.slow
 def test_pings_during_a_silent_minute_do_not_drop_the_call(twin, monkeypatch):
     pauses, dispatch = [60], Runner.dispatch
-    monkeypatch.setattr(Runner, "dispatch", lambda *given: time.sleep(pauses.pop() if pauses else 0) or dispatch(*given))
+    monkeypatch.setattr(
+        Runner, "dispatch", lambda *given: time.sleep(pauses.pop() if pauses else 0) or dispatch(*given)
+    )
     pings = {"grpc.keepalive_time_ms": 10_000, "grpc.http2.max_pings_without_data": 0}
     with serving(twin) as address, Client(address, channel_options=pings) as client:
         assert len(client.generate("a", greedy(3))[0].output_ids) == 3

@@ -6,19 +6,16 @@ import json
 import os
 import random
 import signal
-import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import psutil
 import pytest
 import trustme
 
 from jaxserve.client import Client, Completion, request
 from jaxserve.jobs.runner import run_job
-from jaxserve.v1 import sidecar_pb2 as pb
 from tests.fixtures import greedy
 from tests.sidecar import harness
 from tests.sidecar.harness import (
@@ -27,7 +24,6 @@ from tests.sidecar.harness import (
     ROOT,
     Server,
     assert_becomes_idle,
-    counters,
     eventually,
     health,
     job_file,

@@ -56,7 +56,10 @@ def test_the_committed_stubs_match_the_proto(tmp_path):
             assert kind == "_".join("stream" if side else "unary" for side in sides)
             handler = handlers.service(mock.Mock(method=path))
             assert (handler.request_streaming, handler.response_streaming) == sides
-            assert (type(handler.request_deserializer(b"")), type(codecs["response_deserializer"](b""))) == (given, returned)
+            assert (type(handler.request_deserializer(b"")), type(codecs["response_deserializer"](b""))) == (
+                given,
+                returned,
+            )
 
 
 def test_the_proto_keeps_all_that_was_released(tmp_path):
@@ -112,7 +115,10 @@ def test_a_result_that_is_long_in_every_field_fits():
     count, text, top = 4000, "\U0001f600" * 1_100_000, [(-np.inf, 2**31 - 1, None)] * 128
     meta = {"routed_experts": np.arange(1_200_000, dtype=np.int32).reshape(-1, 60, 8)}
     for side in ("input", "output"):
-        meta |= {f"{side}_token_logprobs": [(-1.0, n, None) for n in range(count)], f"{side}_top_logprobs": [top] * count}
+        meta |= {
+            f"{side}_token_logprobs": [(-1.0, n, None) for n in range(count)],
+            f"{side}_top_logprobs": [top] * count,
+        }
     ids = list(range(2**30, 2**30 + 900_000))
     got = sent(text=text, content=text, reasoning_content=text, output_ids=ids, meta_info=meta)
     assert (got.text == got.content == got.reasoning_content == text, got.output_ids == ids) == (True, True)
