@@ -98,7 +98,7 @@ def request(prompt: Prompt, sampling_params: Sampling = None, **options: Unpack[
             logprobs=_logprobs(options),
             hidden_states=_hidden_states(options.get("return_hidden_states")),
             return_routed_experts=options.get("return_routed_experts", False),
-            pan_and_scan=options.get("pan_and_scan"),
+            **_given(pan_and_scan=options.get("pan_and_scan")),
             lora_path=options.get("lora_path"),
             priority=options.get("priority"),
         )
@@ -192,7 +192,7 @@ class Client:
         truncate: bool | None = None,
         prompt_name: str | None = None,
     ) -> list[pb.Embedding]:
-        message = pb.EmbedRequest(truncate=truncate, prompt_name=prompt_name)
+        message = pb.EmbedRequest(**_given(truncate=truncate, prompt_name=prompt_name))
         for item in _listed(inputs):
             message.texts.append(item) if isinstance(item, str) else message.input_ids.add(ids=item)
         return [vector for piece in _read(self.inference.Embed(message, **self._call)) for vector in piece.embeddings]
@@ -200,7 +200,9 @@ class Client:
     def rerank(
         self, query: str, passages: Sequence[str], *, truncate: bool | None = None, prompt_name: str | None = None
     ) -> list[pb.PassageScore]:
-        message = pb.RerankRequest(query=query, passages=_listed(passages), truncate=truncate, prompt_name=prompt_name)
+        message = pb.RerankRequest(
+            query=query, passages=_listed(passages), **_given(truncate=truncate, prompt_name=prompt_name)
+        )
         return list(self.inference.Rerank(message, **self._call).scores)
 
     def abort(self, rid: str) -> bool:
@@ -213,7 +215,7 @@ class Client:
         `key` is the content's SHA-256 by default.
         """
         with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as source:
-            digest = hashlib.file_digest(source, "sha256").hexdigest()  # type: ignore[arg-type]
+            digest = hashlib.file_digest(source, "sha256").hexdigest()
             header = pb.SubmitJobRequest(idempotency_key=digest if key is None else key, sha256=digest)
             job = self.jobs.SubmitJob(iter([header]), **self._call)
             if job.state != pb.JOB_STATE_UPLOADING:
@@ -319,7 +321,7 @@ def _image(source: object) -> pb.Image:
 def _sampling(given: dict[str, Any]) -> pb.SamplingParams:
     if given.get("max_new_tokens", 0) is None:
         given["max_new_tokens"] = -1
-    params = {name: value for name, value in given.items() if value is not None}
+    params = _given(**given)
     if len(params.keys() & {"json_schema", "regex", "ebnf", "response_format"}) > 1:
         raise ValueError("pass only one of json_schema, regex, ebnf and response_format.")
     if len(seeds := {params.pop(name) for name in ("seed", "sampling_seed") if name in params}) > 1:
@@ -361,6 +363,10 @@ def _hidden_states(asked: Any) -> pb.HiddenStateOptions | None:
         case [_, *_]:
             return pb.HiddenStateOptions(layers=asked)
     raise ValueError(f"return_hidden_states is {asked!r}, but must be True, 'last' or a list of indices.")
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _listed(value: Any) -> Sequence[Any]:

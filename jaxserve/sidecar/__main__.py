@@ -42,6 +42,7 @@ def main(argv: list[str] | None = None) -> int:
     if EngineOptions.parse(keywords).node_rank:
         jaxserve.Engine(**keywords)  # Runs rank 0's steps, and never returns.
     cli.reserve_stdout()
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would repeat our errors, and log each client that misbehaves.
     return asyncio.run(_serve(options, keywords))
 
 

@@ -28,7 +28,7 @@ from jaxserve.v1 import sidecar_pb2 as pb
 if TYPE_CHECKING:
     from jaxserve.engine.engine import Engine
 
-ENCODING_THREADS = 8
+_ENCODING_THREADS = 8
 _ABORT_AGAIN_SECONDS = 0.02
 
 
@@ -59,7 +59,7 @@ class Inference:
         self._running: dict[str, asyncio.Event] = {}
         """By request id. Set once an abort cannot come too early: the engine has the request, or is done with it."""
         # `encode` holds its thread to the end, so it must not share those that tokenize for `generate`.
-        self._encoding = ThreadPoolExecutor(ENCODING_THREADS, "jaxserve-encode")
+        self._encoding = ThreadPoolExecutor(_ENCODING_THREADS, "jaxserve-encode")
 
     def attach(self, engine: "Engine") -> None:
         info = engine.get_server_info()

@@ -1,7 +1,10 @@
 """The Jobs service."""
 
 import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import grpc
 import msgspec
@@ -24,13 +27,15 @@ _FOLLOW_SECONDS = 0.1
 class Jobs:
     def __init__(self, queue: JobQueue | None, max_job_bytes: int, guard: Guard) -> None:
         self._maybe_queue, self._max_job_bytes, self._guard = queue, max_job_bytes, guard
+        self._threads = ThreadPoolExecutor(4, "jaxserve-disk")  # Not those that tokenize, so no live call waits here.
 
     async def SubmitJob(self, _: object, context: Context) -> pb.Job:
-        queue, upload = self._queue, None
+        queue = self._queue
+        upload: Upload | None = None
         while (piece := await context.read()) is not grpc.aio.EOF:  # A cut connection also looks like the end.
             check_known(piece)
-            upload = upload or await asyncio.to_thread(Upload, queue, self._max_job_bytes, piece)
-            await asyncio.to_thread(upload.write, piece)
+            upload = upload or await self._on_disk(Upload, queue, self._max_job_bytes, piece)
+            await self._on_disk(upload.write, piece)
         if upload is None:
             raise InvalidArgumentError("The call had no message. Send at least an idempotency_key.")
         return self._describe(queue.get(upload.job_id))
@@ -49,13 +54,13 @@ class Jobs:
         return pb.ListJobsResponse(jobs=map(self._describe, rest[:size]), next_page_token=token)
 
     async def CancelJob(self, request: pb.CancelJobRequest, _: Context) -> pb.Job:
-        return self._describe(await asyncio.to_thread(self._queue.cancel, request.job_id))
+        return self._describe(await self._on_disk(self._queue.cancel, request.job_id))
 
     async def ResumeJob(self, request: pb.ResumeJobRequest, _: Context) -> pb.Job:
-        return self._describe(await asyncio.to_thread(self._queue.resume, request.job_id))
+        return self._describe(await self._on_disk(self._queue.resume, request.job_id))
 
     async def DeleteJob(self, request: pb.DeleteJobRequest, _: Context) -> pb.DeleteJobResponse:
-        await asyncio.to_thread(self._queue.delete, request.job_id)
+        await self._on_disk(self._queue.delete, request.job_id)
         return pb.DeleteJobResponse()
 
     async def ReadResults(self, request: pb.ReadResultsRequest, context: Context) -> None:
@@ -85,13 +90,16 @@ class Jobs:
             raise StatusError(StatusCode.FAILED_PRECONDITION, "This server keeps no jobs. Start it with --jobs-dir.")
         return self._maybe_queue
 
+    async def _on_disk[T](self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+
     def _describe(self, record: Record) -> pb.Job:
-        fields = msgspec.structs.asdict(record) | {"state": f"JOB_STATE_{record.state.upper()}"}
+        fields: dict[str, Any] = msgspec.structs.asdict(record) | {"state": f"JOB_STATE_{record.state.upper()}"}
         del fields["sha256"], fields["uploaded"]
         return pb.Job(**fields, input_bytes=self._queue.store.input_bytes(record.job_id))
 
     async def _read(self, job_id: str, start: int, end: int) -> bytes:
-        if not (data := await asyncio.to_thread(_lines, self._queue.store.output(job_id), start, end)):
+        if not (data := await self._on_disk(_lines, self._queue.store.output(job_id), start, end)):
             self._queue.get(job_id)  # It may have just been deleted.
             message = "The job's output file is missing or was cut short. Delete the job, and submit it again."
             raise StatusError(StatusCode.DATA_LOSS, message)

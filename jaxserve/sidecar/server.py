@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _INFERENCE, _JOBS = "jaxserve.v1.Inference", "jaxserve.v1.Jobs"
+TOKENIZING_THREADS = 4
+_JOB_STOP_SECONDS = 2
 _TRANSPORT = {
     "grpc.so_reuseport": 0,  # Else a second server would silently take half of the first one's connections.
     # A call is silent while a program compiles. By default, gRPC drops a client that pings meanwhile.
@@ -41,11 +44,14 @@ _TRANSPORT = {
 
 
 class Sidecar:
-    """Make it and call it on one event loop: `listen`, then `serve` once there is an engine, and last `drain`."""
+    """Make it and call it on an event loop of its own: `listen`, then `serve` once there is an engine, and last `drain`."""
 
     def __init__(self, options: SidecarOptions) -> None:
         self._options, self._token, self._tls = options, options.token(), options.key_and_chain()
-        self.failure: asyncio.Future[EngineError] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        # Few, since each competes with the engine's thread for the interpreter.
+        loop.set_default_executor(ThreadPoolExecutor(TOKENIZING_THREADS, "jaxserve-tokenize"))
+        self.failure: asyncio.Future[EngineError] = loop.create_future()
         self._metrics = Metrics()
         self._metrics_server: Any = None
         self._guard = Guard(self._token, self._metrics, self._fail)
@@ -88,11 +94,11 @@ class Sidecar:
         """Refuses new calls, stops the running job, and gives running calls `drain_seconds` to end."""
         self._guard.draining.set_result(None)
         await self._health.enter_graceful_shutdown()
-        waits: set[asyncio.Future[Any]] = set(self._guard.calls)
-        if self._queue is not None:
-            waits.add(asyncio.wrap_future(self._queue.close()))
-        if waits:
-            await asyncio.wait(waits, timeout=self._options.drain_seconds)
+        job_stopped = None if self._queue is None else asyncio.wrap_future(self._queue.close())
+        if self._guard.calls:
+            await asyncio.wait(self._guard.calls, timeout=self._options.drain_seconds)
+        if job_stopped is not None:
+            await asyncio.wait([job_stopped], timeout=_JOB_STOP_SECONDS)
         await self._server.stop(0.5)  # Time for the last statuses to leave. A health watch never ends by itself.
         self._inference.close()
         if self._metrics_server is not None:
@@ -107,7 +113,7 @@ class Sidecar:
             return self._server.add_secure_port(address, grpc.ssl_server_credentials([self._tls]))
         except RuntimeError:
             raise InvalidArgumentError(
-                f"Cannot listen on {address}: the port is taken, or the host is not this machine's. Pass another."
+                f"Cannot listen on {address}: the port is taken or reserved, or the host is not this machine. Change it."
             ) from None
 
     def _serve_metrics(self) -> str | None:

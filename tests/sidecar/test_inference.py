@@ -50,8 +50,8 @@ def test_sampling_parameters_arrive_unchanged(client, twin):
 
 def test_stops_say_what_matched(client):
     forced = greedy(9, logit_bias={40: 100})
-    [by_text], [by_id] = (client.generate("a", forced | stop) for stop in ({"stop": "EE"}, {"stop_token_ids": [40]}))
-    assert (by_text.finish.matched_text, by_text.output_ids, by_text.text) == ("EE", [40, 40], "")
+    [by_text], [by_id] = (client.generate("a", forced | stop) for stop in ({"stop": "E E"}, {"stop_token_ids": [40]}))
+    assert (by_text.finish.matched_text, by_text.output_ids, by_text.text) == ("E E", [40, 40], " ")
     assert (by_id.finish.matched_token_id, by_id.output_ids) == (40, [40])
 
 

@@ -16,6 +16,7 @@ import trustme
 
 from jaxserve.client import Client, Completion, request
 from jaxserve.jobs.runner import run_job
+from jaxserve.sidecar.server import TOKENIZING_THREADS
 from tests.fixtures import greedy
 from tests.sidecar import harness
 from tests.sidecar.harness import (
@@ -135,8 +136,9 @@ def test_a_job_survives_kills_at_random_moments(served_folder, twin, tmp_path):
             job = server.client.submit_job(source) if life == 0 else server.client.list_jobs()[0]
             killing = None
             with refused("UNAVAILABLE") if life < 3 else contextlib.nullcontext():
-                for row, offset in server.client.results(job.job_id, offset, follow=True):  # noqa: B020
+                for row, after in server.client.results(job.job_id, offset, follow=True):
                     seen.append(row)
+                    offset = after
                     if life < 3 and killing is None:
                         killing = pool.submit(lambda: time.sleep(moments.uniform(0, 0.6)) or server.process.kill())
         if life == 1:  # A kill seldom lands inside a write.
@@ -159,11 +161,11 @@ def test_two_hundred_clients_leave_no_page_or_thread(server, client):
 
     process = psutil.Process(server.process.pid)
     visit(1)
-    before, threads = (process.num_threads(), process.num_fds()), []
+    threads, files = process.num_threads(), process.num_fds()
     for _ in range(3):
         with ThreadPoolExecutor(200) as pool:
             assert collections.Counter(pool.map(visit, range(200))) == {20: 133, "cancelled": 67}
         assert_becomes_idle(client)
         eventually(lambda: server.metric("jaxserve_live_requests") == 0)
-        threads.append((process.num_threads(), process.num_fds()))
-    print(before, threads)
+        # A fixed pool starts its threads on demand, and gRPC's own pool ends its spare ones after a while.
+        eventually(lambda: process.num_threads() <= threads + TOKENIZING_THREADS and process.num_fds() <= files)
