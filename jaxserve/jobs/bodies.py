@@ -50,7 +50,7 @@ class Translator:
         self._replies = Replies(self._model, tokenizer)
 
     def work(self, row: rows.Row) -> Work:
-        body = {key: value for key, value in row.body.items() if value is not None}
+        body = {key: rows.whole(value) for key, value in row.body.items() if value is not None}
         model = body.pop("model", self._model)
         if not isinstance(model, str):
             raise checks.refuse("model", model, "a string")

@@ -145,7 +145,7 @@ class Feeder:
         if method in ("encode", "rerank"):
             for name in filter(_is_input, arguments):
                 arguments[name] = [item for work in works for item in work.arguments[name]]
-        elif self._priority and method != "score":
+        elif self._priority:
             arguments["priority"] = self._priority
         if not self._local and (sources := arguments.get("image_data")):
             arguments["image_data"] = await asyncio.to_thread(lambda: [open_image(s, local=False) for s in sources])

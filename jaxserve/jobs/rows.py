@@ -57,6 +57,8 @@ class Input:
             custom_id = _parse(position, line, limits).custom_id
             key = b"line %d" % line.number if custom_id is None else f"id {custom_id}".encode()
             ids += hashlib.blake2b(key, digest_size=16).digest()
+        if not numbers:
+            raise JobError(f"The input {path} has no rows. Check that it was written whole.")
         self.sha256, self.count = digest.hexdigest(), len(numbers)
         _, firsts, owners = np.unique(np.frombuffer(ids, "S16"), return_index=True, return_inverse=True)
         self._first_lines = np.array(numbers)[firsts[owners]]
@@ -94,7 +96,7 @@ def _parse(position: int, line: Line, limits: RowLimits) -> Row:
         return row
     try:
         given = value.pop("custom_id", None)
-        row.custom_id = str(line.number) if given is None else _checked_id(given)
+        row.custom_id = str(line.number) if given is None else _checked_id(whole(given))
         row.url, row.body = _request(value)
     except InvalidArgumentError as error:
         row.problem = str(error)
@@ -117,9 +119,12 @@ def _decode(data: bytes) -> dict[str, Any]:
     return value
 
 
+def whole(value: Any) -> Any:
+    """4 for 4.0, which is how data frames write an integer."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 def _checked_id(value: object) -> str | int:
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # As data frames write integers.
-        return int(value)
     if isinstance(value, str | int) and not isinstance(value, bool):
         text = str(value)
         if 0 < len(text) <= _MAX_ID_CHARS and text.encode(errors="replace").decode() == text:

@@ -47,7 +47,7 @@ def test_chat_and_completions(gemma, tmp_path):
             request("a", "chat/completions", messages=HELLO, max_tokens=5, logprobs=True, top_logprobs=2, **sampling),
             request("b", prompt=["ab", "cde"], max_tokens=5, logprobs=2, stream=False, user="me\u2028", **sampling),
             {"messages": HELLO, "temperature": 0, "model": "gpt-4o", "stop": None},
-            {"prompt": "abc", "max_tokens": 0, "echo": True, "logprobs": 0},
+            {"prompt": "abc", "max_tokens": 0.0, "echo": True, "logprobs": 0},
         ],
     )
     chat, completion, bare, echoed = bodies(rows)
@@ -98,7 +98,7 @@ BAD = [
     (b'{"prompt": "caf\xe9"}', "not UTF-8"),
     (b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
     (b'{"prompt": "a", "temperature": NaN}', "temperature"),
-    ({"messages": HELLO, "tools": json.loads("[" * 600 + "]" * 600)}, "nested too deeply"),
+    (b'{"prompt": "a", "stop": ' + b"[" * 1200 + b"]" * 1200 + b"}", "nested too deeply"),
     (request("good", prompt="again"), "already used on line 1"),
     (request("surrogate", prompt="a\ud800"), "surrogate"),
     (request("\ud800", prompt="a"), "custom_id"),

@@ -48,7 +48,7 @@ def test_bare_rows_are_numbered_by_line_or_by_item(tmp_path):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(gzip.compress(TEXT.encode())[:-12], "cannot be read"), (b'[{"prompt": "a"},', "starts as a JSON array")],
+    [(gzip.compress(TEXT.encode())[:-12], "cannot be read"), (b'[{"prompt": "a"},', "starts as a JSON array"), (b"\n", "no rows")],
 )
 def test_a_file_that_was_cut_short_is_refused_before_the_output_exists(tmp_path, data, cause):
     (tmp_path / "in").write_bytes(data)

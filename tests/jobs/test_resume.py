@@ -59,7 +59,7 @@ def test_shards_add_up_to_the_job(ids_engine, job, unbroken, tmp_path):
     assert answers(*(tmp_path / name for name in "012")) == unbroken
 
 
-def test_stop_aborts_what_runs_and_reports_only_synced_bytes(ids_engine, tmp_path, monkeypatch):
+def test_stop_aborts_what_runs_and_reports_only_synced_bytes(ids_engine, tmp_path, monkeypatch, gate):
     monkeypatch.setattr(runner, "SYNC_SECONDS", 0)
     synced, fsync, stop = [0], os.fsync, threading.Event()
     monkeypatch.setattr(os, "fsync", lambda file: fsync(file) or synced.append(os.fstat(file).st_size))
@@ -71,9 +71,11 @@ def test_stop_aborts_what_runs_and_reports_only_synced_bytes(ids_engine, tmp_pat
 
     rows = [*id_rows(1), request("long", prompt=[1], max_tokens=250)]
     steps = ids_engine.get_server_info()["steps"]
+    gate.close_after(20)
     summary, written = run(ids_engine, tmp_path, rows, stop=stop, on_progress=watch, priority=-1)
+    gate.open()
     assert (summary.done, summary.finished, len(written)) == (1, False, 1)
-    assert wait_until_idle(ids_engine)["steps"] - steps < 250
+    assert wait_until_idle(ids_engine)["steps"] - steps < 25
     assert not [thread for thread in threading.enumerate() if thread.name.startswith(("jaxserve-job", "asyncio"))]
     assert run(ids_engine, tmp_path, rows)[0].completion_tokens == 254
 
