@@ -1,20 +1,23 @@
 """The batch runner's own costs: memory and time as a job grows, and resuming a long one."""
 
 import argparse
+import ctypes
+import gc
 import itertools
 import json
-import resource
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import psutil
 
 from benchmarks import runners
-from benchmarks.engine import in_own_process
 from benchmarks.report import print_table
 from benchmarks.shapes import SHAPES
 from benchmarks.workloads import Generate, Timer, offline
-from jaxserve.jobs.runner import run_job
+from jaxserve.jobs.runner import Summary, run_job
 
 
 def through_batch(engine: Any, folder: str | Path) -> Generate:
@@ -44,39 +47,49 @@ def _write_short_rows(path: Path, count: int) -> None:
             print(_row(index, [index % 509, index % 503, 7, 8], {"max_tokens": 1, "temperature": 0}), file=file)
 
 
-def _small_engine() -> Any:
-    """With few programs, all compiled beforehand, so that compilation is in neither the time nor the growth."""
+def small_engine() -> Any:
+    """With few programs, all compiled beforehand."""
     sizes = {"context_length": 16, "max_running_requests": 32, "chunked_prefill_size": 128}
     engine = runners.dummy_engine(SHAPES["tiny"], device="cpu", **sizes)
-    with tempfile.TemporaryDirectory() as folder:
-        for count in (1, 2, 3, 5, 9, 17, 32):
-            engine.generate(None, {"max_new_tokens": 1, "temperature": 0}, [[1, 2, 3, 4]] * count)
-        through_batch(engine, folder)([[1, 2, 3, 4]] * 500, [1] * 500)
+    for count in (1, 2, 3, 5, 9, 17, 32):
+        engine.generate(None, {"max_new_tokens": 1, "temperature": 0}, [[1, 2, 3, 4]] * count)
     return engine
 
 
-def measure_job(rows: int) -> tuple[float, float, float]:
-    """Seconds, processor seconds, and the most megabytes resident while it runs. Needs a process of its own."""
-    import psutil
+class Cost(NamedTuple):
+    seconds: float
+    processor_seconds: float
+    megabytes: float
+    """How far the resident memory rose, at its peak."""
 
-    with _small_engine() as engine, tempfile.TemporaryDirectory() as folder:
+
+def _cost(engine: Any, source: Path, output: Path, first: int, last: int) -> Cost:
+    """Of a job that goes from `first` rows done to `last`. Needs Linux with glibc."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Else the job would grow, unseen, into what earlier work has freed.
+    process, seen, programs = psutil.Process(), list[Summary](), engine.get_server_info()["programs"]
+    before = peak = process.memory_info().rss
+    started, busy = time.perf_counter(), time.process_time()
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(run_job, engine, source, output, on_progress=seen.append)
+        while wait([job], 0.02).not_done:
+            peak = max(peak, process.memory_info().rss)
+    if (job.result().failed, seen[0].done, seen[-1].done) != (0, first, last):
+        raise RuntimeError(f"The job went from {seen[0]} to {seen[-1]}")
+    if engine.get_server_info()["programs"] != programs:
+        raise RuntimeError("A program was compiled while the job was measured")
+    return Cost(time.perf_counter() - started, time.process_time() - busy, (peak - before) / 1e6)
+
+
+def measure_job(engine: Any, rows: int) -> Cost:
+    with tempfile.TemporaryDirectory() as folder:
         _write_short_rows(source := Path(folder, "in.jsonl"), rows)
-        process, resident = psutil.Process(), []
-        started, busy = time.perf_counter(), time.process_time()
-        summary = run_job(
-            engine, source, Path(folder, "out.jsonl"), on_progress=lambda _: resident.append(process.memory_info().rss)
-        )
-        if (summary.done, summary.failed) != (rows, 0):
-            raise RuntimeError(f"Rows failed: {summary}")
-        return time.perf_counter() - started, time.process_time() - busy, max(resident) / 1e6
+        return _cost(engine, source, Path(folder, "out.jsonl"), 0, rows)
 
 
-def measure_resume(rows: int) -> tuple[float, float, float]:
-    """The same figures for a job with `rows` done and 100 to go, but with the process's peak of memory.
-
-    The finished rows are copies of one real result, each with its own ids.
-    """
-    with _small_engine() as engine, tempfile.TemporaryDirectory() as folder:
+def measure_resume(engine: Any, rows: int) -> Cost:
+    """Of a job with `rows` done and 100 to go. The finished rows are copies of one real result, with their own ids."""
+    with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         _write_short_rows(source, rows + 100)
         run_job(engine, source, output, shard=(0, rows + 100))
@@ -86,13 +99,7 @@ def measure_resume(rows: int) -> tuple[float, float, float]:
         with output.open("w") as file:
             for index in range(rows):
                 print(json.dumps(result | {"id": f"batch_req_{index}", "custom_id": f"request-{index}"}), file=file)
-        counts: list[int] = []
-        started, busy = time.perf_counter(), time.process_time()
-        run_job(engine, source, output, on_progress=lambda summary: counts.append(summary.done))
-        if (counts[0], counts[-1]) != (rows, rows + 100):
-            raise RuntimeError(f"The job went from {counts[0]} to {counts[-1]} rows")
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-        return time.perf_counter() - started, time.process_time() - busy, peak
+        return _cost(engine, source, output, rows, rows + 100)
 
 
 def compare_offline(shape: str, shrink: int, runs: int) -> None:
@@ -118,9 +125,10 @@ def main() -> None:
     if arguments.offline:
         compare_offline(arguments.offline, arguments.shrink, arguments.runs)
         return
-    table = [[f"{rows:,} rows", *in_own_process(measure_job, rows)] for rows in (10_000, 100_000)]
-    table.append(["resume past 1,000,000 rows", *in_own_process(measure_resume, 1_000_000)])
-    print_table(["Job", "Seconds", "Processor seconds", "Resident MB"], table)
+    with small_engine() as engine:
+        table = [[f"{rows:,} rows", *measure_job(engine, rows)] for rows in (10_000, 100_000)]
+        table.append(["resume past 1,000,000 rows", *measure_resume(engine, 1_000_000)])
+    print_table(["Job", "Seconds", "Processor seconds", "Added MB"], table)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from jaxserve.jobs.limits import RowLimits
 from jaxserve.jobs.replies import Replies
 
 _GRAMMARS = ("json_schema", "regex", "ebnf", "response_format")
-_SAMPLING = {*(spec.name for spec in dataclasses.fields(SamplingParams)), *_GRAMMARS}
+_SAMPLING = {*(spec.name for spec in dataclasses.fields(SamplingParams)), "response_format"}
 _ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 _LABELS = ("user", "metadata")
 _GENERATION = {*_SAMPLING, *_ALIASES, "logprobs", "return_token_ids", "image_data", "pan_and_scan"}

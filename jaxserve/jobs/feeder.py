@@ -136,6 +136,11 @@ class Feeder:
                 await self._run(group[: len(group) // 2])
                 await self._run(group[len(group) // 2 :])
             return
+        except EngineError as error:
+            if group[0][1].method != "score" or "not finite" not in str(error):  # A score has no `abort` to return.
+                raise
+            self._lines.append(error_line(group[0][0], str(error), 500))
+            return
         rest = iter(results)
         for row, work in group:
             self._finish(row, work, list(itertools.islice(rest, work.requests)))

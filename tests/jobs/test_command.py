@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.batch import measure_job, through_batch
-from benchmarks.engine import in_own_process
+from benchmarks.batch import measure_job, small_engine, through_batch
 from jaxserve import batch
 from jaxserve.jobs.runner import Job, run_job
 from tests.jobs.files import SMALL, answers, id_rows, write
@@ -78,9 +77,10 @@ def test_killed_at_random_moments(ids_engine, tiny, tmp_path):
 
 @pytest.mark.slow
 def test_memory_is_flat_and_time_is_linear():
-    (_, short_time, short_memory), (_, time, memory) = (in_own_process(measure_job, n) for n in (10_000, 100_000))
-    assert memory - short_memory < 30
-    assert time < 15 * short_time
+    with small_engine() as engine:
+        short, long = (measure_job(engine, rows) for rows in (10_000, 100_000))
+    assert long.megabytes - short.megabytes < 30
+    assert long.processor_seconds < 15 * short.processor_seconds
 
 
 RAY_SCRIPT = """
