@@ -17,7 +17,7 @@ from jaxserve.jobs.limits import RowLimits
 from jaxserve.jobs.replies import Replies
 
 _GRAMMARS = ("json_schema", "regex", "ebnf", "response_format")
-_SAMPLING = {*(spec.name for spec in dataclasses.fields(SamplingParams)), *_GRAMMARS}
+_SAMPLING = {*(spec.name for spec in dataclasses.fields(SamplingParams)), "response_format"}
 _ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 _LABELS = ("user", "metadata")
 _GENERATION = {*_SAMPLING, *_ALIASES, "logprobs", "return_token_ids", "image_data", "pan_and_scan"}
@@ -50,7 +50,7 @@ class Translator:
         self._replies = Replies(self._model, tokenizer)
 
     def work(self, row: rows.Row) -> Work:
-        body = {key: value for key, value in row.body.items() if value is not None}
+        body = {key: rows.whole(value) for key, value in row.body.items() if value is not None}
         model = body.pop("model", self._model)
         if not isinstance(model, str):
             raise checks.refuse("model", model, "a string")

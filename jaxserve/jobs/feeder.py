@@ -136,6 +136,11 @@ class Feeder:
                 await self._run(group[: len(group) // 2])
                 await self._run(group[len(group) // 2 :])
             return
+        except EngineError as error:
+            if group[0][1].method != "score" or "not finite" not in str(error):  # A score has no `abort` to return.
+                raise
+            self._lines.append(error_line(group[0][0], str(error), 500))
+            return
         rest = iter(results)
         for row, work in group:
             self._finish(row, work, list(itertools.islice(rest, work.requests)))
@@ -145,7 +150,7 @@ class Feeder:
         if method in ("encode", "rerank"):
             for name in filter(_is_input, arguments):
                 arguments[name] = [item for work in works for item in work.arguments[name]]
-        elif self._priority and method != "score":
+        elif self._priority:
             arguments["priority"] = self._priority
         if not self._local and (sources := arguments.get("image_data")):
             arguments["image_data"] = await asyncio.to_thread(lambda: [open_image(s, local=False) for s in sources])

@@ -9,12 +9,13 @@ import pytest
 import transformers
 from openai.types import Completion, CreateEmbeddingResponse, ErrorObject
 from openai.types.chat import ChatCompletion
+from safetensors.numpy import load_file, save_file
 
 import jaxserve
 from jaxserve.engine import image_fetch
 from jaxserve.jobs.runner import RowLimits
 from tests.encoders import save_bert
-from tests.fixtures import greedy
+from tests.fixtures import cpu_engine, greedy
 from tests.jobs.files import SMALL, bodies, id_rows, read, request, run
 from tests.models.gemma import picture, save_gemma
 
@@ -47,7 +48,7 @@ def test_chat_and_completions(gemma, tmp_path):
             request("a", "chat/completions", messages=HELLO, max_tokens=5, logprobs=True, top_logprobs=2, **sampling),
             request("b", prompt=["ab", "cde"], max_tokens=5, logprobs=2, stream=False, user="me\u2028", **sampling),
             {"messages": HELLO, "temperature": 0, "model": "gpt-4o", "stop": None},
-            {"prompt": "abc", "max_tokens": 0, "echo": True, "logprobs": 0},
+            {"prompt": "abc", "max_tokens": 0.0, "echo": True, "logprobs": 0},
         ],
     )
     chat, completion, bare, echoed = bodies(rows)
@@ -98,7 +99,7 @@ BAD = [
     (b'{"prompt": "caf\xe9"}', "not UTF-8"),
     (b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
     (b'{"prompt": "a", "temperature": NaN}', "temperature"),
-    ({"messages": HELLO, "tools": json.loads("[" * 600 + "]" * 600)}, "nested too deeply"),
+    (b'{"prompt": "a", "stop": ' + b"[" * 1200 + b"]" * 1200 + b"}", "nested too deeply"),
     (request("good", prompt="again"), "already used on line 1"),
     (request("surrogate", prompt="a\ud800"), "surrogate"),
     (request("\ud800", prompt="a"), "custom_id"),
@@ -165,6 +166,25 @@ def test_scores(ids_engine, tmp_path):
     _, rows = run(ids_engine, tmp_path, [request(1, "score", **asked), request(2, "score", query=[1], items=[[2]])])
     np.testing.assert_allclose(bodies(rows[:1])[0]["scores"], ids_engine.score(**asked), atol=1e-5)
     assert "no label_token_ids" in rows[1]["error"]["message"]
+
+
+def test_a_schema_holds_in_a_chat_row(smol, tmp_path):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    asked = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema | {"additionalProperties": False}}}
+    rows = [{"messages": HELLO, "response_format": asked, "max_tokens": 24}] * 2
+    for body in bodies(run(smol, tmp_path, rows)[1]):
+        [choice] = ChatCompletion.model_validate(body, strict=True).choices
+        assert choice.finish_reason == "stop" and json.loads(choice.message.content) in ({"ok": True}, {"ok": False})
+
+
+def test_logits_that_are_not_finite_fail_their_rows_and_not_the_job(tiny_copy, tmp_path):
+    weights = load_file(tiny_copy / "model.safetensors")
+    weights["model.norm.weight"] = np.full_like(weights["model.norm.weight"], np.nan)
+    save_file(weights, tiny_copy / "model.safetensors")
+    with cpu_engine(tiny_copy, **SMALL) as engine:
+        score = request("score", "score", query=[1], items=[[2]], label_token_ids=[3])
+        for row in run(engine, tmp_path, [*id_rows(1), score])[1]:
+            assert row["response"]["status_code"] == 500 and "not finite" in row["error"]["message"]
 
 
 def test_embedding_rows_share_steps_and_a_bad_one_fails_alone(tmp_path):
