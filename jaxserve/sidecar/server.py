@@ -44,7 +44,7 @@ _TRANSPORT = {
 
 
 class Sidecar:
-    """Make it and call it on an event loop of its own: `listen`, then `serve` once there is an engine, and last `drain`."""
+    """Needs an event loop of its own. Call `listen`, then `serve` once there is an engine, and last `drain`."""
 
     def __init__(self, options: SidecarOptions) -> None:
         self._options, self._token, self._tls = options, options.token(), options.key_and_chain()
@@ -113,7 +113,7 @@ class Sidecar:
             return self._server.add_secure_port(address, grpc.ssl_server_credentials([self._tls]))
         except RuntimeError:
             raise InvalidArgumentError(
-                f"Cannot listen on {address}: the port is taken or reserved, or the host is not this machine. Change it."
+                f"Cannot listen on {address}: the port is taken or reserved, or the host is another machine. Change it."
             ) from None
 
     def _serve_metrics(self) -> str | None:

@@ -88,10 +88,9 @@ def test_grammars_and_reasoning(tmp_path, smol_folder):
         schema = {"enum": [{"a": 1}]}
         wrapped = {"type": "json_schema", "json_schema": {"name": "one", "schema": schema}}
         for grammar in ({"json_schema": schema}, {"response_format": wrapped}):
-            print(client.generate("a", greedy(40, **grammar)), engine.generate("a", greedy(40, **grammar)))
-            assert json.loads(client.generate("a", greedy(40, **grammar))[0].text) == {"a": 1}
+            assert json.loads(client.generate("a</think>", greedy(40, **grammar))[0].text) == {"a": 1}
         for grammar in ({"regex": "yes"}, {"ebnf": 'root ::= "yes"'}):
-            assert client.generate("a", greedy(9, **grammar))[0].text == "yes"
+            assert client.generate("a</think>", greedy(9, **grammar))[0].text == "yes"
         with refused("INVALID_ARGUMENT", "regex"):
             client.generate("a", {"regex": "("})
 
