@@ -17,7 +17,7 @@ from jaxserve.jobs.limits import RowLimits
 from jaxserve.jobs.replies import Replies
 
 _GRAMMARS = ("json_schema", "regex", "ebnf", "response_format")
-_SAMPLING = {*(spec.name for spec in dataclasses.fields(SamplingParams)), "response_format"}
+_SAMPLING = {spec.name for spec in dataclasses.fields(SamplingParams)}
 _ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 _LABELS = ("user", "metadata")
 _GENERATION = {*_SAMPLING, *_ALIASES, "logprobs", "return_token_ids", "image_data", "pan_and_scan"}
@@ -148,7 +148,7 @@ class Translator:
         self._limits.check("inputs", len(inputs), "inputs")
         encoding = checks.choice("encoding_format", body.get("encoding_format", "float"), ("float", "base64"))
         width = checks.integer("dimensions", body["dimensions"], 1) if "dimensions" in body else None
-        options = {key: body[key] for key in ("prompt_name", "truncate") if key in body}
+        options: dict[str, Any] = {key: body[key] for key in ("prompt_name", "truncate") if key in body}
         reply = functools.partial(self._replies.embedding, encoding=encoding, width=width)
         return Work("encode", {form: inputs, **options}, len(inputs), reply)
 
@@ -172,7 +172,9 @@ class Translator:
                 raise InvalidArgumentError(f"The body has no {key}. A score needs query, items and label_token_ids.")
         _, items = self._prompts("items", body)
         self._limits.check("inputs", len(items), "items")
-        self._check_text([[body["query"]] * len(items), items] if isinstance(body["query"], str) else None)
+        query, labels = (body[key] if isinstance(body[key], str | list) else "" for key in ("query", "label_token_ids"))
+        self._limits.check("text_chars", len(query) * len(items), "characters or ids of query, over all its items")
+        self._limits.check("inputs", len(labels), "labels")
         arguments = {key: value for key, value in body.items() if key in _KEYS[rows.SCORE]} | {"items": items}
         return Work("score", arguments, len(items), self._replies.score)
 

@@ -119,6 +119,7 @@ class Output:
             except OSError:
                 with contextlib.suppress(OSError):
                     self._file.truncate(self._size)
+                    self.sync()
                 raise
         for data in lines:
             self._count(data, _read(data))

@@ -133,6 +133,7 @@ class Job:
                         synced = time.monotonic()
         except StorageError:  # Nothing more is written, and a sync that has failed once cannot be trusted.
             await feeder.abort()
+            report(output.summary)
             raise
         except BaseException:
             await self._wind_up(feeder, report)

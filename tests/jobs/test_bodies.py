@@ -122,6 +122,7 @@ BAD = [
     ({"prompt": "a", "json_schema": {"type": "nonsense"}}, "json_schema"),
     ({"messages": with_image("x") * 2}, "2 images"),
     ({"messages": HELLO, "top_logprobs": 2}, "logprobs: true"),
+    (request("score", "score", query=[1] * 3000, items=[[1]] * 2000, label_token_ids=[1]), "6,000,000 characters"),
     (request("rerank", "rerank", query="a", documents=["b"]), "cross-encoder"),
 ]
 

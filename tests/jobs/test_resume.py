@@ -113,14 +113,14 @@ def test_rows_stay_unwritten_when_the_engine(ids_engine, tiny, job, unbroken, ga
 
 
 def test_a_full_disk_stops_the_job_and_it_resumes(ids_engine, job, unbroken):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    before, seen = resource.getrlimit(resource.RLIMIT_FSIZE), []
     try:
         resource.setrlimit(resource.RLIMIT_FSIZE, (7000, before[1]))  # Cuts a write short, as a full disk does.
         with pytest.raises(StorageError, match=r"out.jsonl cannot be written.*resume"):
-            run_job(ids_engine, *job)
+            run_job(ids_engine, *job, on_progress=seen.append)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert 0 < len(answers(job[1])) < 40
+    assert 0 < len(answers(job[1])) == seen[-1].done < 40
     run_job(ids_engine, *job)
     assert answers(job[1]) == unbroken
 
