@@ -1,6 +1,8 @@
 """A server in this process, where a test can hold the engine still or choose the model."""
 
 import json
+import select
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +95,12 @@ def test_grammars_and_reasoning(tmp_path, smol_folder):
             assert client.generate("a</think>", greedy(9, **grammar))[0].text == "yes"
         with refused("INVALID_ARGUMENT", "regex"):
             client.generate("a", {"regex": "("})
+        (file := tmp_path / "schema.json").write_text(json.dumps(schema))
+        with socket.create_server(("127.0.0.1", 0)) as site:
+            for place in (file.as_uri(), f"http://127.0.0.1:{site.getsockname()[1]}/schema.json"):
+                with refused("INVALID_ARGUMENT", "does not compile"):
+                    client.generate("a", {"json_schema": {"$ref": place}})
+            assert not select.select([site], [], [], 0)[0]  # Nothing has connected.
 
         for role, start, part in (("user", "why?", "reasoning_content"), ("assistant", "so</think>", "content")):
             messages = [{"role": role, "content": start}]

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import trustme
 
+from benchmarks.sidecar import serving
 from jaxserve.client import Client, Completion, request
 from jaxserve.jobs.runner import run_job
 from jaxserve.sidecar.server import TOKENIZING_THREADS
@@ -33,22 +34,25 @@ from tests.sidecar.harness import (
 )
 
 
-def test_bad_flags_get_one_message(server, tmp_path):
-    (tmp_path / "empty").write_text("\n")
+def test_bad_options_are_refused(server, tmp_path):
+    (empty := tmp_path / "empty").write_text("\n")
     (tmp_path / "format.json").write_text('{"format": 2}')
-    taken = server.address.rpartition(":")[2]
-    for flags, words in [
-        (["--port", taken], "the port is taken"),
-        (["--metrics-port", taken], "--metrics-port"),
-        (["--jobs-dir", server.jobs_dir], "Another server"),
-        (["--jobs-dir", tmp_path], "has format 2"),
-        (["--jobs-dir", tmp_path / "empty"], "cannot be used"),
-        (["--token-file", tmp_path / "empty"], "not empty"),
-        (["--tls-key", "key"], "go together"),
-        (["--tls-key", tmp_path / "empty", "--tls-cert", tmp_path / "empty"], "PEM certificate"),
-        ([], "config.json"),
+    for options, words in [
+        ({"metrics_port": int(server.address.rpartition(":")[2])}, "--metrics-port"),
+        ({"jobs_dir": server.jobs_dir}, "Another server"),
+        ({"jobs_dir": tmp_path}, "has format 2"),
+        ({"jobs_dir": empty}, "cannot be used"),
+        ({"token_file": empty}, "not empty"),
+        ({"tls_key": empty}, "go together"),
+        ({"tls_key": empty, "tls_cert": empty}, "PEM certificate"),
     ]:
-        command = [*COMMAND, "--model", tmp_path, "--port=0", *flags]
+        with pytest.raises(ValueError, match=words), serving(None, **options):
+            pass
+
+
+def test_a_taken_port_or_a_bad_model_gets_one_message(server, tmp_path):
+    for port, words in [(server.address.rpartition(":")[2], "the port is taken"), ("0", "config.json")]:
+        command = [*COMMAND, "--model", tmp_path, "--port", port]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
         assert (done.returncode, words in done.stderr, done.stderr.count("\n")) == (2, True, 1), done.stderr
 
@@ -110,6 +114,7 @@ def test_a_signal_while_loading_ends_the_process(served_folder, tmp_path):
         assert server.log() == ""
 
 
+@pytest.mark.slow
 def test_an_engine_that_fails_ends_the_server(served_folder, tmp_path, monkeypatch):
     script = (
         "import runpy; from jaxserve.engine.runner import Runner; Runner.dispatch = lambda *_: 1 / 0;"
