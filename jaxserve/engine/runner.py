@@ -154,7 +154,7 @@ class Runner:
         _delete((self.state, self._last_tokens, self._tables, self._guesses, self.memory, self._steering, self._lora))
         self._weights = []
 
-    def _prepare(self, step: ExtrasInput) -> tuple[Variant, Extras]:
+    def _prepare(self, step: ExtrasInput) -> tuple[Variant, Extras | None]:
         """Brings the banks of adapters and of steering vectors up to date."""
         lora, embeds = step["lora"], step["embeds"]
         if lora is not None and lora.ranks != self._ranks:
@@ -169,7 +169,9 @@ class Runner:
             row = SteeringBank(*(np.zeros((self._groups, *like.shape[2:]), like.dtype) for like in bank))
             slots[group], row.vectors[group, indices], row.where[group, : len(where)] = slot, vectors, where
             self._steering = self.programs["set_steering", 1](bank, *jax.tree.map(self._upload, (slots, row)))
-        return Variant(lora.ranks if lora else (), step["steers"], embeds is not None), Extras(
+        if (variant := Variant(lora.ranks if lora else (), step["steers"], embeds is not None)) == PLAIN:
+            return PLAIN, None
+        return variant, Extras(
             self._upload(step["rows"]),
             self._lora if lora else None,
             self._steering if step["steers"] else None,
