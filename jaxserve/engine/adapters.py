@@ -39,6 +39,10 @@ class Adapters:
     def names(self) -> list[str]:
         return sorted(self._loaded)
 
+    @property
+    def digests(self) -> dict[str, str]:
+        return {name: loaded.digest.hex()[:32] for name, loaded in sorted(self._loaded.items())}
+
     def __getitem__(self, name: object) -> Loaded:
         if not isinstance(name, str) or (loaded := self._loaded.get(name)) is None:
             raise checks.refuse(

@@ -96,7 +96,7 @@ class Generator:
             "steps": self.worker.steps,
             "preemptions": sum(scheduler.preemptions for scheduler in groups.schedulers),
             "images_encoded": self._packer.images.encoded,
-            "lora_adapters": self.adapters.names,
+            "lora_adapters": self.adapters.digests,
             "weight_version": self.worker.weight_version,
             "memory_released": self.worker.runner.released,
             "programs": len(programs),

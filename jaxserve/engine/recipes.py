@@ -49,6 +49,12 @@ class Recipes:
         self._config, self._dtype, self._experts_per_token = model.config, model.dtype, model.experts_per_token
         self._weights = parameter_types((model, drafter), layout)
         self.structure: Any = jax.tree.structure((model, drafter))
+        numbered, own = jax.tree.unflatten(self.structure, range(len(self._weights)))
+        numbered.layers = numbered.vision = None
+        self._outer_structure: Any = jax.tree.structure((numbered, own))
+        self.outer = jax.tree.leaves((numbered, own))
+        """The weights outside the target's layers, by number. Even an argument that is not used slows a dispatch."""
+        self._outer_weights = [self._weights[index] for index in self.outer]
         self.everywhere = layout.sharding()
 
         slots = limits.max_running + 1
@@ -109,7 +115,7 @@ class Recipes:
             )
 
         def run_logits(last_hidden: jax.Array, weights: list[jax.Array]) -> jax.Array:
-            return self.structure.unflatten(weights)[0].unembed(last_hidden[:, :size], norm=False)
+            return self._outer_structure.unflatten(weights)[0].unembed(last_hidden[:, :size], norm=False)
 
         def run_tower(
             bank: jax.Array, slots: jax.Array, pixels: jax.Array, norm: jax.Array, weights: list[jax.Array]
@@ -137,7 +143,7 @@ class Recipes:
                 results = (_shardings(self.state), trunk.TrunkOutput._make([own] * 5 + [everywhere]))
                 return Recipe(run_trunk, (*inputs, self._weights), results, updates_first=True, uses_model=True)
             case "logits":
-                return Recipe(run_logits, (hidden(max_rows), self._weights), own, uses_model=True)
+                return Recipe(run_logits, (hidden(max_rows), self._outer_weights), own, uses_model=True)
             case "take_rows":
                 return Recipe(each_group(trunk.take_rows), (hidden(size), self._array(max_rows)), own)
             case "share":
@@ -182,12 +188,14 @@ class Recipes:
 
         def with_models(function: Callable[..., Any], step: Any, results: Any) -> Recipe:
             def run(*arguments: Any) -> Any:
-                model, drafter = self.structure.unflatten(arguments[-1])
+                model, drafter = self._outer_structure.unflatten(arguments[-1])
                 return function(
                     speculation.Setting(model, drafter, self._limits, self._ops, self._layout), *arguments[:-1]
                 )
 
-            return Recipe(run, (self.memory, slots, self.state.page_table, step, self._weights), results, True, True)
+            return Recipe(
+                run, (self.memory, slots, self.state.page_table, step, self._outer_weights), results, True, True
+            )
 
         match name:
             case "propose":

@@ -63,7 +63,7 @@ class Runner:
         self.looks_ahead = drafter is not None and drafter.looks_ahead
         self._tables: sampling.Tables[jax.Array] | None = None
         # Flattened once: walking the modules would cost more than a step.
-        self._weights = jax.tree.leaves((model, drafter))
+        self._serve(jax.tree.leaves((model, drafter)))
         self._limits, self._groups = limits, layout.groups
         self._by_group = layout.sharding("groups")
         self._one_host = self._by_group.is_fully_addressable
@@ -85,7 +85,7 @@ class Runner:
         if states:
             jax.copy_to_host_async(states)
 
-        raw = final = self.programs["logits", rows](output.last_hidden, self._weights)
+        raw = final = self.programs["logits", rows](output.last_hidden, self._outer)
         if step["adjusts"]:
             final = self._adjust(step["table_rows"], final, output.controls)
         if step["masks"]:
@@ -125,19 +125,19 @@ class Runner:
             padded = np.zeros((self._groups, most, states.shape[1]), self._types.steering.vectors.dtype)
             padded[0, : len(block)] = block
             rows = next(size for size in self._limits.row_buckets if size >= len(block))
-            logits += list(np.asarray(self.programs["logits", rows](padded, self._weights))[0, : len(block)].copy())
+            logits += list(np.asarray(self.programs["logits", rows](padded, self._outer))[0, : len(block)].copy())
         return logits
 
     def module(self, draft: bool = False) -> Any:
         """A new module over the served arrays: the target's, or the draft model's if there is one."""
-        if not (weights := self._weights):
+        if not (weights := list(self._weights)):
             raise EngineError("The engine was shut down. Create a new one, or use jaxserve.load_model.")
         model, drafter = self._types.structure.unflatten(weights)
         return getattr(drafter, "draft", None) if draft else model
 
     def replace(self, module: Any, draft: bool) -> None:
         leaves = jax.tree.leaves(module)
-        self._weights = self._weights[: -len(leaves)] + leaves if draft else leaves + self._weights[len(leaves) :]
+        self._serve(self._weights[: -len(leaves)] + leaves if draft else leaves + self._weights[len(leaves) :])
 
     def release(self) -> None:
         """Frees the pools, which no step may be using."""
@@ -152,7 +152,11 @@ class Runner:
 
     def close(self) -> None:
         _delete((self.state, self._last_tokens, self._tables, self._guesses, self.memory, self._steering, self._lora))
-        self._weights = []
+        self._weights.clear()
+        self._outer.clear()
+
+    def _serve(self, weights: list[jax.Array]) -> None:
+        self._weights, self._outer = weights, [weights[index] for index in self._types.outer]
 
     def _prepare(self, step: ExtrasInput) -> tuple[Variant, Extras | None]:
         """Brings the banks of adapters and of steering vectors up to date."""
@@ -200,7 +204,7 @@ class Runner:
         return speculation.Slots(self.state.lengths, self._last_tokens, self._guesses)
 
     def _run_drafter(self, name: str, size: int, step: Any) -> Any:
-        return self.programs[name, size](self.memory, self._slots(), self.state.page_table, step, self._weights)
+        return self.programs[name, size](self.memory, self._slots(), self.state.page_table, step, self._outer)
 
     def _accept(self, tokens: jax.Array, controls: jax.Array) -> jax.Array:
         slots, tokens = self.programs["accept", tokens.shape[1]](self._slots(), tokens, controls)
@@ -225,7 +229,7 @@ class Runner:
             if len(queued) > 1:  # Blocks that are queued hold their logits, so keep at most two.
                 queued[-2].chosen.block_until_ready()
             taken = self.programs["take_rows", hidden.shape[1]](hidden, self._upload(block["indices"]))
-            logits = self.programs["logits", block["targets"].shape[1]](taken, self._weights)
+            logits = self.programs["logits", block["targets"].shape[1]](taken, self._outer)
             raw_mode = self._upload(np.zeros((*block["indices"].shape, sampling.CONTROLS_WIDTH), np.int32))
             targets = self._upload(block["targets"], self._types.everywhere)
             queued.append(self._score(block, logits, logits, raw_mode, targets))

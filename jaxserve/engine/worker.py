@@ -25,7 +25,10 @@ from jaxserve.sharding.hosts import Hosts
 logger = logging.getLogger(__name__)
 
 _RELEASED = "The engine's memory is released. Call resume_memory_occupation() first."
-_NOT_FINITE = "The model's logits are not finite. Check the weights; with float16, try dtype='bfloat16' or 'float32'."
+_SHUT_DOWN = "The engine was shut down."
+INTERRUPTIONS = (_RELEASED, _SHUT_DOWN)
+"""The messages of aborts that are no fault of the request."""
+NOT_FINITE_LOGITS = "The model's logits are not finite. Check the weights; with float16, try bfloat16 or float32."
 
 
 class Worker:
@@ -191,7 +194,7 @@ class Worker:
                 idle = False
         self._read()
         for request in [*self.groups.sequences(), *(each for each in self._later if isinstance(each, Request))]:
-            self._abort(request, "The engine was shut down.")
+            self._abort(request, _SHUT_DOWN)
 
     def _arrive(self, request: Request) -> None:
         if self._later:
@@ -254,7 +257,7 @@ class Worker:
                 continue
             if token == NOT_FINITE:
                 self.groups.retract(request)
-                self._abort(request, _NOT_FINITE)
+                self._abort(request, NOT_FINITE_LOGITS)
             elif row.start + row.size >= request.prefill_end:
                 if row.size > 1 and row.decodes:
                     request.rounds += row is not previous

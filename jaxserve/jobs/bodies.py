@@ -47,17 +47,17 @@ class Work:
 class Translator:
     def __init__(self, info: dict[str, Any], tokenizer: Any, limits: RowLimits, local: bool) -> None:
         self._model, self._seed, self._limits, self._local = info["model_path"], info["random_seed"], limits, local
-        self._replies = Replies(self._model, tokenizer)
+        self._replies, self._adapters = Replies(self._model, tokenizer), list(info.get("lora_adapters", ()))
 
     def work(self, row: rows.Row) -> Work:
         body = {key: rows.whole(value) for key, value in row.body.items() if value is not None}
         model = body.pop("model", self._model)
         if not isinstance(model, str):
             raise checks.refuse("model", model, "a string")
-        if "lora_path" in body or (":" in model and model != self._model):
-            raise InvalidArgumentError(
-                "The row names an adapter, in lora_path or after a colon in model, and jobs cannot use one. Remove it."
-            )
+        adapter = self._adapter(
+            body.pop("lora_path", None),
+            model,
+        )
         labels = {key: body.pop(key) for key in _LABELS if key in body}
         for key in sorted(body.keys() - _KEYS[row.url]):
             if key not in _ONLY_VALUE:
@@ -69,7 +69,23 @@ class Translator:
         else:
             work = {rows.EMBEDDINGS: self._embedding, rows.RERANK: self._rerank, rows.SCORE: self._score}[row.url](body)
         work.labels.update(labels)
+        work.arguments.update({} if adapter is None else {"lora_path": adapter})
         return work
+
+    def _adapter(self, name: object, model: str) -> str | None:
+        """It is named by `lora_path`, or in `model`: alone, or after a colon."""
+        in_model = (
+            model.rpartition(":")[2] if model in self._adapters or (":" in model and model != self._model) else None
+        )
+        if name is not None and in_model not in (None, name):
+            raise InvalidArgumentError("model and lora_path name different adapters. Pass only one.")
+        if (name := in_model if name is None else name) is None:
+            return None
+        if not isinstance(name, str) or name not in self._adapters:
+            raise checks.refuse(
+                "The row's adapter", name, f"one that is loaded ({', '.join(self._adapters) or 'none is'})"
+            )
+        return name
 
     def _chat(self, body: dict[str, Any], params: dict[str, Any]) -> Work:
         messages, named = for_template(body.get("messages"))

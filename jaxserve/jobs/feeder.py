@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from jaxserve.engine.image_files import open_image
+from jaxserve.engine.worker import INTERRUPTIONS, NOT_FINITE_LOGITS
 from jaxserve.errors import EngineError, InvalidArgumentError, QueueFullError
 from jaxserve.jobs.bodies import Translator, Work
 from jaxserve.jobs.limits import RowLimits
@@ -137,7 +138,9 @@ class Feeder:
                 await self._run(group[len(group) // 2 :])
             return
         except EngineError as error:
-            if group[0][1].method != "score" or "not finite" not in str(error):  # A score has no `abort` to return.
+            if group[0][1].method != "score" or NOT_FINITE_LOGITS not in str(
+                error
+            ):  # A score has no `abort` to return.
                 raise
             self._lines.append(error_line(group[0][0], str(error), 500))
             return
@@ -164,8 +167,8 @@ class Feeder:
     def _finish(self, row: Row, work: Work, results: list[Any]) -> None:
         for result in results:
             if isinstance(result, dict) and (reason := result["meta_info"]["finish_reason"])["type"] == "abort":
-                if "shut down" in reason["message"]:
-                    raise EngineError("The engine was shut down while the job ran. Run the job again to resume.")
+                if reason["message"] in INTERRUPTIONS:
+                    raise EngineError(f"{reason['message']} Run the job again to resume.")
                 self._lines.append(error_line(row, reason["message"], 500))
                 return
         try:

@@ -28,7 +28,9 @@ def model_identity(engine: "Engine") -> dict[str, Any]:
     """All that decides an engine's results. The files are read once, since the engine does not read them again."""
     if engine not in _known:
         _known[engine] = _describe(engine)
-    return _known[engine]
+    info = engine.get_server_info()
+    changed = {name: value for name in ("lora_adapters", "weight_version") if (value := info.get(name))}
+    return _known[engine] | {name: value for name, value in changed.items() if value != "default"}
 
 
 def _describe(engine: "Engine") -> dict[str, Any]:
