@@ -11,7 +11,10 @@ if TYPE_CHECKING:
     from jaxserve.engine.engine import Engine
     from jaxserve.engine.memory_plan import plan_memory
     from jaxserve.engine.sampling_params import SamplingParams
+    from jaxserve.training.distil import draft_loss
+    from jaxserve.training.drafts import init_draft, save_draft
     from jaxserve.training.forward import forward, token_logprobs
+    from jaxserve.training.loop import train
     from jaxserve.training.lora import init_lora
 
 __version__ = "0.1.0"
@@ -23,13 +26,17 @@ __all__ = [
     "JaxserveError",
     "QueueFullError",
     "SamplingParams",
+    "draft_loss",
     "forward",
+    "init_draft",
     "init_lora",
     "load_lora",
     "load_model",
     "plan_memory",
+    "save_draft",
     "save_lora",
     "token_logprobs",
+    "train",
 ]
 
 # Imported on first use, so that `--help` and a bad flag do not wait for JAX.
@@ -39,6 +46,10 @@ _LAZY = {
     "forward": "jaxserve.training.forward",
     "token_logprobs": "jaxserve.training.forward",
     "init_lora": "jaxserve.training.lora",
+    "train": "jaxserve.training.loop",
+    "init_draft": "jaxserve.training.drafts",
+    "save_draft": "jaxserve.training.drafts",
+    "draft_loss": "jaxserve.training.distil",
     "load_lora": "jaxserve.checkpoint.peft",
     "save_lora": "jaxserve.checkpoint.peft",
     "load_model": "jaxserve.checkpoint.load",

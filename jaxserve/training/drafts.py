@@ -1,0 +1,146 @@
+"""A new draft for speculation, and its checkpoint."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxserve.checkpoint.derived import Derived
+from jaxserve.checkpoint.export import write_shard
+from jaxserve.checkpoint.names import pieces_of
+from jaxserve.checkpoint.output import Output
+from jaxserve.checkpoint.safetensors import SINGLE
+from jaxserve.errors import InvalidArgumentError
+from jaxserve.models.config import Arrangement
+from jaxserve.models.deepseek import DeepseekV2
+from jaxserve.models.eagle import Eagle3
+from jaxserve.models.hunyuan import HunyuanV3
+from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.draft import Draft, check_fit
+from jaxserve.models.layers.linear import Embedding, Linear
+from jaxserve.models.layers.moe import StackedLinear
+from jaxserve.models.layers.params import parameters
+from jaxserve.models.llama import Llama
+from jaxserve.models.nextn import NextN
+from jaxserve.models.registry import FAMILIES
+from jaxserve.models.splitting import Splitter
+from jaxserve.sharding.mesh import Sizes
+
+_ONLY_THE_TARGETS = ("quantization_config", "auto_map", "layer_types", "mlp_layer_types", "torch_dtype", "eagle_config")
+
+
+def init_draft(
+    target: Decoder,
+    algorithm: str,
+    *,
+    draft_vocab: ArrayLike | None = None,
+    captures: Sequence[int] | None = None,
+    fc_norm: bool | None = None,
+    seed: int = 0,
+) -> Draft:
+    """An untrained float32 draft: `EAGLE3` for a Llama, or `NEXTN` for DeepSeek or Hunyuan V3.
+
+    The rest is for EAGLE3. `draft_vocab` is the token ids that it can propose, by default all. `captures` are the three
+    hidden states that it reads, by default 2, L/2 and L-3. Each is normalised first, unless `fc_norm` is false.
+    """
+    family = type(target)
+    nextn = algorithm == "NEXTN" and isinstance(target, DeepseekV2 | HunyuanV3)
+    if not (nextn or (algorithm == "EAGLE3" and family is Llama)):
+        raise InvalidArgumentError(
+            f"algorithm is {algorithm!r} and target is a {family.__name__}, but they must be EAGLE3 and a Llama, or "
+            "NEXTN and a DeepSeek or Hunyuan V3."
+        )
+    config = {key: value for key, value in json.loads(target.config_json).items() if key not in _ONLY_THE_TARGETS}
+    config |= {"num_hidden_layers": 1, "dtype": "float32"}
+    make: Callable[..., Draft]
+    if nextn:
+        for name, value in {"draft_vocab": draft_vocab, "captures": captures, "fc_norm": fc_norm}.items():
+            if value is not None:
+                raise InvalidArgumentError(f"{name} is for EAGLE3, not NEXTN. Leave it out.")
+        name = next(name for name in FAMILIES if FAMILIES[name] is family)
+        config |= {"architectures": [f"{name}NextN"], "num_nextn_predict_layers": 1}
+        make = functools.partial(NextN, target=target.config, family=cast(Any, family), alone=True)
+    else:
+        ids = _vocabulary(draft_vocab, target.config.vocab_size)
+        if not isinstance(fc_norm, bool | None):
+            raise InvalidArgumentError(f"fc_norm is {fc_norm!r}, but must be True or False.")
+        config |= {"architectures": ["LlamaForCausalLMEagle3"], "tie_word_embeddings": False}
+        config |= {"draft_vocab_size": len(ids), "fc_norm": fc_norm is not False}
+        config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": _layers_left(captures, len(target.layers))}
+        make = functools.partial(Eagle3, target=target.config)
+    fused = any(isinstance(node, StackedLinear) and node.shared for _, node in nnx.iter_graph(target))
+    draft = cast(Draft, Splitter(config, jnp.float32, Arrangement(fuse_shared=fused), make=make).build(Sizes()))
+    random = np.random.default_rng(seed)
+    for _, param in parameters(draft):
+        mean, std = param.dummy  # Norms start neutral, and biases at zero.
+        noise = random.standard_normal(param.shape, np.float32) if len(param.shape) > 1 else np.zeros(param.shape)
+        param.set_value(jnp.asarray(mean + std / 2 * noise, param.dtype))
+    # Starting from the target's last norm and head saves most of the data that learning them would take.
+    cast(Eagle3 | NextN, draft).norm.weight.set_value(jnp.asarray(np.asarray(target.norm.weight[...], np.float32)))
+    if isinstance(draft, Eagle3) and draft.head is not None:
+        draft.head.weight.set_value(jnp.asarray(np.asarray(head_of(target).weight[...][ids], np.float32)))
+        draft.d2t.set_value(jnp.asarray(ids - np.arange(len(ids)), jnp.int32))
+    return draft
+
+
+def save_draft(draft: Draft, target: Decoder, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+    """Writes a folder for `speculative_draft_model_path`, in the published layout. It appears whole or not at all."""
+    check_pair(draft, target)
+    config, arrays = json.loads(draft.config_json), {}
+    for place, param in parameters(draft):
+        values = np.asarray(param[...])
+        arrays |= {each.name: each.view(values).reshape(each.shape) for each in pieces_of(draft, place, param.shape)}
+    if isinstance(draft, NextN):
+        for role, table in (("embed", target.embed), ("head", head_of(target))):
+            arrays[f"{draft.tensor_names[role]}.weight"] = np.asarray(table.weight[...])
+    else:
+        arrays = {name.replace("layers.0.", "midlayer."): array for name, array in arrays.items()}
+        arrays["d2t"] = offsets = arrays["d2t"].astype(np.int64)
+        arrays["t2d"] = np.isin(np.arange(target.config.vocab_size), offsets + np.arange(len(offsets)))
+    size = sum(array.nbytes + 2048 for array in arrays.values())
+    with Output(path, overwrite, label="path") as output, output.writing(size) as folder:
+        tensors = {name: Derived(folder, array.dtype, array.shape, array.copy) for name, array in arrays.items()}
+        write_shard(folder / SINGLE, tensors, lambda _: None)
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def check_pair(draft: Draft, target: Decoder) -> None:
+    if not isinstance(draft, Eagle3 | NextN) or not isinstance(target, Decoder):
+        raise InvalidArgumentError(
+            f"draft is a {type(draft).__name__} and target is a {type(target).__name__}, but they must be an EAGLE3 "
+            "or NEXTN draft, as from init_draft, and its decoder."
+        )
+    check_fit(draft.config, target.config, draft.feature_size // len(draft.captures))
+    if max(draft.captures) > len(target.layers):
+        raise InvalidArgumentError(f"The draft reads states {draft.captures} of a target with more layers than this.")
+    quantized = any(isinstance(node, Linear) and node.kind for _, node in nnx.iter_graph(draft))
+    if quantized or draft.cache_specs[0].fp8:
+        raise InvalidArgumentError("The draft is quantized or has an FP8 cache. Load it without, or use init_draft.")
+
+
+def head_of(target: Decoder) -> Embedding:
+    return target.embed if target.head is None else target.head
+
+
+def _vocabulary(draft_vocab: ArrayLike | None, size: int) -> np.ndarray:
+    ids = np.arange(size) if draft_vocab is None else np.asarray(draft_vocab)
+    if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= size:
+        raise InvalidArgumentError(f"draft_vocab must be a list of token ids from 0 to {size - 1}, not {ids!r}.")
+    return np.unique(ids).astype(np.int64)
+
+
+def _layers_left(captures: Sequence[int] | None, layers: int) -> list[int]:
+    """A config names a hidden state by the layer that it leaves."""
+    match captures := (2, layers // 2, layers - 3) if captures is None else captures:
+        case [int(low), int(middle), int(high)] if 0 < low < middle < high < layers:
+            return [low - 1, middle - 1, high - 1]
+    raise InvalidArgumentError(
+        f"captures is {captures!r}, but for a target of {layers} layers it must be three rising numbers from 1 to "
+        f"{layers - 1}."
+    )

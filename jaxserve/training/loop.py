@@ -1,0 +1,115 @@
+"""One jitted optax loop, for any parameters."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Sized
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxserve.errors import InvalidArgumentError, JaxserveError
+from jaxserve.progress import progress_bar
+
+type Loss = Callable[[Any, Any, Any], jax.Array]
+
+_SAVE_EVERY = 100
+
+
+def train[P](
+    loss: Loss,
+    params: P,
+    optimizer: Any,
+    batches: Iterable[Any],
+    *,
+    frozen: Any = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+) -> tuple[P, list[float]]:
+    """Takes an optax step on `loss(params, frozen, batch)` for each batch. Returns new parameters and each step's loss.
+
+    `params` is a pytree or a module, and stays as it is. Its floats are trained, except a module's buffers. Pass the
+    model as `frozen`: one that `loss` closes over would be compiled in as a constant.
+
+    With `checkpoint_dir`, the state is saved every `save_every` steps (100) and at the end. The same call then resumes:
+    it passes over the batches that are done, so `batches` must give the same ones in the same order.
+    """
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise InvalidArgumentError(f"optimizer is {optimizer!r}, but must be one of optax's, such as optax.adam(1e-3).")
+    if not isinstance(batches, Iterable) or isinstance(batches, dict):
+        raise InvalidArgumentError(f"batches is a {type(batches).__name__}, but must be a list or iterator of batches.")
+    if save_every is not None and checkpoint_dir is None:
+        raise InvalidArgumentError("save_every needs checkpoint_dir. Leave it out.")
+    if save_every is not None and (type(save_every) is not int or save_every < 1):
+        raise InvalidArgumentError(f"save_every is {save_every!r}, but must be a positive integer.")
+    place = _placer((params, frozen))
+    trained, fixed = _split(params)
+    if not jax.tree.leaves(trained):
+        raise InvalidArgumentError("params holds no float array to train.")
+    trained = place(jax.tree.map(jnp.copy, trained))  # Steps overwrite their inputs.
+    state, losses = (trained, place(optimizer.init(trained))), list[float]()
+
+    with contextlib.ExitStack() as stack:
+        store = None
+        if checkpoint_dir is not None:
+            from jaxserve.training.store import Store
+
+            store = stack.enter_context(contextlib.closing(Store(checkpoint_dir)))
+            state, losses = store.restore(state)
+        bar = stack.enter_context(progress_bar(len(batches) if isinstance(batches, Sized) else 0, "Training"))
+        step, done = 0, len(losses)
+        for step, batch in enumerate(batches, 1):
+            if step > done:
+                state, value = _step(loss, optimizer, state, fixed, frozen, batch)
+                losses.append(float(value))
+                if not math.isfinite(losses[-1]):
+                    raise JaxserveError(f"The loss is {value} at step {step}. Check that batch and the learning rate.")
+                if store is not None and step % (save_every or _SAVE_EVERY) == 0:
+                    store.save(state, losses)
+                bar.set_postfix(loss=losses[-1], refresh=False)
+            bar.update()
+        if step < max(done, 1):
+            saved = f", and {checkpoint_dir} is already at step {done}" if done else ""
+            raise InvalidArgumentError(f"batches gave {step} batches{saved}. An iterator can be read only once.")
+        if store is not None:
+            store.save(state, losses)
+    return _merge(state[0], fixed), losses
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _step(loss: Loss, optimizer: Any, state: Any, fixed: Any, frozen: Any, batch: Any) -> tuple[Any, jax.Array]:
+    import optax
+
+    trained, moments = state
+    value, gradients = jax.value_and_grad(lambda trained: loss(_merge(trained, fixed), frozen, batch))(trained)
+    updates, moments = optimizer.update(gradients, moments, trained)
+    return (optax.apply_updates(trained, updates), moments), value
+
+
+def _split(params: Any) -> tuple[Any, Any]:
+    """What is trained and what is not. Each has None in the other's places, so that optax's masks still fit."""
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    buffers = [isinstance(n, nnx.Variable) and not isinstance(n, nnx.Param) for n in nodes for _ in jax.tree.leaves(n)]
+    leaves, structure = jax.tree.flatten(params)
+    pairs = [
+        (leaf, None) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and not buffer else (None, leaf)
+        for leaf, buffer in zip(leaves, buffers, strict=True)
+    ]
+    return structure.unflatten(pair[0] for pair in pairs), structure.unflatten(pair[1] for pair in pairs)
+
+
+def _merge(trained: Any, fixed: Any) -> Any:
+    return jax.tree.map(lambda a, b: b if a is None else a, trained, fixed, is_leaf=lambda node: node is None)
+
+
+def _placer(inputs: Any) -> Callable[[Any], Any]:
+    """Puts loose arrays on the model's mesh. The first step would do it, and the second would then compile again."""
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(inputs))
+    if (mesh := next((each.mesh for each in shardings if isinstance(each, NamedSharding)), None)) is None:
+        return lambda tree: tree
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    return functools.partial(jax.tree.map, lambda leaf: leaf if leaf.committed else jax.device_put(leaf, everywhere))
