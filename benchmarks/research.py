@@ -54,11 +54,8 @@ def _randomized(adapter: Any, seed: int) -> Any:
 
 
 def update_time(engine: Any) -> dict[str, float]:
-    """Seconds for a whole update. Each way runs twice, since the first time compiles; the second is returned."""
+    """Seconds for a whole update, twice, since the first time compiles."""
     figures = {}
-    for run in ("first", "second"):
-        figures["own_s"] = _seconds(lambda: engine.update_weights_from_tensor(engine.model))
-        print(f"Update from engine.model, {run} time: {figures['own_s']:.3f} s", flush=True)
     for run in ("first", "second"):
         started = time.perf_counter()
         engine.release_memory_occupation()

@@ -32,3 +32,13 @@ def dense(
         preferred_element_type=out_dtype,
     )
     return y.reshape(*x.shape[:2], *weight.shape[: 2 - x.ndim])
+
+
+def narrow_dense(x: Float[Array, "batch tokens *inputs"], weight: Float[Array, "..."]) -> Array:
+    """`dense`, for few outputs. With few rows too, only cutting it along the inputs can fill a GPU."""
+    size, rows = math.prod(x.shape[2:]), x.shape[0] * x.shape[1]
+    cuts = math.gcd(size // math.gcd(size, 128), 32) if rows <= 256 else 1
+    if cuts == 1:
+        return dense(x, weight)
+    parts = einsum32("tci,oci->cto", x.reshape(rows, cuts, -1), weight.reshape(-1, cuts, size // cuts))
+    return parts.sum(0).astype(x.dtype).reshape(*x.shape[:2], *weight.shape[: 2 - x.ndim])

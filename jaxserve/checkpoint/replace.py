@@ -123,6 +123,8 @@ def _checked(name: str, array: Any) -> Any:
 
 
 def _copy(value: Any, old: jax.Array, copy: bool = True) -> jax.Array:
+    if value is old:  # From `Engine.model`, and left alone.
+        return old
     own = value if isinstance(value, jax.Array) else np.array(value)  # On a CPU the device would alias it.
     return jax.device_put(own, old.sharding, may_alias=not copy).astype(old.dtype)
 

@@ -25,6 +25,11 @@ from jaxserve.models.layers.draft import Draft
 from jaxserve.models.splitting import weight_bytes_each
 from jaxserve.sharding.devices import gigabytes, memory_of
 
+_STILL_RELEASED = (
+    "They stay released, and any new weights are in place. Drop the arrays that training left on the device, and older "
+    "copies of engine.model, then call resume_memory_occupation()."
+)
+
 
 class Updates:
     """Runs on callers' threads. What touches the device waits its turn on the worker's."""
@@ -79,8 +84,7 @@ class Updates:
         )
         loaded = self._adapters.prepare(model, adapter)
         if (ranks := self._adapters.widest(loaded)) != self._adapters.widest() and not self._runner.released:
-            bank = jax.tree.leaves(lora_types(model, layout, ranks, self._options.max_loras_per_batch))
-            needed = sum(math.prod(like.sharding.shard_shape(like.shape)) * like.dtype.itemsize for like in bank)
+            needed = _bytes_each(lora_types(model, layout, ranks, self._options.max_loras_per_batch))
             if 2 * needed > (free := memory_of(layout.devices).free):
                 raise InvalidArgumentError(
                     f"The slots for this adapter need {gigabytes(needed)}, and as much to fill them, but a device has "
@@ -101,14 +105,14 @@ class Updates:
         self._runner.release()
 
     def _resume(self) -> None:
+        types = self._runner.programs.recipes
+        needed = _bytes_each((types.state.pools, types.memory and types.memory.pools))
+        if self._runner.released and needed > (free := memory_of(self._runner.layout.devices).free):
+            raise EngineError(f"The pools need {gigabytes(needed)}, and {gigabytes(free)} is free. {_STILL_RELEASED}")
         try:
             self._runner.resume()
         except jax.errors.JaxRuntimeError as error:
-            self._runner.release()
-            raise EngineError(
-                "The pools do not fit, so they stay released. Drop the arrays that training left on the device, and "
-                "older copies of engine.model, then call resume_memory_occupation()."
-            ) from error
+            raise EngineError(f"The pools do not fit in the gaps of the device's memory. {_STILL_RELEASED}") from error
 
     def _served(self, draft: bool) -> Any:
         if self._options.nnodes > 1:
@@ -143,3 +147,7 @@ class Updates:
             return self._worker.weight_version
 
         return self._worker.when_idle(swap)
+
+
+def _bytes_each(types: Any) -> int:
+    return sum(math.prod(t.sharding.shard_shape(t.shape)) * t.dtype.itemsize for t in jax.tree.leaves(types))

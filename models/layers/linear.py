@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxserve.kernels.matmul import dense
+from jaxserve.kernels.matmul import dense, narrow_dense
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import LEVELS, NIBBLES, Quantized, Weight
 from jaxserve.models.layers.context import Context
@@ -150,11 +150,11 @@ class Linear(nnx.Module):
         return parts if low_rank is None else parts + self._adapted(x, low_rank, ctx) / len(parts)
 
     def _adapted(self, x: Array, low_rank: LowRank, ctx: Context) -> Array:
-        def times(x: Array, weight: Array, outputs: Axes, inputs: Axes) -> Array:
-            return dense(x, weight) if ctx.layout is None else project(ctx.layout, x, weight, dense, outputs, inputs)
+        def times(multiply: Callable[..., Array], x: Array, weight: Array, *axes: Axes) -> Array:
+            return multiply(x, weight) if ctx.layout is None else project(ctx.layout, x, weight, multiply, *axes)
 
-        h = own_slot(times(x, low_rank.a, (None, None), self.input_axes), ctx.lora_slots)
-        return times(h, low_rank.b, self.output_axes, (None, None))
+        h = own_slot(times(narrow_dense, x, low_rank.a, (None, None), self.input_axes), ctx.lora_slots)
+        return times(dense, h, low_rank.b, self.output_axes, (None, None))
 
     def _multiply(self, x: Array, ctx: Context, add_up: bool) -> Array:
         if self.sections is not None and self.parts is not None:

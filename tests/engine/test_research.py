@@ -211,9 +211,14 @@ def test_pools_are_released_and_borrowed_for_an_update(tiny, monkeypatch):
             engine.generate(None, None, prompt)
         engine.resume_memory_occupation()
         assert engine.generate(None, greedy(6), prompt)["output_ids"] == want
-        monkeypatch.setattr("jaxserve.engine.updates.memory_of", lambda _: Memory(10**9, 0))
+        free = iter([0, 10**9, 0, 0, 10**9])
+        monkeypatch.setattr("jaxserve.engine.updates.memory_of", lambda _: Memory(10**9, next(free)))
         engine.update_weights_from_tensor(engine.model)
         assert engine.generate(None, greedy(6), prompt)["output_ids"] == want and live_bytes() == held
+        with pytest.raises(jaxserve.EngineError, match="They stay released"):
+            engine.update_weights_from_tensor(engine.model)
+        engine.resume_memory_occupation()
+        assert engine.generate(None, greedy(6), prompt)["output_ids"] == want
 
 
 def test_the_draft_is_replaced_alone(tmp_path):
