@@ -1,5 +1,6 @@
 """Which numbers of devices a model can be split over, and what each then holds."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -52,6 +53,7 @@ class Splitter:
         fuse = self._arrangement.fuse_shared and sizes.ep_size == 1
         arrangement = self._arrangement._replace(shares=sizes.tp_size // sizes.dp_size, fuse_shared=fuse)
         model = self._make(Settings(self._config, arrangement=arrangement), self._dtype)
+        model.config_json = json.dumps(dict(self._config))
         if self._finish is not None:
             self._finish(model, Layout.of(sizes))
         return model

@@ -104,6 +104,9 @@ def _run_layer(layer: DecoderLayer, x: Array, ctx: Context, attended: Array | No
 class LayerStack(Model):
     """What a decoder and a draft have in common."""
 
+    config_json: str
+    """The `config.json` that it was built from, which a new draft's starts as."""
+
     def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer]) -> None:
         self.config = config
         self.layers = nnx.List(layers)
