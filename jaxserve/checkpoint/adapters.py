@@ -111,6 +111,8 @@ def arrange(model: Decoder, adapter: Adapter, sites: Mapping[str, Site], xp: Any
     for name, (layer, linear, rows) in locate(model, adapter, sites).items():
         a, b = (xp.asarray(adapter.modules[name][key], np.float32) for key in "AB")
         a = a.reshape(1, -1, *linear.input_shape).astype(model.dtype)
+        if xp is jnp:  # Else XLA would work through the indices of every module while it compiles.
+            rows = jax.lax.optimization_barrier(jnp.asarray(rows, jnp.int32))
         b = xp.where(rows[..., None] < 0, 0, (b * scales[name])[rows])[..., None, :].astype(model.dtype)
         if (earlier := layers[layer].get(linear.role)) is not None:
             a, b = xp.concatenate((earlier.a, a), 1), xp.concatenate((earlier.b, b), -1)

@@ -18,6 +18,7 @@ from jaxserve.progress import progress_bar
 type Loss = Callable[[Any, Any, Any], jax.Array]
 
 _SAVE_EVERY = 100
+_CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}  # Else XLA tunes every product.
 
 
 def train[P](
@@ -80,7 +81,7 @@ def train[P](
     return _merge(state[0], fixed), losses
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_CUBLAS)
 def _step(loss: Loss, optimizer: Any, state: Any, fixed: Any, frozen: Any, batch: Any) -> tuple[Any, jax.Array]:
     import optax
 
