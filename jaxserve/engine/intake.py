@@ -154,7 +154,8 @@ class Intake:
                 for request in self._samples(ids, checked[key], rid, given, streams, prompts.templated):
                     request.images, request.embeds = spans, prompts.embeds
                     requests.append(request)
-        if requests and not any(request.logprobs for request in requests):
+        # An explicit False switches them off: SGLang's callers pass it along with these options.
+        if requests and all(value is None for value in columns["return_logprob"]):
             for name in ("logprob_start_len", "top_logprobs_num", "token_ids_logprob"):
                 if any(value not in (None, -1 if name == "logprob_start_len" else 0) for value in columns[name]):
                     raise InvalidArgumentError(f"{name} has no effect without return_logprob=True. Pass that too.")
