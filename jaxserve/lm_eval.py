@@ -1,4 +1,4 @@
-"""jaxserve as a model of lm-evaluation-harness. `python -m jaxserve.lm_eval` is the harness's command, with it added."""
+"""jaxserve as a model of lm-evaluation-harness. `python -m jaxserve.lm_eval` is its command, with this added."""
 
 import itertools
 from collections.abc import Sequence
