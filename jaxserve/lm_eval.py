@@ -80,7 +80,7 @@ class JaxserveLM(TemplateLM):
             list(get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1))
             for request in requests
         ]
-        pairs = [(None, *make_disjoint_window(window)) for windows in texts for window in windows]
+        pairs: list[Any] = [(None, *make_disjoint_window(window)) for windows in texts for window in windows]
         scores = iter(self._loglikelihood_tokens(pairs))
         return [sum(logprob for logprob, _ in itertools.islice(scores, len(windows))) for windows in texts]
 
