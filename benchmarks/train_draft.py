@@ -96,10 +96,11 @@ def loops(ids: list[int]) -> bool:
 def measure(path: Path, record: Path) -> None:
     """Takes the held-out prompts in order, until `MEASURED` of them have outputs that do not loop."""
     speculation = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": path, "speculative_num_steps": 3}
+    speculation["speculative_max_batch_size"] = CHUNK  # By default, a batch this large does not speculate.
     results: list[Any] = []
     kept: list[Any] = []
     with jaxserve.Engine(MODEL, **ENGINE, **speculation) as engine:
-        while len(kept) < MEASURED and (texts := HELD_OUT[len(results) :][: MEASURED + 8 - len(kept)]):
+        while len(kept) < MEASURED and (texts := HELD_OUT[len(results) :][: MEASURED + 12 - len(kept)]):
             prompts = [chat_ids(engine, text) for text in texts]
             results += engine.generate(None, {"temperature": 0, "max_new_tokens": NEW_TOKENS}, prompts)
             kept = [result for result in results if not loops(result["output_ids"])]

@@ -92,7 +92,7 @@ def init_draft(
 def save_draft(draft: Draft, target: Decoder, path: str | os.PathLike[str], overwrite: bool = False) -> None:
     """Writes a folder for `speculative_draft_model_path`, in the published layout. It appears whole or not at all."""
     check_pair(draft, target)
-    config, arrays = json.loads(draft.config_json), {}
+    config, arrays = json.loads(draft.config_json), dict[str, np.ndarray]()
     for place, param in parameters(draft):
         values = np.asarray(param[...])
         arrays |= {each.name: each.view(values).reshape(each.shape) for each in pieces_of(draft, place, param.shape)}

@@ -99,7 +99,8 @@ def _split(params: Any) -> tuple[Any, Any]:
         (leaf, None) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and not buffer else (None, leaf)
         for leaf, buffer in zip(leaves, buffers, strict=True)
     ]
-    return structure.unflatten(pair[0] for pair in pairs), structure.unflatten(pair[1] for pair in pairs)
+    trained, fixed = (jax.tree.unflatten(structure, [pair[side] for pair in pairs]) for side in (0, 1))
+    return trained, fixed
 
 
 def _merge(trained: Any, fixed: Any) -> Any:

@@ -47,7 +47,7 @@ class Store:
                         f"this one has {given}. Choose another checkpoint_dir."
                     )
             restored = self._manager.restore(step, args=ocp.args.Composite(state=ocp.args.StandardRestore(leaves)))
-            return structure.unflatten(restored["state"]), run["losses"]
+            return jax.tree.unflatten(structure, restored["state"]), run["losses"]
 
     def save(self, state: Any, losses: list[float]) -> None:
         if len(losses) == self._manager.latest_step():
