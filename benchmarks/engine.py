@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks import runners
 from benchmarks.report import print_table
 from benchmarks.shapes import SHAPES, Costs
-from benchmarks.workloads import Timer, workloads
+from benchmarks.workloads import Timer, growth_workloads, workloads
 
 
 def in_own_process[T](function: Callable[..., T], *arguments: Any) -> T:
@@ -61,7 +61,7 @@ def measure_jaxserve(names: list[str], arguments: argparse.Namespace) -> dict[st
             timer([8] * 64, [4] * 64)
         figures = {}
         for name in names:
-            workload = workloads(arguments.shrink)[name]
+            workload = (workloads(arguments.shrink) | growth_workloads(arguments.shrink))[name]
             if arguments.lazy:
                 workload.measure(timer)
             programs = engine.get_server_info()["programs"]
@@ -100,7 +100,9 @@ def main() -> None:
     every = [*workloads(), "start"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
-    parser.add_argument("--only", nargs="+", choices=every, default=every, help="The rows to measure.")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*every, *growth_workloads()], default=every, help="The rows to measure."
+    )
     parser.add_argument(
         "--peer", nargs="*", choices=workloads(), help="The rows that transformers runs; all by default."
     )
@@ -122,9 +124,9 @@ def main() -> None:
             os.environ.update(before)
         print(f"start: {rows[0][2]:.1f} s, then {rows[1][2]:.1f} s", file=sys.stderr, flush=True)
     ours = in_own_process(measure_jaxserve, names, arguments) if names else {}
-    peer_names = names if arguments.peer is None else arguments.peer
+    peer_names = [name for name in names if name in every] if arguments.peer is None else arguments.peer
     theirs = in_own_process(measure_transformers, shape, peer_names, shrink) if peer_names else {}
-    costs, table = Costs.of(SHAPES[shape]), workloads(shrink)
+    costs, table = Costs.of(SHAPES[shape]), workloads(shrink) | growth_workloads(shrink)
     rows[:0] = [[name, table[name].unit, ours[name], table[name].limit(costs), theirs.get(name)] for name in names]
     print_table(["Workload", "Unit", "jaxserve", "H100 limit", "transformers"], rows)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -23,7 +23,12 @@ class Timer:
         self._random = np.random.default_rng(seed)
 
     def __call__(self, lengths: list[int], new_tokens: list[int], **sampling: float) -> float:
-        prompts = [self._random.integers(0, self._vocab_size, length).tolist() for length in lengths]
+        return self.of(self.prompts(lengths), new_tokens, **sampling)
+
+    def prompts(self, lengths: list[int]) -> list[list[int]]:
+        return [self._random.integers(0, self._vocab_size, length).tolist() for length in lengths]
+
+    def of(self, prompts: list[list[int]], new_tokens: list[int], **sampling: float) -> float:
         started = time.perf_counter()
         self._generate(prompts, new_tokens, **sampling)
         return time.perf_counter() - started
@@ -43,6 +48,29 @@ def decode(batch: int, prompt: int = 896, steps: int = 256) -> Workload:
     return Workload("ms a step", measure, lambda costs: 1e3 * costs.decode_seconds([prompt + steps / 2] * batch))
 
 
+def long_decode(batch: int, prompt: int, steps: int) -> Workload:
+    """Both timed calls find their prompts in the prefix cache, so the noise of a long prefill stays out."""
+    prompts: list[list[int]] = []
+
+    def measure(timer: Timer) -> float:
+        if not prompts:
+            prompts.extend(timer.prompts([prompt] * batch))
+            timer.of(prompts, [1] * batch)
+        return 1e3 * (timer.of(prompts, [steps + 1] * batch) - timer.of(prompts, [1] * batch)) / steps
+
+    return replace(decode(batch, prompt, steps), measure=measure)
+
+
+def shared_prefix(requests: int, shared: int, own: int) -> Workload:
+    """One call, with a prefix that is new to the cache. Compare it with `disable_radix_cache`."""
+
+    def measure(timer: Timer) -> float:
+        [prefix] = timer.prompts([shared])
+        return 1e3 * timer.of([prefix + rest for rest in timer.prompts([own] * requests)], [1] * requests)
+
+    return Workload("ms", measure, lambda costs: 1e3 * costs.prefill_seconds(shared + requests * own))
+
+
 def prefill(batch: int, prompt: int) -> Workload:
     tokens = batch * prompt
     if batch == 1:
@@ -56,8 +84,8 @@ def prefill(batch: int, prompt: int) -> Workload:
     )
 
 
-def offline(requests: int = 256, shrink: int = 1, **sampling: float) -> Workload:
-    """The first `requests` of 256 whose prompts and outputs have 100 to 1,024 tokens."""
+def offline(requests: int = 256, shrink: int = 1, repeats: int = 1, **sampling: float) -> Workload:
+    """The first `requests` of 256 whose prompts and outputs have 100 to 1,024 tokens. `repeats` is of the lengths."""
     random = np.random.default_rng(0)
     prompts, outputs = ((random.integers(100, 1025, 256) // shrink)[:requests] for _ in range(2))
 
@@ -65,11 +93,11 @@ def offline(requests: int = 256, shrink: int = 1, **sampling: float) -> Workload
         steps = sum(costs.decode_seconds(prompts[outputs > step] + step) for step in range(1, outputs.max()))
         return outputs.sum() / (costs.prefill_seconds(prompts.sum()) + steps)
 
-    return Workload(
-        "tokens/s",
-        lambda timer: outputs.sum() / timer(prompts.tolist(), outputs.tolist(), temperature=0.6, **sampling),
-        limit,
-    )
+    def measure(timer: Timer) -> float:
+        seconds = timer(prompts.tolist() * repeats, outputs.tolist() * repeats, temperature=0.6, **sampling)
+        return repeats * outputs.sum() / seconds
+
+    return Workload("tokens/s", measure, limit)
 
 
 def workloads(shrink: int = 1, *, for_transformers: bool = False) -> dict[str, Workload]:
@@ -85,4 +113,14 @@ def workloads(shrink: int = 1, *, for_transformers: bool = False) -> dict[str, W
         "prefill-1x8192": prefill(1, 8192 // shrink),
         "offline": offline(requests, shrink),
         "offline-top-p": offline(requests, shrink, top_p=0.9),
+    }
+
+
+def growth_workloads(shrink: int = 1) -> dict[str, Workload]:
+    """How the speed holds up with the batch, the context and the queue. These run only when they are named."""
+    return {
+        **{f"decode-{batch}": decode(batch, 896 // shrink, 256 // shrink) for batch in (4, 16, 128)},
+        **{f"decode-{batch}x32768": long_decode(batch, 32_768 // shrink, 256 // shrink) for batch in (1, 8)},
+        "offline-2560": offline(256, shrink, repeats=10),
+        "shared-prefix": shared_prefix(256, 2048 // shrink, 64 // shrink),
     }

@@ -136,6 +136,12 @@ def from_pool(entries: Shaped[Array, "*any"]) -> Float[Array, "*any"]:
     return entries.view(jnp.float8_e4m3fn) if entries.dtype == jnp.uint8 else entries
 
 
+def as_cached(x: Float[Array, "*any"], scale: Array) -> Float[Array, "*any"]:
+    """What an FP8 cache would give back. The gradient passes straight through the rounding."""
+    fixed = jax.lax.stop_gradient(x)
+    return (from_pool(to_fp8(fixed / scale)).astype(jnp.float32) * scale).astype(x.dtype) + (x - fixed)
+
+
 def quantize_rows(x: Float[Array, "rows inputs"], group: int) -> Quantized:
     """Activations for the FP8 tensor cores."""
     wide = x.astype(jnp.float32).reshape(len(x), -1, group)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.config import Arrangement, Settings
-from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.decoder import Decoder, Origin
 from jaxserve.models.layers.params import parameters
 from jaxserve.models.registry import build_model
 from jaxserve.sharding.devices import gigabytes
@@ -53,7 +53,7 @@ class Splitter:
         fuse = self._arrangement.fuse_shared and sizes.ep_size == 1
         arrangement = self._arrangement._replace(shares=sizes.tp_size // sizes.dp_size, fuse_shared=fuse)
         model = self._make(Settings(self._config, arrangement=arrangement), self._dtype)
-        model.config_json = json.dumps(dict(self._config))
+        model.origin = Origin(json.dumps(dict(self._config)))
         if self._finish is not None:
             self._finish(model, Layout.of(sizes))
         return model

@@ -30,3 +30,12 @@ def _own_compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("programs")))
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=1, help="Random combinations of features to test.")
+
+
+def pytest_generate_tests(metafunc):
+    if "draw" in metafunc.fixturenames:
+        metafunc.parametrize("draw", range(metafunc.config.getoption("draws")))

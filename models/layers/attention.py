@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxserve.kernels.attention import dense_attention
 from jaxserve.kernels.ops import Need
-from jaxserve.kernels.quantized import to_fp8
+from jaxserve.kernels.quantized import as_cached, to_fp8
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context
 from jaxserve.models.layers.linear import Linear
@@ -93,6 +93,8 @@ class Attention(nnx.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = config.rope(q, ctx), config.rope(k, ctx)
         if (cache := ctx.cache) is None or ctx.layout is None:
+            if self.cache_scales is not None:
+                k, v = as_cached(k, self.cache_scales[0]), as_cached(v, self.cache_scales[1])
             mixed, maps = dense_attention(
                 q, k, v, ctx.positions, ctx.present, ctx.last_visible, scale=scale, window=config.window
             )

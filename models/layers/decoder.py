@@ -1,7 +1,7 @@
 """The decoder-only language model that every generative family is an instance of."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -101,11 +101,22 @@ def _run_layer(layer: DecoderLayer, x: Array, ctx: Context, attended: Array | No
     return (jax.checkpoint(type(layer).__call__) if ctx.remat else type(layer).__call__)(layer, x, ctx, attended)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """All are equal, so that a model and its fine-tune have one tree structure, and can be mapped over together."""
+
+    config_json: str = field(compare=False, repr=False)
+
+
 class LayerStack(Model):
     """What a decoder and a draft have in common."""
 
-    config_json: str
-    """The `config.json` that it was built from, which a new draft's starts as."""
+    origin: Origin
+
+    @property
+    def config_json(self) -> str:
+        """The `config.json` that it was built from, which a new draft's starts as."""
+        return self.origin.config_json
 
     def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer]) -> None:
         self.config = config

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxserve.kernels.attention import dense_attention
 from jaxserve.kernels.matmul import precision_of
 from jaxserve.kernels.ops import Need
-from jaxserve.kernels.quantized import to_fp8
+from jaxserve.kernels.quantized import as_cached, to_fp8
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context
 from jaxserve.models.layers.edits import own_slot
@@ -104,6 +104,7 @@ class LatentAttention(nnx.Module):
         latent, k_rope = self.kv_norm(entry[..., : c.rank]), c.rope(entry[..., c.rank :], ctx)
 
         if ctx.cache is None or ctx.layout is None:
+            latent, k_rope = self._as_cached(latent), self._as_cached(k_rope)
             k_plain, v = jnp.split(self.kv_up(latent, ctx), [c.plain_dim], axis=-1)
             k = jnp.concatenate((k_plain, jnp.broadcast_to(k_rope[:, :, None], q_rope.shape)), axis=-1)
             q = jnp.concatenate((q_plain, q_rope), axis=-1)[:, :, :, None]
@@ -129,6 +130,7 @@ class LatentAttention(nnx.Module):
         )
         mixed = self._by_head(self._scaled(cached.out), slice(c.plain_dim, None), ctx, backwards=False)
         if expands:
+            latent, k_rope = self._as_cached(latent), self._as_cached(k_rope)
             arguments = (q_plain, q_rope, self.kv_up(latent, ctx), k_rope, cached._replace(out=mixed), batch)
             mixed = sharded.expanded(ctx.layout, ctx.ops, *arguments, scale=c.scale)
         return self.out(mixed, ctx), pool
@@ -143,6 +145,10 @@ class LatentAttention(nnx.Module):
         if backwards:
             return y + einsum("bthsk,skr->bthr", own_slot(einsum("bthd,hdsk->bthsk", x, b), ctx.lora_slots), a)
         return y + einsum("bthsk,hdsk->bthd", own_slot(einsum("bthr,skr->bthsk", x, a), ctx.lora_slots), b)
+
+    def _as_cached(self, x: Array) -> Array:
+        """So that a result does not depend on which of its tokens were read from an FP8 cache."""
+        return x if self.cache_scales is None else as_cached(x, self.cache_scales[0])
 
     def _scaled(self, x: Array) -> Array:
         """An FP8 cache's scale moves onto the queries and the result. The latent is both key and value, so has one."""

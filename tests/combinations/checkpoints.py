@@ -1,0 +1,159 @@
+"""From a set of features to checkpoints, and the keywords of an engine that has them."""
+
+import re
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
+
+import gguf
+import jax
+import numpy as np
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+import jaxserve
+from benchmarks import formats
+from benchmarks.gguf_writer import write_gguf
+from jaxserve import convert
+from tests.fixtures import TINY, cpu_engine, save_llama
+from tests.models.gemma import save_gemma, save_gemma_text
+from tests.models.variants import DEEPSEEK, replace_weights, save_internlm2, save_mixture, save_phi3
+from tests.sharding.layouts import keywords
+
+END_TOKEN, LENGTH, ROPE_SWITCH = 157, 64, 30
+CHARACTERS = [chr(code) for code in range(33, 127)]
+"""The first tokens."""
+
+_WIDTHS = {"hidden_size": 64, "intermediate_size": 128}
+_EXPERTS = _WIDTHS | {"moe_intermediate_size": 64, "num_hidden_layers": 2}
+_DEEPSEEK = _EXPERTS | {"kv_lora_rank": 64, "n_routed_experts": 8, "rms_norm_eps": 1e-6}
+_DEEPSEEK |= {"rope_parameters": DEEPSEEK["rope_parameters"] | {"mscale": 0.8}}
+_GEMMA = _WIDTHS | {"query_pre_attn_scalar": 16}
+_SAVE = {
+    "Llama": [partial(save_llama, **_WIDTHS, attention_bias=True)],
+    "DeepSeek": [
+        partial(save_mixture, family="DeepseekV2", q_lora_rank=None, **_DEEPSEEK),
+        partial(save_mixture, family="DeepseekV3", q_lora_rank=64, **_DEEPSEEK),
+    ],
+    "Hunyuan": [partial(save_mixture, family="HYV3", num_experts=8, **_EXPERTS)],
+    "Gemma 3": [partial(save_gemma_text, **_GEMMA)],
+    "Phi-3": [partial(save_phi3, **_WIDTHS, original_max_position_embeddings=ROPE_SWITCH, sliding_window=20)],
+    "InternLM2": [partial(save_internlm2, **_WIDTHS)],
+}
+_FORMATS = {
+    "Floats": ["safetensors", "orbax"],
+    "8 bits": ["fp8", "int8", "FP8 by block", "FP8 by tensor", "int8 by block"],
+    "4 bits": ["AWQ", "GPTQ with desc_act", "compressed-tensors 4-bit", "NVFP4", "NF4"],
+    "GGUF": ["Q8_0", "Q4_0"],
+}
+_DEVICES = {
+    "One device": [(1,)],
+    "tp_size": [(2,), (4,)],
+    "ep_size": [(2, 2), (4, 2), (4, 4, 2)],
+    "dp_size": [(2, 1, 2), (4, 1, 2)],
+    "nnodes": [(2,), (4, 1, 2)],
+}
+
+
+class Setup(NamedTuple):
+    options: dict
+    model: object
+    """The same weights on one device."""
+    adapters: dict
+    description: str
+
+
+def set_up(features, folder, chance):
+    family, weights, devices, draft, *switches = features
+    save = partial(save_gemma, **_GEMMA) if "Images" in switches and family == "Gemma 3" else None
+    save = save if save and weights != "GGUF" else chance.choice(_SAVE[family])
+    changes = {"num_hidden_layers": 4} if (family, draft) == ("Llama", "EAGLE3") else {}
+    if (family, weights) == ("Gemma 3", "GGUF"):  # The format has only the published pattern of windows.
+        changes = {"num_hidden_layers": 2, "layer_types": None}
+    floats = folder / "floats"
+    oracle, form = save(floats, **changes), chance.choice(_FORMATS[weights])
+    loading = _store(form, family, oracle, floats, folder / "stored")
+
+    sizes = chance.choice(_DEVICES[devices])
+    groups = sizes[2] if len(sizes) > 2 else 1
+    limits = {"page_size": chance.choice([1, 2, 4, 8]), "chunked_prefill_size": chance.choice([5, 8, 13]) * groups}
+    options = loading | keywords(*sizes) | limits | {"max_running_requests": 4 * groups, "max_total_tokens": LENGTH}
+    options |= {"tokenizer_path": _save_tokenizer(folder / "tokenizer"), "dtype": "float32"}
+    options |= {"nnodes": 2} if devices == "nnodes" else {}
+    options |= {"kv_cache_dtype": "fp8_e4m3"} if "FP8 cache" in switches else {}
+    if draft != "No draft":
+        options |= {"speculative_algorithm": draft, "speculative_num_steps": chance.randint(1, 3)}
+        options |= {"speculative_max_batch_size": chance.choice([1, 4])}
+        if draft != "NGRAM":
+            options["speculative_draft_model_path"] = _save_draft(draft, family, floats, folder / "draft")
+    description = f"{form}, {sizes}, {limits}"
+    if weights == "GGUF" and family in ("Hunyuan", "InternLM2"):
+        return Setup(options, None, {}, description)
+
+    plain = {"kv_cache_dtype": options.get("kv_cache_dtype"), "enable_lora": True, "max_total_tokens": LENGTH}
+    with cpu_engine(loading.pop("model_path"), **loading, **plain) as engine:
+        model = engine.model
+    adapters = {}
+    if "Adapters" in switches:
+        adapters = {f"rank {rank}": _random_adapter(model, rank) for rank in (2, 3, 8)}
+        for name, adapter in adapters.items():
+            jaxserve.save_lora(adapter, folder / name)
+        options |= {"lora_paths": {name: str(folder / name) for name in adapters}, "max_loras_per_batch": 2}
+    return Setup(options, model, adapters, description)
+
+
+def _store(form, family, oracle, floats, path):
+    if form in ("safetensors", "fp8", "int8"):
+        return {"model_path": str(floats), "quantization": None if form == "safetensors" else form}
+    if form == "orbax":
+        assert convert.main(["--model", str(floats), "--output", str(path)]) == 0
+    elif form in formats.FORMATS:
+        settings, pack = formats.FORMATS[form]
+        with mock.patch.object(formats, "PROJECTION", re.compile(f"(language_model.)?{formats.PROJECTION.pattern}")):
+            formats.write_quantized(floats, path, settings, lambda _, matrix: pack(matrix))
+        for file in floats.glob("*processor_config.json"):
+            (path / file.name).write_bytes(file.read_bytes())
+    elif family in ("Hunyuan", "InternLM2"):
+        writer = gguf.GGUFWriter(path := path.with_suffix(".gguf"), family.lower())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+    else:
+        write_gguf(path := path.with_suffix(".gguf"), oracle, lambda name: "F32" if "attn_k_b" in name else form)
+    return {"model_path": str(path)}
+
+
+def _save_tokenizer(folder):
+    pieces = [*CHARACTERS, *sorted(set(tokenizers.pre_tokenizers.ByteLevel.alphabet()) - set(CHARACTERS))][:END_TOKEN]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<end>", "<image>", "</image>"])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
+    return str(folder)
+
+
+def _save_draft(algorithm, family, floats, folder):
+    """For a family that has no such draft, that of another."""
+    wanted = ("DeepSeek", "Hunyuan") if algorithm == "NEXTN" else ("Llama",)
+    if family not in wanted:
+        _SAVE[wanted[0]][0](floats := folder.with_name("other"), num_hidden_layers=4)
+    if algorithm == "EAGLE":
+        save_llama(folder, **_WIDTHS, num_hidden_layers=1)
+        stored = safetensors.torch.load_file(folder / "model.safetensors")
+        layers = {name: weight for name, weight in stored.items() if re.match(r"model\.layers(?!.*input_layer)", name)}
+        replace_weights(folder, layers | {"fc.weight": torch.randn(64, 128) / 128})
+    else:
+        target = jaxserve.load_model(floats, "float32", device="cpu")
+        reduced = {"captures": [1, 2, 3], "draft_vocab": np.arange(8, TINY["vocab_size"])}
+        jaxserve.save_draft(
+            jaxserve.init_draft(target, algorithm, **reduced if algorithm == "EAGLE3" else {}), target, folder
+        )
+    return str(folder)
+
+
+def _random_adapter(model, rank):
+    random = np.random.default_rng(rank)
+    return jax.tree.map(lambda a: 0.1 * random.standard_normal(a.shape, np.float32), jaxserve.init_lora(model, rank))

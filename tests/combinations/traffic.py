@@ -1,0 +1,67 @@
+"""Puts calls through an engine. It runs as a script on each of several hosts, and so imports no PyTorch."""
+
+import contextlib
+import pickle
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+import jaxserve
+from jaxserve.engine import limits
+
+
+class Call(NamedTuple):
+    arguments: dict
+    aborted: bool
+
+
+@contextlib.contextmanager
+def compiling_less():
+    """Every step is padded to the largest bucket, and XLA optimises little. Compiling is most of a run's time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        with mock.patch.object(limits, "_up_to", lambda largest, _: [largest]):
+            yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", False)
+
+
+def serve(engine, calls, updates):
+    """The results of each call, and the server's counters. The last call runs alone, on what the rest left cached."""
+    if updates:
+        _disturb(engine, calls)
+    results = [*_at_once(engine, calls[:-1]), *_at_once(engine, calls[-1:])]
+    engine.flush_cache()  # It waits for the worker.
+    return results, engine.get_server_info()
+
+
+def _disturb(engine, calls):
+    """Fills the prefix cache from other weights, and then puts the right ones back."""
+    right = engine.model
+    engine.release_memory_occupation()
+    engine.update_weights_from_tensor(jax.tree.map(lambda w: w / 2 if w.dtype == jnp.float32 else w, right))
+    engine.resume_memory_occupation()
+    _at_once(engine, calls[:2])
+    engine.update_weights_from_tensor(right)
+
+
+def _at_once(engine, calls):
+    streams = [engine.generate(**call.arguments, stream=True, rid=f"call{n}") for n, call in enumerate(calls)]
+    chunks = [[] for _ in calls]
+    for number, call in enumerate(calls):
+        if call.aborted:
+            chunks[number] += [next(streams[number])] if number % 2 else []
+            engine.abort(f"call{number}")
+    latest = ({c.get("index", 0): c for c in (*read, *stream)} for read, stream in zip(chunks, streams, strict=True))
+    return [[by_sample[index] for index in sorted(by_sample)] for by_sample in latest]
+
+
+if __name__ == "__main__":
+    file = Path(sys.argv[1])
+    options, *work = pickle.loads(file.read_bytes())
+    with compiling_less(), jaxserve.Engine(**options, node_rank=int(sys.argv[2])) as served:
+        file.with_suffix(".out").write_bytes(pickle.dumps(serve(served, *work)))

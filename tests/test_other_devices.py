@@ -1,0 +1,85 @@
+"""What can be shown of TPUs and of older GPUs without having one."""
+
+import importlib
+import pkgutil
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from benchmarks.shapes import SHAPES, config_folder
+from jaxserve.checkpoint.load import Checkpoint
+from jaxserve.engine.memory_plan import fit_model, open_draft
+from jaxserve.engine.options import EngineOptions
+from jaxserve.engine.recipes import Recipes
+from jaxserve.kernels import triton as triton_kernels
+from jaxserve.kernels.ops import Ops
+from jaxserve.kernels.tuning import Tuning
+from jaxserve.sharding.devices import Memory
+from jaxserve.sharding.mesh import Layout
+from tests.encoders import save_bert
+from tests.sharding.layouts import WIDE, keywords
+
+SIZES = {"max_total_tokens": 256, "max_running_requests": 4, "chunked_prefill_size": 64}
+
+
+def planned(folder, architecture=None, **given):
+    """An accelerator's recipes, on the references or on the kernels for an `architecture`."""
+    options = EngineOptions.parse({"model_path": folder, "load_format": "dummy", **SIZES | given})
+    checkpoint = Checkpoint(folder, quantization=options.quantization)
+    model, drafter, limits = fit_model(
+        checkpoint, open_draft(checkpoint, options), options, Memory(2**37, 2**37), False
+    )
+    ops = Ops()
+    if architecture:
+        ops = Ops(tuple({need.op for need in model.kernel_needs}), Tuning.for_architecture(architecture))
+    return Recipes(model, drafter, ops, Layout.of(options.sizes), limits), limits
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in WIDE),
+        ("llama", {"quantization": "int8", "kv_cache_dtype": "fp8_e4m3", "speculative_algorithm": "NGRAM"}),
+        ("deepseek v3", {"quantization": "fp8", **keywords(8, 4, 2)}),
+    ],
+    ids=str,
+)
+def test_a_step_lowers_for_a_tpu(family, options, tmp_path):
+    WIDE[family](tmp_path)
+    recipes, _ = planned(tmp_path, **options)
+    keys = recipes.keys()
+    largest = {name: max(size for other, size in keys if other == name) for name, _ in keys}
+    # The head's programs are the same for every family.
+    for name in largest if options else largest.keys() & {"trunk", "logits", "encode_images"}:
+        text = recipes(name, largest[name]).trace().lower(lowering_platforms=("tpu",)).as_text()
+        assert not any(call in text for call in ("callback", "triton", "mosaic_gpu", "cudnn")), name
+
+
+def test_an_encoders_step_lowers_for_a_tpu(tmp_path):
+    save_bert(tmp_path)
+    model, ids = Checkpoint(tmp_path).build_encoder("auto", False), jax.ShapeDtypeStruct((64,), jnp.int32)
+    traced = jax.jit(lambda model, ids, lengths: model.packed(ids, ids, lengths, Ops())).trace(model, ids, ids)
+    assert "stablehlo.dot_general" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+@pytest.mark.slow
+def test_every_triton_kernel_compiles_for_ampere_at_published_widths(compile_for):
+    """The harness also checks each kernel's shared memory against the smallest of those cards."""
+    built = set()
+    for shape, options in [
+        ("llama-3.1-8b-fp8", {"kv_cache_dtype": "fp8_e4m3"}),
+        ("llama-3.1-8b-awq", {}),
+        ("deepseek-v2-lite", {}),
+        ("deepseek-v2-lite-block-fp8", {}),
+        ("gemma-3-4b", {"dtype": "float32"}),
+    ]:
+        config = SHAPES[shape] if "gemma" in shape else SHAPES[shape] | {"num_hidden_layers": 2}
+        with config_folder(config) as folder:
+            recipes, limits = planned(folder, "sm_80", **options, chunked_prefill_size=512, max_total_tokens=512)
+        for key in [("trunk", 1), ("trunk", limits.chunk), *[("encode_images", 1)] * ("gemma" in shape)]:
+            recipe = recipes(*key)
+            built |= {kernel.name for kernel in compile_for(80, recipe.function, *recipe.arguments)}
+    names = [module.name for module in pkgutil.iter_modules(triton_kernels.__path__)]
+    modules = [importlib.import_module(f"{triton_kernels.__name__}.{name}") for name in names]
+    assert built == {name for module in modules for name in vars(module) if name.endswith("_kernel")}
