@@ -9,12 +9,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.draft import Draft
 from jaxserve.models.layers.ids import checked_ids
 from jaxserve.training.drafts import check_pair, head_of
-from jaxserve.training.forward import run_decoder
+from jaxserve.training.forward import checked_mask, padded_context, run_decoder
 
 
 def draft_loss(
@@ -41,7 +40,8 @@ def draft_loss(
     ids = checked_ids("input_ids", input_ids, target.config.vocab_size)
     if ids.shape[1] < 2:
         raise InvalidArgumentError(f"input_ids has shape {ids.shape}, but a draft needs at least 2 tokens in a row.")
-    present, counted = _mask("attention_mask", attention_mask, ids), _mask("loss_mask", loss_mask, ids)
+    present = checked_mask("attention_mask", attention_mask, ids.shape)
+    counted = checked_mask("loss_mask", loss_mask, ids.shape)
     if hidden_states is None:
         hidden, layers, _ = run_decoder(target, ids, attention_mask=present)
         hidden_states = target.hidden_states(hidden, layers)
@@ -52,8 +52,7 @@ def draft_loss(
     # Position t takes state t and token t + 1, and should give what the target gave at t + 1.
     present = present[:, :-1] & present[:, 1:]
     counted = present & counted[:, 1:]
-    seen = jnp.cumsum(present, axis=1, dtype=jnp.int32)
-    ctx = Context(jnp.maximum(seen - 1, 0), jnp.broadcast_to(seen[:, -1:], seen.shape), present)
+    ctx = padded_context(present)
     wanted = jax.lax.stop_gradient(jax.nn.log_softmax(_target_logits(draft, target, final[:, 1:])))
     state = first = draft.begin(jnp.concatenate(read, axis=-1)[:, :-1].astype(draft.dtype), ctx)
     total = jnp.zeros(())
@@ -61,7 +60,7 @@ def draft_loss(
         state, _ = draft(target, ids[:, 1:], state, ctx)
         divergence = jnp.exp(wanted) * (wanted - jax.nn.log_softmax(draft.logits(target, state)))
         total += jnp.where(counted, divergence.sum(-1), 0).sum()
-        state = jnp.where(seen[..., None] > 1, jnp.roll(state, 1, axis=1), first)
+        state = jnp.where(ctx.positions[..., None] > 0, jnp.roll(state, 1, axis=1), first)
     return total / (steps * jnp.maximum(counted.sum(), 1))
 
 
@@ -70,13 +69,6 @@ def _target_logits(draft: Draft, target: Decoder, final: Array) -> Array:
         return target.unembed(final, norm=False)
     rows = head_of(target).weight[...][draft.target_ids(jnp.arange(draft.head.weight.shape[0]))]
     return jnp.einsum("bth,vh->btv", final.astype(rows.dtype), rows, preferred_element_type=jnp.float32)
-
-
-def _mask(name: str, mask: ArrayLike | None, ids: Array) -> Array:
-    flags = jnp.ones(ids.shape, bool) if mask is None else jnp.asarray(mask) != 0
-    if flags.shape != ids.shape:
-        raise InvalidArgumentError(f"{name} has shape {flags.shape}, but must match the input's {ids.shape}.")
-    return flags
 
 
 def _state(states: Any, index: int, target: Decoder, ids: Array) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.checkpoint.adapters import Adapter, arrange, sites_of
 from jaxserve.errors import InvalidArgumentError
@@ -155,17 +155,24 @@ def run_decoder(
         x = model.embed(checked_ids("input_ids", input_ids, model.config.vocab_size))
     else:
         x, ahead = _with_images(model, input_ids, jnp.asarray(pixel_values))
-    present = jnp.ones(x.shape[:2], bool) if attention_mask is None else jnp.asarray(attention_mask) != 0
-    if present.shape != x.shape[:2]:
-        raise InvalidArgumentError(
-            f"attention_mask has shape {present.shape}, but must match the input's {x.shape[:2]}."
-        )
+    ctx = padded_context(checked_mask("attention_mask", attention_mask, x.shape[:2]), ahead, maps=maps, remat=remat)
+    layers = None if lora is None else arrange(model, lora, sites_of(model))
+    return Run(*model(x, ctx, edits=Edits(layers, _steerer(model, steering, steering_positions, ctx))), ctx)
+
+
+def checked_mask(name: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> Bool[Array, "batch length"]:
+    flags = jnp.ones(shape, bool) if mask is None else jnp.asarray(mask) != 0
+    if flags.shape != shape:
+        raise InvalidArgumentError(f"{name} has shape {flags.shape}, but must match the input's {shape}.")
+    return flags
+
+
+def padded_context(present: Bool[Array, "batch length"], ahead: Array | None = None, **switches: Any) -> Context:
+    """Positions and lengths that leave the padding out. `ahead` is how far each token sees past itself."""
     seen = jnp.cumsum(present, axis=1, dtype=jnp.int32)
     positions = jnp.maximum(seen - 1, 0)
     last_visible = None if ahead is None else positions + ahead
-    ctx = Context(positions, jnp.broadcast_to(seen[:, -1:], seen.shape), present, last_visible, maps=maps, remat=remat)
-    layers = None if lora is None else arrange(model, lora, sites_of(model))
-    return Run(*model(x, ctx, edits=Edits(layers, _steerer(model, steering, steering_positions, ctx))), ctx)
+    return Context(positions, jnp.broadcast_to(seen[:, -1:], seen.shape), present, last_visible, **switches)
 
 
 def _steerer(model: Decoder, steering: Any, positions: Any, ctx: Context) -> Callable[[int, Array], Array] | None:
