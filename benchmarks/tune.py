@@ -50,6 +50,8 @@ def attention_searches(dim: int) -> dict[str, Search]:
     tall += grid(block_m=(128,), block_n=(64, 128), warps=(8,), stages=(2, 3, 5))
     if dim > 128:
         tall = [{**tile, "block_n": tile["block_n"] // 2} for tile in tall]
+    else:
+        tall = grid(kernel=("mosaic",), programs=(132,), alternate=(True, False)) + tall
     return {
         f"gqa-decode-{dim}": Search(
             "paged_attention.decode",

@@ -18,6 +18,7 @@ from jaxserve.kernels.bidirectional import cudnn_accepts
 from jaxserve.kernels.experts import Sections, run_experts
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
+from jaxserve.kernels.mosaic import paged_prefill
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import Quantized, Weight
 from jaxserve.kernels.triton import experts as triton_experts
@@ -47,9 +48,16 @@ def _phase(q: Array, batch: PagedBatch) -> str:
     return "decode" if len(q) <= len(batch.counts) else "prefill"
 
 
-def paged_attention(q: Array, pool: Array, batch: PagedBatch, *, tuning: Tuning, **options: Any) -> Array:
-    tile = tuning.tile(f"paged_attention.{_phase(q, batch)}", head_bytes=q.shape[-1] * q.dtype.itemsize)
-    return triton_attention.paged_attention(q, pool, batch, tile=tile, **options)
+def paged_attention(
+    q: Array, pool: Array, batch: PagedBatch, *, scale: float, window: int | None = None, tuning: Tuning
+) -> Array:
+    sizes, long_rows = {"head_bytes": q.shape[-1] * q.dtype.itemsize, "tokens": len(q)}, None
+    mosaic = not paged_prefill.declines(tuning.architecture, q, pool, batch, window)
+    tile = tuning.tile(f"paged_attention.{_phase(q, batch)}", mosaic, **sizes)
+    if "kernel" in tile:
+        long_rows = functools.partial(paged_prefill.paged_prefill, q, pool, batch, scale=scale, tile=tile)
+        tile = tuning.tile("paged_attention.decode", **sizes)
+    return triton_attention.paged_attention(q, pool, batch, scale=scale, window=window, tile=tile, long_rows=long_rows)
 
 
 def absorbed_attention(

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxserve.kernels.paged import PagedBatch, cut_tiles, first_visible, spread
+from jaxserve.kernels.paged import PagedBatch, Tiles, cut_tiles, first_visible, spread
 
 
 class Plan(NamedTuple):
@@ -30,11 +30,19 @@ def plan_work(
     shares: int,
     window: int | None = None,
     prefix_only: bool = False,
+    short_only: bool = False,
 ) -> Plan:
-    """Cuts all keys to be read into about `shares` equal stretches of whole blocks. 0 splits nothing."""
+    """Cuts all keys to be read into about `shares` equal stretches of whole blocks. 0 splits nothing.
+
+    `short_only` leaves out the rows of more than one tile.
+    """
     # One more row takes the padding tokens. It has no keys, so the kernel writes zeros for it.
     counts = jnp.append(batch.counts, tokens - batch.counts.sum())
-    tiles = cut_tiles(counts, jnp.append(batch.lengths, 0), tokens, tile_tokens)
+    tiles = cut_tiles(
+        counts, jnp.append(batch.lengths, 0), tokens, tile_tokens, not short_only or counts <= tile_tokens
+    )
+    if short_only:
+        tiles = Tiles(*(column[: len(counts)] for column in tiles))
     begin = first_visible(tiles.position, window) // block
     end = jnp.append(batch.lengths - batch.counts, 0)[tiles.row] if prefix_only else tiles.key_ends(batch.last_visible)
     end = jnp.where(tiles.size > 0, jnp.maximum(end, 0), 0)

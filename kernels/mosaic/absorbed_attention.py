@@ -17,7 +17,7 @@ from jaxtyping import Array
 
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.mosaic import hopper
-from jaxserve.kernels.mosaic.hopper import ROWS
+from jaxserve.kernels.mosaic.hopper import ROWS, iota, per_row, zero_rows
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton.splits import merge_splits
 from jaxserve.kernels.work_plan import plan_work, result_types
@@ -97,26 +97,24 @@ def absorbed_attention(
                     return scores[...]
 
                 scores = pl.run_scoped(score, plgpu.ACC((ROWS, _KEYS), jnp.float32)) * (scale * math.log2(math.e))
-                scores = jnp.where(_iota((ROWS, _KEYS), 1) < left, scores, -jnp.inf)
-                pl.when(left < _KEYS)(lambda: _zero_rows(kv.at[stage, half], left))
+                scores = jnp.where(iota((ROWS, _KEYS), 1) < left, scores, -jnp.inf)
+                pl.when(left < _KEYS)(lambda: zero_rows(kv.at[stage, half], left))
                 new_top = jnp.maximum(top, scores.max(1))
-                weights, decay = jnp.exp2(scores - _per_row(new_top, _KEYS)), jnp.exp2(top - new_top)
+                weights, decay = jnp.exp2(scores - per_row(new_top, _KEYS)), jnp.exp2(top - new_top)
                 narrow = weights.astype(kv.dtype)
                 acc = pl.run_state(lambda acc: plgpu.wgmma(acc, narrow, kv.at[stage, half]))(
-                    plgpu.ACC.init(acc * _per_row(decay, span))
+                    plgpu.ACC.init(acc * per_row(decay, span))
                 )
                 plgpu.barrier_arrive(drained.at[stage])
                 return new_top, total * decay + weights.sum(1), acc
 
-            zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-            empty = plgpu.layout_cast(jnp.zeros((ROWS, span), jnp.float32), plgpu.Layout.WGMMA)
-            top, total, acc = jax.lax.fori_loop(0, steps, one_block, (zeros - 1e30, zeros, empty))
+            top, total, acc = jax.lax.fori_loop(0, steps, one_block, hopper.empty_softmax(span))
             total = jnp.where(total == 0, 1.0, total)
 
             # The result leaves through the queries' memory, once neither warpgroup reads them.
             plgpu.barrier_arrive(q_free)
             plgpu.barrier_wait(q_free)
-            q.at[half][...] = (acc * _per_row(1 / total, span)).astype(out.dtype)
+            q.at[half][...] = (acc * per_row(1 / total, span)).astype(out.dtype)
             plgpu.commit_smem()
             result = q.at[half, :rows]
             pl.when(splits == 1)(lambda: plgpu.copy_smem_to_gmem(result, out.at[token, my_heads, columns]))
@@ -147,22 +145,3 @@ def absorbed_attention(
     run = hopper.kernel(body, types, scratch, {"item": len(plan.items), "heads": heads // rows})
     result, parts, sums = run(q_latent, q_rope, pool, batch.page_table, plan.items)
     return Partial(merge_splits(plan, parts, sums, result) if shares else result, sums[..., :heads])
-
-
-def _zero_rows(block: Any, kept: Array) -> None:
-    """A copy brings in a whole block, whose stale rows may hold NaN; and 0 * NaN is NaN.
-
-    The other warpgroup may be reading these rows for its scores, but it masks those scores whatever they are.
-    """
-    for offset in range(0, block.shape[1], 64):
-        part = block.at[:, pl.ds(offset, 64)]
-        part[...] = jnp.where(_iota((_KEYS, 64), 0) < kept, part[...], jnp.zeros((), block.dtype))
-    plgpu.commit_smem()
-
-
-def _iota(shape: tuple[int, int], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
-
-
-def _per_row(values: Array, columns: int) -> Array:
-    return jax.lax.broadcast_in_dim(values, (ROWS, columns), (0,))

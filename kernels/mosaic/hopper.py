@@ -48,6 +48,31 @@ def drain(drained: Any, steps: jax.Array, stages: int) -> None:
     )
 
 
+def zero_rows(block: Any, kept: jax.Array) -> None:
+    """A copy brings in a whole block, whose stale rows may hold NaN; and 0 * NaN is NaN.
+
+    The other warpgroup may be reading these rows, but only for scores that it masks, or once it has zeroed them too.
+    """
+    for offset in range(0, block.shape[1], 64):
+        part = block.at[:, pl.ds(offset, 64)]
+        part[...] = jnp.where(iota((ROWS, 64), 0) < kept, part[...], jnp.zeros((), block.dtype))
+    plgpu.commit_smem()
+
+
+def iota(shape: tuple[int, int], axis: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+def per_row(values: jax.Array, columns: int) -> jax.Array:
+    return jax.lax.broadcast_in_dim(values, (ROWS, columns), (0,))
+
+
+def empty_softmax(columns: int) -> tuple[jax.Array, ...]:
+    """The maximum, the sum and the result of a running softmax that has seen no key."""
+    zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+    return zeros - 1e30, zeros, plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
+
+
 def kernel(body: Callable[..., None], out_type: Any, scratch: Any, grid: dict[str, int]) -> Callable[..., Any]:
     return plgpu.kernel(
         body,

@@ -6,7 +6,7 @@ contexts; steps that are mostly prefill use a tall one.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import triton
 import triton.language as tl
@@ -102,19 +102,26 @@ def paged_attention(
     scale: float,
     window: int | None = None,
     tile: Mapping[str, int],
+    long_rows: Callable[[Array], Array] | None = None,
 ) -> Float[Array, "tokens kv_heads group dim"]:
-    """The same function as `jaxserve.kernels.attention.paged_attention`."""
+    """The same function as `jaxserve.kernels.attention.paged_attention`.
+
+    `long_rows(chosen)` is another kernel, for the rows of more than one tile. This one fills in the rest of its result.
+    """
     tokens, kv_heads, group, dim = q.shape
     block_dim = max(triton.next_power_of_2(dim), 16)
     block_m = max(tile["block_m"], triton.next_power_of_2(group))
     tile_tokens = block_m // group
     shares = triton.cdiv(tile.get("programs", 0), kv_heads)
-    plan = plan_work(batch, tokens, tile_tokens, tile["block_n"], shares, window)
+    plan = plan_work(batch, tokens, tile_tokens, tile["block_n"], shares, window, short_only=long_rows is not None)
+    types = result_types(q, plan, tile_tokens, shares)
+    begun = () if long_rows is None else (long_rows(batch.counts > tile_tokens),)
 
     out, partial, log_sums = launch.launch(
         paged_attention_kernel,
         (q, pool, batch.page_table, plan.items, batch.counts if batch.last_visible is None else batch.last_visible),
-        outputs=result_types(q, plan, tile_tokens, shares),
+        updated=begun,
+        outputs=types[len(begun) :],
         grid=(kv_heads, len(plan.items)),
         warps=tile["warps"],
         stages=tile["stages"],

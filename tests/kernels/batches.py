@@ -12,6 +12,7 @@ BATCHES = {  # (new tokens, context) for each row; then the padded numbers of to
     "short runs among decodes": ([(1, 90), (5, 200), (3, 3), (1, 130)], 16, 16),
     "prefill": ([(150, 150)], 160, 4),
     "mixed": ([(1, 77), (70, 201), (1, 2), (33, 33)], 128, 6),
+    "chunks across tiles": ([(1, 77), (3, 130), (140, 396), (1, 2), (9, 9), (120, 127)], 512, 8),
 }
 
 

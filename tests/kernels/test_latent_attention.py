@@ -113,12 +113,12 @@ def check_expanded(ops, name, dtype, tolerance):
     assert relative_error(got, want) < tolerance
 
 
-@pytest.mark.parametrize("name", list(BATCHES)[2:])
+@pytest.mark.parametrize("name", list(BATCHES)[2:5])
 def test_expanded_reference(name):
     check_expanded(Ops(), name, jnp.float32, 1e-5)
 
 
-@pytest.mark.parametrize("name", list(BATCHES)[2:])
+@pytest.mark.parametrize("name", list(BATCHES)[2:5])
 def test_expanded_triton(name, kernel_dtype, tuning):
     check_expanded(Ops(OPS, tuning), name, *kernel_dtype)
 

@@ -11,7 +11,7 @@ from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuned import paged_attention
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.batches import BATCHES, abstract_batch, paged_batch
-from tests.kernels.harness import relative_error
+from tests.kernels.harness import lower_for_hopper, relative_error
 
 SCALE = 0.11
 CASES = [  # batch, KV heads, group, head size, page size, window
@@ -79,6 +79,35 @@ def test_kernel_keeps_float32_precision(name, kernel_dtype, tuning):
     assert (
         relative_error(jax.jit(functools.partial(paged_attention, scale=SCALE, tuning=tuning))(*arguments), want) < 1e-5
     )
+
+
+def on_mosaic(tuning, alternate=True):
+    own = tuning.with_tile("paged_attention.prefill", kernel="mosaic", programs=3, alternate=alternate)
+    return functools.partial(paged_attention, scale=SCALE, tuning=own)
+
+
+@pytest.mark.parametrize(
+    ("case", "alternate"), [(("chunks across tiles", 1, 2, 128, 64), True), (("mixed", 2, 2, 64, 128), False)], ids=str
+)
+def test_mosaic_prefill_matches_pytorch(case, alternate, kernel_dtype, tuning):
+    dtype, tolerance = kernel_dtype
+    arguments, want = problem(*case, None, dtype)
+    assert relative_error(jax.jit(on_mosaic(tuning, alternate))(*arguments), want) < tolerance
+
+
+def test_mosaic_prefill_keeps_nan_within_its_request(kernel_dtype, tuning):
+    dtype, tolerance = kernel_dtype
+    (q, pool, batch), want = problem("mixed", 1, 1, 64, 64, None, dtype)
+    pool = pool.at[batch.page_table[batch.table_rows[1], 0]].set(np.nan)
+    got = np.asarray(jax.jit(on_mosaic(tuning))(q, pool, batch), np.float32)
+    assert np.isnan(got[1:71]).all() and relative_error(got[71:], want[71:]) < tolerance
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_mosaic_prefill_lowers(dim, monkeypatch):
+    types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((512, 8, 4, dim), (6000, 64, 8, 2, dim)))
+    op = on_mosaic(Tuning.for_architecture("sm_90"))
+    assert "mosaic_gpu" in lower_for_hopper(monkeypatch, op, *types, abstract_batch(512))
 
 
 @pytest.mark.gpu
