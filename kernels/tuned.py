@@ -56,7 +56,7 @@ def paged_attention(
     tile = tuning.tile(f"paged_attention.{_phase(q, batch)}", mosaic, **sizes)
     if "kernel" in tile:
         long_rows = functools.partial(paged_prefill.paged_prefill, q, pool, batch, scale=scale, tile=tile)
-        tile = tuning.tile("paged_attention.decode", **sizes)
+        tile = tuning.tile("paged_attention.decode", False, **sizes)
     return triton_attention.paged_attention(q, pool, batch, scale=scale, window=window, tile=tile, long_rows=long_rows)
 
 

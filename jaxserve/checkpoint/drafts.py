@@ -57,10 +57,6 @@ class DraftCheckpoint:
         revision: str | None = None,
         load_format: str = "auto",
     ) -> None:
-        if load_format not in ("auto", "safetensors", "dummy"):
-            raise InvalidArgumentError(
-                f"A draft's load format is {load_format!r}, but must be auto, safetensors or dummy."
-            )
         if path is None and revision is not None:
             raise InvalidArgumentError("A draft's revision needs speculative_draft_model_path. Leave it out.")
         self.algorithm, self._load_format = _resolve(algorithm, target), load_format
@@ -135,10 +131,7 @@ class DraftCheckpoint:
 
     def _open(self) -> dict[str, StoredTensor]:
         has = self.source.has
-        if self._load_format == "safetensors":
-            if has(MANIFEST):
-                raise InvalidArgumentError("Its load format is 'safetensors', but it is Orbax. Pass 'auto'.")
-        elif not any(map(has, (SINGLE, INDEX, MANIFEST))) and any(map(has, (TORCH_SINGLE, TORCH_INDEX))):
+        if not any(map(has, (SINGLE, INDEX, MANIFEST))) and any(map(has, (TORCH_SINGLE, TORCH_INDEX))):
             return open_torch_tensors(self.source)
         return open_tensors(self.source)
 
@@ -223,7 +216,7 @@ def _eagle_extras(draft: Draft, tensors: Mapping[str, Tensor]) -> dict[str, Tens
 
 def _share_tables(draft: Draft, target: Decoder, tensors: dict[str, Tensor], layout: Layout) -> None:
     """Takes the copies of the target's embedding and head out of `tensors`. EAGLE keeps a table that is no copy."""
-    for role, table in (("embed", target.embed), ("head", target.embed if target.head is None else target.head)):
+    for role, table in (("embed", target.embed), ("head", target.output_table)):
         name = f"{draft.tensor_names[role]}.weight"
         if getattr(draft, role) is not None or name not in tensors:
             continue

@@ -116,7 +116,7 @@ class Output:
             yield
         except OSError as error:
             raise InvalidArgumentError(
-                f"Writing {self._name} failed: {error}. Choose an --output in a writable folder with room."
+                f"Writing {self._name} failed: {error}. Choose another {self._label}, in a writable folder with room."
             ) from error
 
 

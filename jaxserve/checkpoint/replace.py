@@ -22,6 +22,9 @@ from jaxserve.models.layers.params import parameters
 type Changes = dict[tuple[Any, ...], Callable[[jax.Array], jax.Array]]
 """By a parameter's path, from its value to a new array."""
 
+_MAY_DIFFER = {"dtype", "shares", "needs", "origin", "cache_spec", "cache_scales", "fp8_cache"}
+"""These say how a model is held, and not what it computes."""
+
 
 def changed[M: nnx.Module](model: M, changes: Changes) -> M:
     """`model` itself stays as it is."""
@@ -34,10 +37,9 @@ def changed[M: nnx.Module](model: M, changes: Changes) -> M:
 
 def check_alike(model: LayerStack, other: LayerStack) -> None:
     """Whether the programs that were compiled for one serve the other."""
+    problem = "The new weights are for another family or config than the served ones"
     if type(other) is not type(model) or dataclasses.replace(other.config, shares=model.config.shares) != model.config:
-        raise CheckpointError(
-            "The new weights are for another family or config than the served ones. Start a new engine."
-        )
+        raise CheckpointError(f"{problem}. Start a new engine.")
 
     def described(module: LayerStack) -> dict[Any, Any]:
         kinds = {path: getattr(node, "kind", None) for path, node in nnx.iter_graph(module)}
@@ -54,6 +56,19 @@ def check_alike(model: LayerStack, other: LayerStack) -> None:
                 f"{name} is {given.get(name, 'missing')} in the new weights, but {served.get(name, 'missing')} in the "
                 "served ones. Load both with the same quantization, tp_size, ep_size and shared-expert fusion."
             )
+    served, given = dict(_settings(model)), dict(_settings(other))
+    for name in (name for name in served if served[name] != given.get(name)):
+        raise CheckpointError(f"{problem}: {name} is {given.get(name)}, not {served[name]}. Start a new engine.")
+
+
+def _settings(model: LayerStack) -> Iterator[tuple[str, Any]]:
+    """All that the modules hold besides weights, such as activations, windows and routing."""
+    for path, node in nnx.iter_graph(model):
+        for key, value in vars(node).items() if isinstance(node, nnx.Module) else ():
+            if key.startswith("_") or key in _MAY_DIFFER or isinstance(value, nnx.Module | nnx.Variable):
+                continue
+            fields = vars(value) if dataclasses.is_dataclass(value) else {key: value}
+            yield from ((".".join(map(str, (*path, name))), fields[name]) for name in fields if name not in _MAY_DIFFER)
 
 
 def from_module(model: LayerStack, other: LayerStack, copy: bool = True) -> Changes:

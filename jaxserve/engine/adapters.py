@@ -1,7 +1,6 @@
 """LoRA adapters on the host: those that are loaded, and which of them the device's few slots hold."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 
 from jaxserve.checkpoint.adapters import Adapter, arrange, sites_of
 from jaxserve.engine import checks
+from jaxserve.engine.recent import Recent
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.edits import LowRank
@@ -87,11 +87,8 @@ class LoraInput(NamedTuple):
 
 
 class AdapterSlots:
-    """Least recently used first. A slot can be reused at once, since the device runs the steps in order."""
-
     def __init__(self, count: int, adapters: Adapters) -> None:
-        self._count, self._adapters = count, adapters
-        self._slots: OrderedDict[Any, int] = OrderedDict()
+        self._adapters, self._slots = adapters, Recent[Any](count)
         self._ranks: Ranks = ()
 
     def __getitem__(self, adapter: Any) -> int:
@@ -102,12 +99,6 @@ class AdapterSlots:
         if any(adapter not in self._slots for adapter in adapters):
             ranks = _joined(map(dict, (self._ranks, self._adapters.widest(*adapters))))
             if ranks != self._ranks:
-                self._ranks, self._slots = ranks, OrderedDict()
-        new = [adapter for adapter in adapters if adapter not in self._slots]
-        for adapter in adapters:
-            if adapter in self._slots:
-                self._slots.move_to_end(adapter)
-        for adapter in new:
-            full = len(self._slots) == self._count
-            self._slots[adapter] = self._slots.popitem(last=False)[1] if full else len(self._slots)
-        return LoraInput(self._ranks, [(self._slots[adapter], adapter) for adapter in new])
+                self._ranks = ranks
+                self._slots.clear()
+        return LoraInput(self._ranks, [(self._slots[adapter], adapter) for adapter in self._slots.hold(adapters)])

@@ -140,10 +140,10 @@ class Engine:
         """For each item, the probability of each label as the next token after the query and that item.
 
         Both are texts, or both ids. `apply_softmax` makes an item's probabilities add up to 1.
-        `options` are `generate`'s.
+        `options` are those of `generate` that change the input, with `priority` and `rid`.
         """
         apply_softmax, size = checks.flag("apply_softmax", apply_softmax), self._generator("score").vocab_size
-        results = self.generate(**scoring.as_generate(query, items, label_token_ids, item_first, size), **options)
+        results = self.generate(**scoring.as_generate(query, items, label_token_ids, item_first, options, size))
         return scoring.probabilities(results, apply_softmax)
 
     async def async_score(
@@ -158,7 +158,7 @@ class Engine:
         """`score` for an event loop."""
         apply_softmax, size = checks.flag("apply_softmax", apply_softmax), self._generator("score").vocab_size
         results = await self.async_generate(
-            **scoring.as_generate(query, items, label_token_ids, item_first, size), **options
+            **scoring.as_generate(query, items, label_token_ids, item_first, options, size)
         )
         return scoring.probabilities(results, apply_softmax)
 

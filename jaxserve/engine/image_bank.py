@@ -1,6 +1,5 @@
 """The encoded images on the device: what fills the bank, and the host's record of what is in it."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -9,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
 from jaxserve.engine.pages import ImageSpan
+from jaxserve.engine.recent import Recent
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.vision import ImageEncoder
 
@@ -22,32 +22,23 @@ class ImageBatch(TypedDict):
 
 
 class ImageBank:
-    """Least recently used first. A slot can be reused at once, since the device runs the steps in order."""
-
     def __init__(self, slots: int) -> None:
         self.encoded = 0
-        self._size = slots
-        self._slots: OrderedDict[bytes, int] = OrderedDict()
+        self._slots = Recent[bytes](slots)
 
     def __getitem__(self, image: ImageSpan) -> int:
         return self._slots[image.digest]
 
     def hold(self, images: Sequence[ImageSpan]) -> list[ImageBatch]:
         """Gives each of one step's images a slot. Returns those that have to be encoded first."""
-        new = {image.digest: image.pixels for image in images if image.digest not in self._slots}
-        for image in images:
-            if image.digest in self._slots:
-                self._slots.move_to_end(image.digest)
-        for digest in new:
-            full = len(self._slots) == self._size
-            self._slots[digest] = self._slots.popitem(last=False)[1] if full else len(self._slots)
-        self.encoded += len(new)
-        left, batches = list(new), []
+        pixels = {image.digest: image.pixels for image in images}
+        left, batches = self._slots.hold(pixels), []
+        self.encoded += len(left)
         while left:
             size = next(size for size in BATCH_SIZES if size <= len(left))
             taken, left = left[:size], left[size:]
             slots = np.array([self._slots[digest] for digest in taken], np.int32)
-            batches.append(ImageBatch(slots=slots, pixels=np.stack([new[digest] for digest in taken])))
+            batches.append(ImageBatch(slots=slots, pixels=np.stack([pixels[digest] for digest in taken])))
         return batches
 
 

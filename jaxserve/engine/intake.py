@@ -135,9 +135,10 @@ class Intake:
                 if (key := id(given["sampling_params"])) not in checked:
                     checked[key] = self._check_params(given["sampling_params"], prompts.max_new_tokens)
                 rid = uuid.uuid4().hex if given["rid"] is None else given["rid"]
-                if not isinstance(rid, str) or not rid or rid in rids:
-                    raise checks.refuse("rid", rid, "a string that is not empty and that no other prompt has")
-                rids.add(rid)
+                names = {rid, *_result_ids(rid, checked[key].n)} if isinstance(rid, str) and rid else None
+                if not names or names & rids:
+                    raise checks.refuse("rid", rid, "a string that is not empty and that no other prompt or sample has")
+                rids |= names
                 prompt, named = prompts.render(item)
                 if isinstance(prompt, np.ndarray):
                     if image_data[index] or given["logprob_start_len"] not in (None, -1):
@@ -179,9 +180,9 @@ class Intake:
         embeds = given.get("input_embeds")
         salt = b"".join(part.digest for part in (adapter, steering) if part)
         salt += b"" if embeds is None else uuid.uuid4().bytes
-        if not self._one_host and given["return_logits"] not in (None, False):
+        if not self._one_host and not any(given["return_logits"] is off for off in (None, False)):
             raise InvalidArgumentError("return_logits needs nnodes=1. Use top_logprobs_num or token_ids_logprob.")
-        for sample in range(params.n):
+        for sample, result_id in enumerate(_result_ids(rid, params.n)):
             constraint = None
             if params.grammar is not None and self.grammars is not None:
                 constraint = self.grammars.start(params.grammar, reasoning is not None and reasoning.open)
@@ -199,7 +200,7 @@ class Intake:
                 input_embeds=embeds,
                 looking=Looking.parse(given["return_hidden_states"], given["return_logits"], len(ids), self._config),
                 rid=rid,
-                result_id=rid if params.n == 1 else f"{rid}_{sample}",
+                result_id=result_id,
                 params=params,
                 settings=pack_settings(params, seed, sample, len(ids)),
                 prompt_length=len(ids),
@@ -310,6 +311,10 @@ def _tokenize(
             "messages' own images is unclear. Give each image a part."
         )
     return images.build(prompt, [source for source in merged if source is not None], crops, encode)
+
+
+def _result_ids(rid: str, samples: int) -> list[str]:
+    return [rid] if samples == 1 else [f"{rid}_{sample}" for sample in range(samples)]
 
 
 def _checked_text(text: object) -> str:

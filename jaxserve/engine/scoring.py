@@ -7,8 +7,14 @@ import numpy as np
 from jaxserve.engine import checks
 from jaxserve.errors import EngineError
 
+_OPTIONS = ("image_data", "pan_and_scan", "lora_path", "steering", "steering_positions", "priority", "rid")
 
-def as_generate(query: Any, items: Any, label_token_ids: Any, item_first: bool, vocab_size: int) -> dict[str, Any]:
+
+def as_generate(
+    query: Any, items: Any, label_token_ids: Any, item_first: bool, options: dict[str, Any], vocab_size: int
+) -> dict[str, Any]:
+    for name in sorted(options.keys() - _OPTIONS):
+        raise checks.unknown("argument of score", name, _OPTIONS)
     if not (labels := checks.token_ids("label_token_ids", label_token_ids, vocab_size)):
         raise checks.refuse("label_token_ids", label_token_ids, "a list of at least one token id")
     entries = [items] if isinstance(items, str) else checks.as_list(items)
@@ -24,6 +30,7 @@ def as_generate(query: Any, items: Any, label_token_ids: Any, item_first: bool, 
         "sampling_params": {"max_new_tokens": 1, "temperature": 0},
         "return_logprob": True,
         "token_ids_logprob": labels,
+        **options,
     }
 
 

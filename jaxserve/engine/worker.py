@@ -72,9 +72,9 @@ class Worker:
             self._check_running()
             if self.runner.released and not self._futures:
                 raise EngineError(_RELEASED)
-            for request in requests:
-                if any(not holder.cancelled for holder in self._live.get(request.rid, ())):
-                    raise InvalidArgumentError(f"rid {request.rid!r} belongs to a running request. Use another.")
+            for rid in (name for request in requests for name in (request.rid, request.result_id)):
+                if any(not holder.cancelled for holder in self._known_as(rid)):
+                    raise InvalidArgumentError(f"rid {rid!r} belongs to a running request. Use another.")
             if self._max_queued is not None and self.queued >= self._max_queued:
                 raise QueueFullError(
                     f"{self.queued} requests are waiting, and max_queued_requests is {self._max_queued}. "
@@ -87,8 +87,7 @@ class Worker:
 
     def abort(self, rid: str) -> None:
         with self._lock:
-            samples = [request for request in self._live.get(rid.rpartition("_")[0], ()) if request.result_id == rid]
-            self.drop(list(self._live.get(rid, samples)))
+            self.drop(self._known_as(rid))
 
     def drop(self, requests: list[Request]) -> None:
         """Aborts those of `requests` that have not ended. Takes no lock."""
@@ -136,6 +135,11 @@ class Worker:
         # Once a host is lost, the thread may be waiting in a collective that will never end.
         while threading.current_thread() is not self._thread and self._thread.is_alive() and not self._host_lost:
             self._thread.join(0.1)
+
+    def _known_as(self, rid: str) -> list[Request]:
+        """All samples of a request, or the one with this id."""
+        samples = (request for request in self._live.get(rid.rpartition("_")[0], ()) if request.result_id == rid)
+        return [*self._live.get(rid, ()), *samples]
 
     def _for_each(self, action: Callable[[Request], object], requests: list[Request]) -> None:
         """One command, so that no step comes between two of the requests."""

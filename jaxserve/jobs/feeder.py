@@ -37,6 +37,7 @@ class Feeder:
         self._engine, self._rows, self._local, self._priority = engine, rows, local, priority
         self._translator = Translator(info, engine.tokenizer, limits, local)
         self._step, self._max_queued = info["max_running_requests"], info["max_queued_requests"]
+        self._decodes = "pages_total" in info
         self._tasks: set[asyncio.Task[None]] = set()
         self._requests = self._bytes = 0
         self._exhausted = False
@@ -138,9 +139,8 @@ class Feeder:
                 await self._run(group[len(group) // 2 :])
             return
         except EngineError as error:
-            if group[0][1].method != "score" or NOT_FINITE_LOGITS not in str(
-                error
-            ):  # A score has no `abort` to return.
+            # A score has no `abort` to return.
+            if group[0][1].method != "score" or NOT_FINITE_LOGITS not in str(error):
                 raise
             self._lines.append(error_line(group[0][0], str(error), 500))
             return
@@ -153,7 +153,7 @@ class Feeder:
         if method in ("encode", "rerank"):
             for name in filter(_is_input, arguments):
                 arguments[name] = [item for work in works for item in work.arguments[name]]
-        elif self._priority:
+        if self._priority and self._decodes:  # An encoder has no queue.
             arguments["priority"] = self._priority
         if not self._local and (sources := arguments.get("image_data")):
             arguments["image_data"] = await asyncio.to_thread(lambda: [open_image(s, local=False) for s in sources])

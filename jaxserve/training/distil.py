@@ -12,7 +12,7 @@ from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.draft import Draft
 from jaxserve.models.layers.ids import checked_ids
-from jaxserve.training.drafts import check_pair, head_of
+from jaxserve.training.drafts import check_pair
 from jaxserve.training.forward import checked_mask, padded_context, run_decoder
 
 
@@ -67,7 +67,7 @@ def draft_loss(
 def _target_logits(draft: Draft, target: Decoder, final: Array) -> Array:
     if draft.head is None:
         return target.unembed(final, norm=False)
-    rows = head_of(target).weight[...][draft.target_ids(jnp.arange(draft.head.weight.shape[0]))]
+    rows = target.output_table.weight[...][draft.target_ids(jnp.arange(draft.head.weight.shape[0]))]
     return jnp.einsum("bth,vh->btv", final.astype(rows.dtype), rows, preferred_element_type=jnp.float32)
 
 

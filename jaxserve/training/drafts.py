@@ -23,7 +23,7 @@ from jaxserve.models.eagle import Eagle3
 from jaxserve.models.hunyuan import HunyuanV3
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.draft import Draft, check_fit
-from jaxserve.models.layers.linear import Embedding, Linear
+from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.moe import StackedLinear
 from jaxserve.models.layers.params import parameters
 from jaxserve.models.llama import Llama
@@ -84,7 +84,7 @@ def init_draft(
     # Starting from the target's last norm and head saves most of the data that learning them would take.
     cast(Eagle3 | NextN, draft).norm.weight.set_value(jnp.asarray(np.asarray(target.norm.weight[...], np.float32)))
     if isinstance(draft, Eagle3) and draft.head is not None:
-        draft.head.weight.set_value(jnp.asarray(np.asarray(head_of(target).weight[...][ids], np.float32)))
+        draft.head.weight.set_value(jnp.asarray(np.asarray(target.output_table.weight[...][ids], np.float32)))
         draft.d2t.set_value(jnp.asarray(ids - np.arange(len(ids)), jnp.int32))
     return draft
 
@@ -97,7 +97,7 @@ def save_draft(draft: Draft, target: Decoder, path: str | os.PathLike[str], over
         values = np.asarray(param[...])
         arrays |= {each.name: each.view(values).reshape(each.shape) for each in pieces_of(draft, place, param.shape)}
     if isinstance(draft, NextN):
-        for role, table in (("embed", target.embed), ("head", head_of(target))):
+        for role, table in (("embed", target.embed), ("head", target.output_table)):
             arrays[f"{draft.tensor_names[role]}.weight"] = np.asarray(table.weight[...])
     else:
         arrays = {name.replace("layers.0.", "midlayer."): array for name, array in arrays.items()}
@@ -122,10 +122,6 @@ def check_pair(draft: Draft, target: Decoder) -> None:
     quantized = any(isinstance(node, Linear) and node.kind for _, node in nnx.iter_graph(draft))
     if quantized or draft.cache_specs[0].fp8:
         raise InvalidArgumentError("The draft is quantized or has an FP8 cache. Load it without, or use init_draft.")
-
-
-def head_of(target: Decoder) -> Embedding:
-    return target.embed if target.head is None else target.head
 
 
 def _vocabulary(draft_vocab: ArrayLike | None, size: int) -> np.ndarray:

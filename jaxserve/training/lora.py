@@ -29,6 +29,10 @@ def init_lora(
         raise InvalidArgumentError(
             f"rank is {rank!r} and alpha is {alpha!r}, but both must be positive, and rank whole."
         )
+    if type(seed) is not int or not 0 <= seed < 2**32:
+        raise InvalidArgumentError(f"seed is {seed!r}, but must be an integer from 0 to 2**32 - 1.")
+    if not isinstance(targets, Iterable | None):
+        raise InvalidArgumentError(f"targets is {targets!r}, but must be a list of module names.")
     shapes = {_in_transformers(model, name): site.shape for name, site in sites_of(model).items()}
     ends = [targets] if isinstance(targets, str) else list(shapes if targets is None else targets)
     for end in ends or [""]:

@@ -208,6 +208,10 @@ class Decoder(LayerStack):
     def dtype(self) -> Any:
         return self.embed.weight.dtype
 
+    @property
+    def output_table(self) -> Embedding:
+        return self.embed if self.head is None else self.head
+
     def __call__(
         self,
         x: Float[Array, "batch tokens hidden"],
@@ -221,5 +225,5 @@ class Decoder(LayerStack):
 
     def unembed(self, h: Float[Array, "*any hidden"], norm: bool = True) -> Float[Array, "*any vocab"]:
         """float32 logits for hidden states. The last hidden state is already normalised: pass `norm=False` for it."""
-        logits = (self.embed if self.head is None else self.head).logits(self.norm(h) if norm else h)
+        logits = self.output_table.logits(self.norm(h) if norm else h)
         return logits if (cap := self.config.logit_cap) is None else cap * jax.nn.tanh(logits / cap)

@@ -139,3 +139,6 @@ def test_score(tiny, engine):
     np.testing.assert_allclose(engine.score(items[1], [query], labels, item_first=True), want[1:], rtol=1e-4)
     with pytest.raises(ValueError, match="label_token_ids"):
         engine.score(query, items, [160])
+    for name in ("stream", "sampling_params", "top_logprobs_num"):
+        with pytest.raises(ValueError, match=name):
+            engine.score(query, items, labels, **{name: True})

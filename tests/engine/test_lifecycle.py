@@ -67,6 +67,12 @@ def test_a_second_live_rid_is_an_error(engine, gate):
     gate.wait_until_blocked()
     with pytest.raises(ValueError, match="rid 'a'"):
         engine.generate(None, greedy(1), [[1], [2]], rid=["b", "a"])
+    with pytest.raises(ValueError, match="no other prompt or sample has"):
+        engine.generate(None, [greedy(1, n=2), greedy(1)], [[1], [2]], rid=["c", "c_0"])
+    samples = engine.generate(None, greedy(1, n=2), [1], rid="d", stream=True)
+    with pytest.raises(ValueError, match="rid 'd_1'"):
+        engine.generate(None, greedy(1), [1], rid="d_1")
+    samples.close()
     gate.open()
     assert reason(list(stream)[-1]) == "length"
 

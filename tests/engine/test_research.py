@@ -16,6 +16,7 @@ from tests.fixtures import (
     CRAMPED,
     assert_follows_oracle,
     cpu_engine,
+    edit_json,
     greedy,
     logprobs_of,
     random_prompts,
@@ -195,6 +196,25 @@ def test_an_update_waits_its_turn_and_is_all_or_nothing(tiny, engine, gate, tmp_
     assert_follows_oracle(tiny[1], prompt, list(before)[-1])
     assert_follows_oracle(other, prompt, last := list(after)[-1])
     assert last["meta_info"]["weight_version"] == "b" and list(dropped)[-1]["output_ids"] == []
+
+
+@pytest.mark.parametrize(
+    ("variant", "change", "name"),
+    [
+        ("llama", {"hidden_act": "gelu"}, "activation"),
+        ("gemma 3", {"sliding_window": 5}, "window"),
+        ("gemma 3", {"query_pre_attn_scalar": 5}, "scale"),
+        ("deepseek v3", {"routed_scaling_factor": 1.0}, "scale"),
+    ],
+    ids=str,
+)
+def test_weights_for_another_config_are_refused(variant, change, name, tmp_path):
+    VARIANTS[variant](tmp_path)
+    with cpu_engine(tmp_path, kv_cache_dtype="fp8_e4m3", **SMALL) as engine:
+        assert engine.update_weights_from_tensor(jaxserve.load_model(tmp_path, "bfloat16", device="cpu"))[0]
+        edit_json(tmp_path / "config.json", **change)
+        with pytest.raises(ValueError, match=rf"another family or config .*\.{name} is"):
+            engine.update_weights_from_disk(tmp_path)
 
 
 def test_pools_are_released_and_borrowed_for_an_update(tiny, monkeypatch):

@@ -196,3 +196,10 @@ def test_a_job_stored_by_format_1_resumes(tmp_path):
     assert (summary.done, summary.failed, summary.completion_tokens, summary.finished) == (4, 1, 12, True)
     assert (folder / "out.jsonl").read_bytes().startswith(before[: before.rindex(b"\n")])
     assert [row["custom_id"] for row in read(folder / "out.jsonl")] == ["r0", "r1", "r2", None]
+
+
+def test_every_kind_of_row_has_the_jobs_priority(ids_engine, tmp_path, monkeypatch):
+    groups, seen = ids_engine._served.worker.groups, []
+    monkeypatch.setattr(groups, "add", lambda request, add=groups.add: seen.append(request.priority) or add(request))
+    run(ids_engine, tmp_path, [*id_rows(1), request("vector", "embeddings", input=[1, 2])], priority=-1)
+    assert seen == [-1, -1]

@@ -175,3 +175,6 @@ def test_a_new_adapter_changes_nothing_and_is_not_overwritten(tiny, tmp_path):
     assert len(json.loads((tmp_path / "a" / "adapter_config.json").read_text())["target_modules"]) == 3
     with pytest.raises(ValueError, match="'proj', which matches no projection"):
         jaxserve.init_lora(model, 2, ["proj"])
+    for name, value in {"seed": "x", "targets": 3}.items():
+        with pytest.raises(ValueError, match=f"{name} is"):
+            jaxserve.init_lora(model, **{name: value})
