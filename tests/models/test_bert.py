@@ -6,6 +6,7 @@ import transformers
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
+import jaxserve
 from jaxserve.checkpoint.names import pieces_of
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.kernels.ops import Ops
@@ -15,6 +16,10 @@ from tests.fixtures import edit_json
 IDS, TYPES = (np.random.default_rng(0).integers(1, count, (3, 9)) for count in (len(WORDS), 3))
 MASK = (np.arange(9) < np.array([[9], [4], [1]])).astype(int)
 TENSORS = {"input_ids": torch.tensor(IDS), "attention_mask": torch.tensor(MASK), "token_type_ids": torch.tensor(TYPES)}
+
+
+def forward(model, ids, mask=None, types=None):
+    return jaxserve.forward(model, ids, attention_mask=mask, token_type_ids=types)
 
 
 def load(folder):
@@ -34,7 +39,7 @@ def test_logits_and_every_gradient_match_transformers(classifier):
     want.sin().sum().backward()
 
     def loss(model):
-        logits = model.forward(IDS, MASK, TYPES)
+        logits = forward(model, IDS, MASK, TYPES)
         return jax.numpy.sin(logits).sum(), logits
 
     gradients, logits = nnx.jit(nnx.grad(loss, has_aux=True))(model)
@@ -51,7 +56,7 @@ def test_padding_may_be_on_the_left(classifier):
     shifted = (
         np.stack([np.roll(row, 9 - n) for row, n in zip(a, MASK.sum(1), strict=True)]) for a in (IDS, MASK, TYPES)
     )
-    np.testing.assert_allclose(model.forward(*shifted), oracle(**TENSORS).logits.detach(), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(forward(model, *shifted), oracle(**TENSORS).logits.detach(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +71,7 @@ def test_hidden_states_match_transformers_from_old_spellings(tmp_path, architect
     }
     assert {"bert.embeddings.LayerNorm.gamma", "cls.predictions.bias"} <= tensors.keys()
     save_file(tensors | {"bert.embeddings.position_ids": np.arange(32)[None]}, tmp_path / "model.safetensors")
-    got, want = load(tmp_path).forward(IDS, MASK, TYPES), oracle(**TENSORS).last_hidden_state.detach().numpy()
+    got, want = forward(load(tmp_path), IDS, MASK, TYPES), oracle(**TENSORS).last_hidden_state.detach().numpy()
     np.testing.assert_allclose(got[MASK == 1], want[MASK == 1], atol=1e-4, rtol=0)
 
 
