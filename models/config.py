@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 from jaxserve.errors import CheckpointError
 
 _REMEDY = "Correct the file, or override the key with json_model_override_args."
+_MOST = {"num_hidden_layers": 1024}
+"""A model is built layer by layer before its size is checked, so a damaged count would never end."""
+SMALLEST, LARGEST = 1e-20, 1e16
+"""Within these, what is derived from a number stays finite in float32."""
 
 
 class Arrangement(NamedTuple):
@@ -42,15 +46,15 @@ class Settings:
         return CheckpointError(f"config.json: {self._prefix}{key} {found}, but must be {expected}. {_REMEDY}")
 
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or not minimum <= value < 2**31:
-            raise self.refuse(key, f"an integer of at least {minimum} and below 2**31")
+        value, maximum = self.get(key, default), _MOST.get(key, 2**31 - 1)
+        if type(value) is not int or not minimum <= value <= maximum:
+            raise self.refuse(key, f"an integer from {minimum} to {maximum}")
         return value
 
     def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
         value: Any = self.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < 1e38 or (value == 0 and not allow_zero):
-            raise self.refuse(key, "a positive number")
+        if type(value) not in (int, float) or not (SMALLEST <= value <= LARGEST or (value == 0 and allow_zero)):
+            raise self.refuse(key, f"a positive number, from {SMALLEST:g} to {LARGEST:g}")
         return math.fabs(value)
 
     def flag(self, key: str, default: bool) -> bool:

@@ -89,12 +89,14 @@ def _attention(config: Settings, kind: str) -> AttentionConfig:
     """Each kind of layer has its own rope. Older configs scale only the global one."""
     default_theta, theta_key = (1e4, "rope_local_base_freq") if kind == _LOCAL else (1e6, "rope_theta")
     nested = config.section("rope_parameters")
-    if kind in nested:
+    if isinstance(nested.get(kind), dict):
         rope = {"rope_theta": default_theta, "rope_parameters": nested.get(kind)}
     elif config.get("rope_parameters"):
         raise nested.refuse(kind, "an object")
     else:
-        rope = {"rope_theta": config.number(theta_key, default_theta)}
+        if (theta := config.number(theta_key, default_theta)) <= 1:
+            raise config.refuse(theta_key, "above 1")
+        rope = {"rope_theta": theta}
         rope["rope_scaling"] = config.get("rope_scaling") if kind == _GLOBAL else None
     attention = AttentionConfig.from_config(config.with_values(**{"rope_scaling": None} | rope))
     if kind == _LOCAL and attention.rope.regime(2**31):

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxserve.models.config import Settings
+from jaxserve.models.config import LARGEST, SMALLEST, Settings
 from jaxserve.models.layers.context import Context
+
+_MOST_DIMENSIONS = 4096
+_MOST_POSITIONS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,19 @@ class Rope:
             original_max_position_embeddings=config.integer("original_max_position_embeddings", max_length),
         )
         dim = int(head_dim * rope.number("partial_rotary_factor"))
-        if dim % 2 or not 0 < dim <= head_dim:
-            raise rope.refuse("partial_rotary_factor", f"an even share of the head's {head_dim} dimensions")
+        if dim % 2 or not 0 < dim <= min(head_dim, _MOST_DIMENSIONS):
+            raise rope.refuse(
+                "partial_rotary_factor",
+                f"a share of the head's {head_dim} dimensions (head_dim, qk_rope_head_dim, or else hidden_size / "
+                f"num_attention_heads) that leaves an even number, up to {_MOST_DIMENSIONS}",
+            )
         if rope.number("rope_theta") <= 1:
             raise rope.refuse("rope_theta", "above 1")
         plain = cls(tuple((rope.number("rope_theta") ** (-np.arange(0, dim, 2) / dim)).tolist()), max_length)
         if "divisors" in rope:  # How a GGUF file gives Llama 3's scaling.
             plain = replace(plain, frequencies=_divided(plain, rope, "divisors"))
-        return _SCALINGS[rope.choice("rope_type", _SCALINGS)](plain, rope)
+        scaled = _SCALINGS[rope.choice("rope_type", _SCALINGS)](plain, rope)
+        return replace(scaled, max_length=min(scaled.max_length, _MOST_POSITIONS))
 
     def regime(self, prompt_length: int) -> int:
         """Requests may share cached keys only if their prompts have the same regime."""
@@ -135,7 +143,9 @@ def _yarn(rope: Rope, settings: Settings) -> Rope:
 
 def _divided(rope: Rope, settings: Settings, key: str) -> tuple[float, ...]:
     factors, count = settings.get(key), len(rope.frequencies)
-    numbers = isinstance(factors, list) and all(type(each) in (int, float) and 0 < each < 1e38 for each in factors)
+    numbers = isinstance(factors, list) and all(
+        type(each) in (int, float) and SMALLEST <= each <= LARGEST for each in factors
+    )
     if not numbers or len(factors) != count:
         raise settings.refuse(key, f"a list of {count} positive numbers, one for each rotated pair")
     return tuple(np.divide(rope.frequencies, factors).tolist())

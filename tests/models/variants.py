@@ -245,6 +245,14 @@ def gemma_in_version_4_spelling(folder):
     return oracle
 
 
+def mixture_in_version_4_spelling(folder, family):
+    rope = dict(DEEPSEEK["rope_parameters"]) if family == "DeepseekV3" else {"rope_theta": 300.0}
+    oracle = save_mixture(folder, family, rope_parameters=rope)
+    theta, scaling = rope.pop("rope_theta"), {"type" if key == "rope_type" else key: v for key, v in rope.items()}
+    edit_json(folder / "config.json", ["rope_parameters"], rope_theta=theta, rope_scaling=scaling or None)
+    return oracle
+
+
 MIXTURES = {
     "deepseek v2-lite": partial(save_mixture, family="DeepseekV2", q_lora_rank=None, topk_method="greedy"),
     "deepseek v2": partial(save_mixture, family="DeepseekV2", topk_method="group_limited_greedy", stacked=True),
@@ -268,6 +276,8 @@ VARIANTS = {
     ),
     "hunyuan, stacked": partial(save_mixture, family="HYV3", stacked=True, num_shared_experts=2),
     "hunyuan, plain": plain_hunyuan,
+    "deepseek v3, old keys": partial(mixture_in_version_4_spelling, family="DeepseekV3"),
+    "hunyuan, old keys": partial(mixture_in_version_4_spelling, family="HYV3"),
     "internlm2": partial(save_internlm2, attention_bias=True),
     "internlm2, one KV head and no bias": partial(save_internlm2, num_key_value_heads=1),
     "phi3": save_phi3,
