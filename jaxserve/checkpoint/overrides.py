@@ -16,7 +16,7 @@ _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 def parse_overrides(overrides: str | Mapping[str, Any] | None) -> Mapping[str, Any]:
     try:
         parsed = json.loads(overrides) if isinstance(overrides, str) else overrides
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"json_model_override_args is not valid JSON: {error}.") from None
     if not isinstance(parsed, Mapping | None):
         raise InvalidArgumentError(f"json_model_override_args is {overrides!r}, but must be a JSON object.")

@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxserve.engine import checks
 from jaxserve.errors import InvalidArgumentError
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from jaxserve.sharding.mesh import Sizes
 
 MAX_DRAFTS = 32
+MAX_DEVICES = 65_536
 
 
 def _option(default: Any, help: str) -> Any:
@@ -80,6 +83,7 @@ class EngineOptions:
     log_level: str | None = _option(None, "Level of the `jaxserve` logger: debug, info, warning, error or critical.")
 
     def __post_init__(self) -> None:
+        put = vars(self).__setitem__
         for name in (
             "model_path",
             "revision",
@@ -100,21 +104,20 @@ class EngineOptions:
             "max_queued_requests",
             "chunked_prefill_size",
             "page_size",
-            *("tp_size", "ep_size", "dp_size", "nnodes", "dist_timeout"),
+            *("ep_size", "dp_size", "nnodes", "dist_timeout"),
             *("speculative_eagle_topk", "speculative_num_draft_tokens", "speculative_max_batch_size"),
             *("max_loras_per_batch", "max_lora_rank"),
         ):
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1))
+                put(name, checks.integer(name, getattr(self, name), 1))
+        put("tp_size", checks.integer("tp_size", self.tp_size, 1, MAX_DEVICES))
         if self.random_seed is not None:
-            object.__setattr__(
-                self, "random_seed", checks.integer("random_seed", self.random_seed, -(2**63), 2**64 - 1)
-            )
+            put("random_seed", checks.integer("random_seed", self.random_seed, -(2**63), 2**64 - 1))
         if self.mem_fraction_static is not None:
-            checks.number("mem_fraction_static", self.mem_fraction_static, 0, 1, above=True)
-        checks.flag("skip_tokenizer_init", self.skip_tokenizer_init)
-        checks.flag("disable_radix_cache", self.disable_radix_cache)
-        checks.flag("disable_shared_experts_fusion", self.disable_shared_experts_fusion)
+            put("mem_fraction_static", checks.number("mem_fraction_static", self.mem_fraction_static, 0, 1, above=True))
+        for spec in dataclasses.fields(self):
+            if isinstance(spec.default, bool):
+                put(spec.name, checks.flag(spec.name, getattr(self, spec.name)))
         checks.choice("load_format", self.load_format, ("auto", "safetensors", "gguf", "dummy"))
         checks.choice("kernel_backend", self.kernel_backend, ("auto", "xla", "tuned"))
         if self.log_level is not None:
@@ -132,9 +135,8 @@ class EngineOptions:
             )
         self._check_parallelism()
         self._check_speculation()
-        checks.flag("enable_lora", self.enable_lora)
         if self.lora_paths is not None:
-            object.__setattr__(self, "lora_paths", _named_paths(self.lora_paths))
+            put("lora_paths", _named_paths(self.lora_paths))
 
     @property
     def sizes(self) -> "Sizes":
@@ -151,7 +153,7 @@ class EngineOptions:
     def _check_parallelism(self) -> None:
         self.sizes.checked()
         object.__setattr__(self, "node_rank", checks.integer("node_rank", self.node_rank, 0, self.nnodes - 1))
-        if checks.flag("enable_dp_attention", self.enable_dp_attention) != (self.dp_size > 1):
+        if self.enable_dp_attention != (self.dp_size > 1):
             raise InvalidArgumentError(
                 "enable_dp_attention and a dp_size above 1 go together: pass both or neither. For independent copies "
                 "of a model, run an engine for each."
@@ -199,13 +201,16 @@ class EngineOptions:
     def parse(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
         own = [spec.name for spec in dataclasses.fields(cls)]
         given = {}
+        keywords = {name: v.tolist() if isinstance(v, np.ndarray | np.generic) else v for name, v in keywords.items()}
         if (groups := keywords.get("attn_dp_size")) is not None:  # SGLang's newer name for these two.
             alias = {"dp_size": checks.integer("attn_dp_size", groups, 1), "enable_dp_attention": groups > 1}
             if any(keywords.get(name) not in (None, value) for name, value in alias.items()):
                 raise InvalidArgumentError("attn_dp_size contradicts dp_size or enable_dp_attention. Pass it alone.")
+            if checks.integer("tp_size", keywords.get("tp_size") or 1, 1) % groups:
+                raise checks.refuse("attn_dp_size", groups, "a divisor of tp_size, which is the number of devices")
             keywords = {**keywords, **alias, "attn_dp_size": None}
         if (slots := keywords.get("max_device_loras")) is not None:
-            if keywords.get("max_loras_per_batch") not in (None, slots):
+            if keywords.get("max_loras_per_batch") not in (None, checks.integer("max_device_loras", slots, 1)):
                 raise InvalidArgumentError("max_device_loras contradicts max_loras_per_batch. Pass only one.")
             keywords = {**keywords, "max_loras_per_batch": slots, "max_device_loras": None}
         for name, value in keywords.items():

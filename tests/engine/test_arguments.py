@@ -6,7 +6,7 @@ import logging
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxserve
@@ -19,6 +19,7 @@ from jaxserve.models.registry import build_model
 from jaxserve.sharding.devices import Memory
 from jaxserve.sharding.mesh import Layout, Sizes
 from tests.fixtures import cpu_engine, greedy
+from tests.values import VALUES, examples
 
 NAN = float("nan")
 
@@ -71,6 +72,20 @@ def test_bad_calls_run_nothing_and_the_next_one_works(engine):
     assert len(engine.generate(None, greedy(2), [1])["output_ids"]) == 2
 
 
+def test_bad_ids_in_score_and_encode(engine):
+    for bad in ([160], [-1], []):
+        for method, arguments, name in (
+            (engine.score, ([1], [[2]], bad), "label_token_ids"),
+            (engine.score, (bad, [[]], [3]), "query|input_ids"),
+            (engine.score, ([], [bad], [3]), "item|input_ids"),
+            (engine.encode, (None, [[1], bad]), "input_ids"),
+        ):
+            with pytest.raises(jaxserve.InvalidArgumentError, match=name):
+                method(*arguments)
+    assert engine.get_server_info()["steps"] == 0
+    assert 0 < engine.score([1], [[2]], [3])[0][0] < 1
+
+
 def test_arrays_objects_and_none_are_accepted(engine):
     want = engine.generate(None, greedy(3), [4, 5])["output_ids"]
     params = jaxserve.SamplingParams(
@@ -103,21 +118,11 @@ def test_bad_messages(smol, messages, message):
         smol.chat(messages)
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.text("019-a", max_size=2) | st.integers(), inner, max_size=2)
-    ),
-    max_leaves=3,
-)
+NAMES = st.sampled_from([spec.name for spec in dataclasses.fields(jaxserve.SamplingParams)])
 
 
-@settings(deadline=None, derandomize=True, max_examples=500)
-@given(
-    st.dictionaries(
-        st.sampled_from([spec.name for spec in dataclasses.fields(jaxserve.SamplingParams)]), JSON, max_size=2
-    )
-)
+@examples(500)
+@given(st.dictionaries(NAMES, VALUES | st.dictionaries(st.integers(), VALUES, max_size=2), max_size=2))
 def test_sampling_parameters_are_refused_by_name_or_usable(values):
     try:
         params = jaxserve.SamplingParams.parse(values)
