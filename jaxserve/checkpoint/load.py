@@ -90,7 +90,12 @@ class Checkpoint:
         if self._gguf is not None:
             finish, fuse_shared = self._gguf.plan, fuse_shared and self._gguf.experts_are_alike
         arrangement = Arrangement(fuse_shared=fuse_shared, fp8_cache=fp8_cache)
-        splitter = Splitter(self.config, _resolve_dtype(dtype, on_cpu), arrangement, finish)
+        try:
+            splitter = Splitter(self.config, _resolve_dtype(dtype, on_cpu), arrangement, finish)
+        except CheckpointError as error:
+            if self._gguf is None:
+                raise
+            raise CheckpointError(f"The metadata of {self.source.name}, read as a {error}") from None
         check_overrides(self._changes, splitter.keys_read)
         return splitter
 

@@ -7,7 +7,7 @@ memory or reads a whole tensor for each slice.
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -193,11 +193,17 @@ def _parse_entry(path: Path, name: str, entry: object, data_start: int) -> Store
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
             if dtype not in DTYPES:
                 raise CheckpointError(f"{name} in {path} has the unsupported dtype {dtype}. Use a float checkpoint.")
-            if all(type(size) is int and size >= 0 for size in shape):
+            if is_shape(shape):
                 tensor = StoredTensor(path, data_start + begin, DTYPES[dtype], tuple(shape))
                 if tensor.nbytes == end - begin:
                     return tensor
     raise damaged(path, f"its header entry for {name} is malformed")
+
+
+def is_shape(sizes: Sequence[Any]) -> bool:
+    """Whether NumPy could make such an array. The file's size says nothing about the other axes of an empty one."""
+    whole = len(sizes) <= 32 and all(type(size) is int and size >= 0 for size in sizes)
+    return whole and math.prod(filter(None, sizes)) < 2**56
 
 
 def damaged(path: Path, reason: str) -> CheckpointError:

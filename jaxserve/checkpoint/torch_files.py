@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from jaxserve.checkpoint.safetensors import DTYPES, StoredTensor, damaged
+from jaxserve.checkpoint.safetensors import DTYPES, StoredTensor, damaged, is_shape
 from jaxserve.checkpoint.source import Source, is_inside
 from jaxserve.errors import CheckpointError
 
@@ -141,7 +141,9 @@ def _extent(file: BinaryIO, entry: zipfile.ZipInfo) -> range:
 
 
 def _locate(path: Path, name: str, view: _View, dtype: np.dtype, storage: range) -> StoredTensor:
-    if not all(type(number) is int and number >= 0 for number in (view.start, *view.shape, *view.strides)):
+    if not is_shape(view.shape) or not all(
+        type(number) is int and number >= 0 for number in (view.start, *view.strides)
+    ):
         raise damaged(path, f"its entry for {name} is malformed")
     tensor = StoredTensor(path, storage.start + view.start * dtype.itemsize, dtype, tuple(view.shape))
     axes = enumerate(zip(view.shape, view.strides, strict=True))
