@@ -92,6 +92,8 @@ class Translator:
         self._check_text([messages, body.get("tools"), body.get("chat_template_kwargs")])
         if not isinstance(variables := body.get("chat_template_kwargs", {}), dict):
             raise checks.refuse("chat_template_kwargs", variables, "a JSON object")
+        if not isinstance(body.get("tools", []), list):
+            raise checks.refuse("tools", body["tools"], "a list")
         if "chat_template" in variables and not self._local:
             raise InvalidArgumentError("Only a local caller may pass a chat_template. Leave it out.")
         if checks.flag("continue_final_message", body.get("continue_final_message", False)):
@@ -201,9 +203,9 @@ class Translator:
                 self._check_text(value)
                 return "prompt", [value] if isinstance(value, str) else value
             case [int(), *_]:
-                return "input_ids", [value]
+                return "input_ids", [checks.token_ids(name, value)]
             case [list(), *_]:
-                return "input_ids", value
+                return "input_ids", [checks.token_ids(f"{name}[{index}]", ids) for index, ids in enumerate(value)]
         raise checks.refuse(name, value, "a string, a list of token ids, or a list of either")
 
     def _check_text(self, value: object) -> None:

@@ -120,7 +120,9 @@ def _decode(data: bytes) -> dict[str, Any]:
 
 
 def whole(value: Any) -> Any:
-    """4 for 4.0, which is how data frames write an integer."""
+    """4 for 4.0, which is how data frames write an integer. Also within lists, such as of token ids."""
+    if isinstance(value, list) and not {float, list}.isdisjoint(map(type, value)):
+        return [whole(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from openai.types.chat import ChatCompletion
 from safetensors.numpy import load_file, save_file
 
 import jaxserve
+from jaxserve.checkpoint.tokenizer import Tokenizer
 from jaxserve.engine import image_fetch
 from jaxserve.jobs.runner import RowLimits
 from tests.encoders import save_bert
@@ -116,6 +118,8 @@ BAD = [
     ({"prompt": "a", "lora_path": "x"}, "adapter"),
     ({"prompt": "a", "model": "base:x"}, "adapter"),
     ({"prompt": [[1], [9999]]}, "input_ids"),
+    ({"prompt": [[[1], [2]]]}, "prompt[0][0] is [1]"),
+    ({"messages": HELLO, "tools": True}, "tools is True"),
     ({"prompt": ["a", "b"], "n": 3}, "6 samples"),
     ({"prompt": "a", "stop": list("abc")}, "3 stop strings"),
     ({"prompt": "a", "regex": "a" * 300}, "300 bytes of regex"),
@@ -141,6 +145,21 @@ def test_each_bad_row_is_an_error_row_and_the_rest_completes(gemma, tmp_path):
     assert {"cut", "surrogate", "huge"} <= set(ids) and len(set(ids)) == len(ids)
 
 
+def test_size_is_checked_before_tokenizing_which_never_holds_up_a_step(gemma, tmp_path, monkeypatch):
+    seen, encode = [], Tokenizer.encode
+
+    def watched(self, text, **options):
+        seen.append((text, threading.current_thread()))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", watched)
+    large = [{"prompt": "a" * 101}, {"messages": [{"role": "user", "content": "a" * 101}]}]
+    _, rows = run(gemma, tmp_path, [*large, {"prompt": "b", "max_tokens": 1}], limits=RowLimits(text_chars=100))
+    assert [row["error"] and "limit is 100" in row["error"]["message"] for row in rows] == [True, True, None]
+    [(text, thread)] = seen
+    assert text == "b" and thread is not gemma._served.worker.run(threading.current_thread)
+
+
 def test_ids_without_a_tokenizer_and_an_impossible_token(ids_engine, tmp_path):
     asked = {"top_k": 2, "seed": 5, "ignore_eos": True, "logprobs_mode": "sampled", "max_new_tokens": 3}
     [body] = bodies(run(ids_engine, tmp_path, [{"prompt": [1, 2], "logprobs": 3, **asked}])[1])
@@ -149,6 +168,14 @@ def test_ids_without_a_tokenizer_and_an_impossible_token(ids_engine, tmp_path):
     [choice] = Completion.model_validate(body, strict=True).choices
     assert choice.token_ids == want["output_ids"]
     assert min(choice.logprobs.top_logprobs[0].values()) == -9999
+
+
+def test_ids_as_a_data_frame_writes_them(ids_engine, tmp_path):
+    want = ids_engine.generate(None, greedy(2), [1, 2])["output_ids"]
+    rows = [{"prompt": ids, **greedy(5.0, stop_token_ids=[float(want[1])])} for ids in ([1.0, 2.0], [[1.0, 2]], [1.5])]
+    *good, bad = run(ids_engine, tmp_path, rows)[1]
+    assert [body["choices"][0]["token_ids"] for body in bodies(good)] == [want, want]
+    assert "prompt is [1.5]" in bad["error"]["message"]
 
 
 def test_the_seed_follows_the_id_and_not_the_place(ids_engine, tmp_path):
