@@ -8,7 +8,9 @@ import torch
 import transformers
 
 import jaxserve
+from benchmarks.sidecar import serving
 from jaxserve import generate as command
+from jaxserve.client import Client
 from tests.fixtures import (
     ALL_LOGPROBS,
     P_IDS,
@@ -20,6 +22,7 @@ from tests.fixtures import (
     edit_json,
     greedy,
 )
+from tests.jobs.files import bodies, run
 
 TEXTS = [
     "The capital of France is",
@@ -129,7 +132,7 @@ def test_every_end_token_is_honoured(smol_copy):
     assert ignoring["output_ids"] == P_NEXT
 
 
-def test_the_start_token_is_added_once_by_every_entry_point(smol_copy, capsys):
+def test_the_start_token_is_added_once_by_every_entry_point(smol_copy, tmp_path_factory, capsys):
     start = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}
     text = {"Sequence": {"id": "A", "type_id": 0}}
     specials = {"<|im_start|>": {"id": "<|im_start|>", "ids": [1], "tokens": ["<|im_start|>"]}}
@@ -153,5 +156,15 @@ def test_the_start_token_is_added_once_by_every_entry_point(smol_copy, capsys):
         ):
             assert (len(ids), ids[:2]) == (31, [1, 9690])
         assert ids_of(engine.generate(P, greedy(0), **ALL_LOGPROBS)) == [1, *P_IDS]
+
+        counts = [31, 31, 7]
+        assert [result["meta_info"]["prompt_tokens"] for result in engine.encode([templated, P])] == counts[1:]
+        rows = [{"messages": hi, **greedy(0)}, {"prompt": templated, **greedy(0)}, {"prompt": P, **greedy(0)}]
+        written = bodies(run(engine, tmp_path_factory.mktemp("job"), rows)[1])
+        assert [body["usage"]["prompt_tokens"] for body in written] == counts
+        with serving(engine) as address, Client(address) as client:
+            assert [client.generate(each, greedy(0))[0].finish.prompt_tokens for each in (hi, templated, P)] == counts
+        [[after_p]] = engine.score("one, two,", [" three,"], [1876])
+        assert after_p == pytest.approx(engine.score([1], [P_IDS], [1876])[0][0], rel=1e-4)
     command.main(["--model", str(smol_copy), *SMOL_FLAGS, "--prompt", "Hi", "--json", "--max-new-tokens", "0"])
     assert json.loads(capsys.readouterr().out)["meta_info"]["prompt_tokens"] == 31
