@@ -14,13 +14,17 @@ ROOT = Path(__file__).parents[1]
 SHARED = ("kernels", "models", "sharding")
 
 
+def copy_checkout(target):
+    for folder in ("jaxserve", *SHARED):
+        shutil.copytree(ROOT / folder, target / folder, symlinks=True)
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, target)
+    return target
+
+
 @pytest.fixture
 def checkout(tmp_path):
-    for folder in ("jaxserve", *SHARED):
-        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
-    for file in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / file, tmp_path)
-    return tmp_path
+    return copy_checkout(tmp_path)
 
 
 def python(*arguments, cwd=ROOT):
@@ -38,12 +42,14 @@ def test_public_names_resolve_and_the_import_is_light():
     assert python("-c", script).stdout == "set()\n"
 
 
-def test_the_wheel_holds_one_whole_package(checkout):
+def build_wheel(checkout):
     built = python("-c", "from setuptools.build_meta import build_wheel; build_wheel('dist')", cwd=checkout)
     assert built.returncode == 0, built.stderr
-    packed = {
-        name for name in zipfile.ZipFile(next((checkout / "dist").iterdir())).namelist() if ".dist-info/" not in name
-    }
+    return next((checkout / "dist").iterdir())
+
+
+def test_the_wheel_holds_one_whole_package(checkout):
+    packed = {name for name in zipfile.ZipFile(build_wheel(checkout)).namelist() if ".dist-info/" not in name}
     sources = [
         path.relative_to(ROOT)
         for folder in SHARED

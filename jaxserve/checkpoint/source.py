@@ -17,6 +17,7 @@ from jaxserve.sharding.devices import gigabytes
 UNFINISHED = ".jaxserve-partial"
 """Ends the name of the folder within which a checkpoint is written."""
 _HUB_TIMEOUT = 10
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 class Source:
@@ -85,7 +86,9 @@ class HubSource(Source):
             listed = [entry.rfilename for entry in listing.siblings or ()] if listing else []
             if listed and file not in listed:
                 raise CheckpointError(f"{repo} has no {file}. {_remedy(file, listed)}")
-            cached = hub.hf_hub_download(repo, file, revision=revision, local_files_only=listing is None)
+            cached = hub.hf_hub_download(
+                repo, file, revision=revision, local_files_only=listing is None, token=_token()
+            )
         super().__init__(repo, Path(cached).parents[file.count("/")])
         self.commit = self.folder.name
         if listing is not None and listing.sha != self.commit:  # The branch moved between the two calls.
@@ -108,7 +111,8 @@ class HubSource(Source):
         if super().has(file):
             return super().size(file)
         with _hub_errors(self.name):
-            return hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self.commit)).size or 0
+            url = hub.hf_hub_url(self.name, file, revision=self.commit)
+            return hub.get_hf_file_metadata(url, token=_token()).size or 0
 
     def read(self, file: str, start: int, count: int) -> bytes:
         import huggingface_hub as hub
@@ -116,7 +120,7 @@ class HubSource(Source):
 
         if not super().has(file):
             url = hub.hf_hub_url(self.name, file, revision=self.commit)
-            headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+            headers = utils.build_hf_headers(token=_token()) | {"Range": f"bytes={start}-{start + count - 1}"}
             with (
                 _hub_errors(self.name),
                 hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as reply,
@@ -141,7 +145,7 @@ class HubSource(Source):
                     "Free some space, or set HF_HOME to a folder on a larger disk."
                 )
             for file in files:
-                hub.hf_hub_download(self.name, file, revision=self.commit)
+                hub.hf_hub_download(self.name, file, revision=self.commit, token=_token())
 
 
 def _remedy(missing: str, files: Iterable[str]) -> str:
@@ -179,13 +183,24 @@ def _first_present(repo: str, revision: str | None, listing: Any, files: Sequenc
     return next(filter(present, files), files[-1])
 
 
+def _token() -> bool | None:
+    """None lets the hub's client find the token. It fails in a home that cannot be read, where False goes without."""
+    import huggingface_hub as hub
+
+    try:
+        hub.get_token()
+    except OSError:
+        return False
+    return None
+
+
 def _list_files(repo: str, revision: str | None) -> Any:
     """None if the hub cannot be reached. This is one try, where a download would retry for half a minute."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
     try:
-        return hub.model_info(repo, revision=revision or "main", timeout=_HUB_TIMEOUT)
+        return hub.model_info(repo, revision=revision or "main", timeout=_HUB_TIMEOUT, token=_token())
     except (errors.RevisionNotFoundError, errors.HFValidationError):
         raise
     except errors.RepositoryNotFoundError:  # Also a gated one. A copy that was fetched with a token still serves.
@@ -255,6 +270,6 @@ def _hub_errors(repo: str) -> Iterator[None]:
             f"Check the name and the network; for a private or gated model, {login}."
         ) from None
     except Exception as error:
-        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+        full = isinstance(error, OSError) and error.errno in _CANNOT_WRITE
         remedy = "Set HF_HOME to a writable folder with room." if full else "Check the name and the network."
         raise CheckpointError(f"Downloading {repo} failed: {' '.join(str(error).split())} {remedy}") from error

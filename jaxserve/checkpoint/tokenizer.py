@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from jaxserve.checkpoint.source import Source
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
     from jaxserve.checkpoint.gguf.source import GgufSource
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
@@ -24,8 +27,6 @@ class Tokenizer:
     """Safe to share between threads: nothing here changes the backend once it is loaded."""
 
     def __init__(self, source: Source, chat_template: str | None = None) -> None:
-        from transformers import PreTrainedTokenizerFast
-
         settings: dict[str, Any] = {}
         for file in ("special_tokens_map.json", "tokenizer_config.json"):
             settings |= source.read_json(file) if source.has(file) else {}
@@ -40,7 +41,7 @@ class Tokenizer:
 
         self.eos_id = backend.token_to_id(named["eos_token"]) if named["eos_token"] else None
         # transformers works on its own copy of the backend, so users may set padding on it as they like.
-        self.pretrained = PreTrainedTokenizerFast(
+        self.pretrained = _pretrained_class()(
             tokenizer_object=backend,
             chat_template=_own_template(source, settings) if chat_template is None else _given_template(chat_template),
             name_or_path=source.name,
@@ -99,6 +100,15 @@ class Tokenizer:
                     "tools has no effect, since the chat template does not use it. Pass a chat_template that does."
                 )
         return text
+
+
+@functools.cache
+def _pretrained_class() -> "type[PreTrainedTokenizerFast]":
+    """Without PyTorch, importing transformers says that models will not be available, which is not true of ours."""
+    logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in str(record.msg))
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast
 
 
 def _load_backend(source: Source, settings: Mapping[str, Any], named: Mapping[str, str | None]) -> Any:

@@ -94,6 +94,16 @@ def test_a_cached_model_loads_with_no_network(hub):
         jaxserve.load_model("org/gated")
 
 
+def test_a_home_that_cannot_be_used(hub, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "file" / "token"))
+    assert jaxserve.load_model("org/open").config.vocab_size == 160
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "file" / "hub"))
+    with pytest.raises(jaxserve.CheckpointError, match="Set HF_HOME to a writable folder"):
+        jaxserve.load_model("org/open")
+
+
 def test_a_split_gguf_file_is_planned_from_its_headers_and_then_cached(hub, tmp_path_factory):
     folder = tmp_path_factory.mktemp("parts")
     oracle = saved(folder / "x.gguf", "llama", types("F32"), tensors_each=20)
