@@ -142,12 +142,15 @@ def open_tensors(source: Source) -> dict[str, StoredTensor]:
                 "safetensors (transformers' save_pretrained does), or pass load_format='dummy' for random ones."
             )
         return read_header(source.fetch([SINGLE])[0])
+    return read_shards(source, INDEX, read_header)
 
-    files = source.read_json(INDEX).get("weight_map")
+
+def read_shards(source: Source, index: str, read: Callable[[Path], dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
+    files = source.read_json(index).get("weight_map")
     if not isinstance(files, dict) or not all(map(is_inside, files.values())):
-        raise damaged(source.folder / INDEX, "its weight_map must map tensor names to files of the checkpoint")
+        raise damaged(source.folder / index, "its weight_map must map tensor names to files of the checkpoint")
     shards = sorted(set(files.values()))
-    headers = dict(zip(shards, map(read_header, source.fetch(shards)), strict=True))
+    headers = dict(zip(shards, map(read, source.fetch(shards)), strict=True))
     for name, shard in files.items():
         if name not in headers[shard]:
             raise damaged(source.folder / shard, f"the index lists {name} in it, but it has no such tensor")

@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from jaxserve.checkpoint.gguf.source import GgufSource
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+_NOT_VARIABLES = {
+    *("conversation", "conversations", "messages", "tools", "tokenize", "tokenizer_kwargs"),
+    *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
+"""transformers would take these as its own arguments, and they would have no effect."""
 """The first that a checkpoint has is used."""
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
@@ -86,6 +91,10 @@ class Tokenizer:
         if not self.pretrained.chat_template:
             raise InvalidArgumentError(
                 "This model has no chat template. Pass chat_template, or generate from plain text."
+            )
+        if refused := variables.keys() & _NOT_VARIABLES:
+            raise InvalidArgumentError(
+                f"chat_template_kwargs has {min(refused)}, which is not a variable of the template. Leave it out."
             )
         options: dict[str, Any] = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
         options["tokenize"] = False

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from jaxserve.checkpoint.safetensors import DTYPES, StoredTensor, damaged, is_shape
-from jaxserve.checkpoint.source import Source, is_inside
+from jaxserve.checkpoint.safetensors import DTYPES, StoredTensor, damaged, is_shape, read_shards
+from jaxserve.checkpoint.source import Source
 from jaxserve.errors import CheckpointError
 
 TORCH_SINGLE, TORCH_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
@@ -75,15 +75,7 @@ def open_torch_tensors(source: Source) -> dict[str, StoredTensor]:
     """Fetches the file or its shards. Where there is an index, it alone says what is read."""
     if not source.has(TORCH_INDEX):
         return read_torch_file(source.fetch([TORCH_SINGLE])[0])
-    files = source.read_json(TORCH_INDEX).get("weight_map")
-    if not isinstance(files, dict) or not all(map(is_inside, files.values())):
-        raise damaged(source.folder / TORCH_INDEX, "its weight_map must map tensor names to files of the checkpoint")
-    names = sorted(set(files.values()))
-    shards = dict(zip(names, map(read_torch_file, source.fetch(names)), strict=True))
-    for name, shard in files.items():
-        if name not in shards[shard]:
-            raise damaged(source.folder / shard, f"the index lists {name} in it, but it has no such tensor")
-    return {name: shards[shard][name] for name, shard in files.items()}
+    return read_shards(source, TORCH_INDEX, read_torch_file)
 
 
 def read_torch_file(path: Path) -> dict[str, StoredTensor]:

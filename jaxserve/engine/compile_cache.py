@@ -14,8 +14,11 @@ import os
 import pickle
 import platform
 import tempfile
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
@@ -39,6 +42,8 @@ def cache_folder() -> Path | None:
 
 class CompileCache:
     def __init__(self, devices: Sequence[jax.Device]) -> None:
+        self.compilations = 0
+        self._tracing = threading.Lock()
         self._folder = cache_folder()
         self._devices = list(devices)
         self._warned = False
@@ -52,7 +57,22 @@ class CompileCache:
         )
         self._environment = repr((_installation(), hardware, settings, os.environ.get("XLA_FLAGS")))
 
-    def load(self, description: str) -> jax.stages.Compiled | None:
+    def program(
+        self, name: str, description: str, lower: Callable[[], jax.stages.Lowered], options: dict[str, Any]
+    ) -> jax.stages.Compiled:
+        """From the disk, or else compiled and stored. Several threads may compile at once."""
+        if (program := self._load(description)) is not None:
+            return program
+        started = time.perf_counter()
+        with self._tracing:  # Tracing holds the GIL anyway, and Triton's front end is not safe in threads.
+            lowered = lower()
+            self.compilations += 1
+        program = lowered.compile(options)
+        logger.info("Compiled %s in %.1f s.", name, time.perf_counter() - started)
+        self._store(description, program)
+        return program
+
+    def _load(self, description: str) -> jax.stages.Compiled | None:
         if (path := self._path(description)) is None or not os.path.isfile(path):
             return None
         try:
@@ -70,7 +90,7 @@ class CompileCache:
             path.touch()
         return program
 
-    def store(self, description: str, program: jax.stages.Compiled) -> None:
+    def _store(self, description: str, program: jax.stages.Compiled) -> None:
         if (path := self._path(description)) is None:
             return
         try:

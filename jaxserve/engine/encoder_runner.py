@@ -1,10 +1,8 @@
 """Cuts an encoder's input into steps, and queues each on the device without waiting for it."""
 
 import functools
-import logging
 import os
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,8 +21,6 @@ from jaxserve.models.bert import BertModel
 from jaxserve.models.layers.params import parameter_types
 from jaxserve.models.pooling import SCORE_ACTIVATIONS
 from jaxserve.sharding.mesh import Layout
-
-logger = logging.getLogger(__name__)
 
 
 class Step(NamedTuple):
@@ -73,7 +69,7 @@ class EncoderRunner:
     """Any thread may call it."""
 
     def __init__(self, model: BertModel, declared: Declared, ops: Ops, layout: Layout, sizes: StepSizes) -> None:
-        self.compilations = self.steps = 0
+        self.steps = 0
         self.programs: dict[int, jax.stages.Compiled] = {}
         self._weights: list[jax.Array] | None
         self._weights, self._structure = jax.tree.flatten(model)
@@ -82,7 +78,11 @@ class EncoderRunner:
         self._description = repr((self._structure, self._types, self._pooling, self._activation, ops))
         self._disk = CompileCache(layout.devices)
         self._building = {bucket: threading.Lock() for bucket in sizes.buckets}
-        self._tracing, self._dispatching = threading.Lock(), threading.Lock()
+        self._dispatching = threading.Lock()
+
+    @property
+    def compilations(self) -> int:
+        return self._disk.compilations
 
     def dispatch(self, bucket: int, buffer: np.ndarray) -> jax.Array:
         """A vector for each row, still being computed."""
@@ -127,13 +127,5 @@ class EncoderRunner:
 
         buffer = jax.ShapeDtypeStruct((self._sizes.buffer_size(bucket),), np.int32, sharding=self._everywhere)
         description = repr(("encoder", bucket, buffer, self._description))
-        if (program := self._disk.load(description)) is not None:
-            return program
-        started = time.perf_counter()
-        with self._tracing:  # Tracing holds the GIL anyway, and Triton's front end is not safe in threads.
-            lowered = jax.jit(encoder_step).lower(buffer, self._types)
-            self.compilations += 1
-        program = lowered.compile(self._ops.compiler_options(bucket))
-        logger.info("Compiled the encoder for %d tokens in %.1f s.", bucket, time.perf_counter() - started)
-        self._disk.store(description, program)
-        return program
+        lower = functools.partial(jax.jit(encoder_step).lower, buffer, self._types)
+        return self._disk.program(f"the encoder for {bucket}", description, lower, self._ops.compiler_options(bucket))

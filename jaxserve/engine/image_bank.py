@@ -29,6 +29,9 @@ class ImageBank:
     def __getitem__(self, image: ImageSpan) -> int:
         return self._slots[image.digest]
 
+    def clear(self) -> None:
+        self._slots.clear()
+
     def hold(self, images: Sequence[ImageSpan]) -> list[ImageBatch]:
         """Gives each of one step's images a slot. Returns those that have to be encoded first."""
         pixels = {image.digest: image.pixels for image in images}

@@ -1,9 +1,6 @@
 """The engine's programs, each compiled for a bucket size when it is first needed."""
 
-import logging
 import os
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -17,24 +14,24 @@ from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.sharding.mesh import Layout
 
-logger = logging.getLogger(__name__)
-
 type Key = tuple[str, int] | tuple[str, int, Variant]
 
 
 class Programs:
     def __init__(self, model: Decoder, drafter: Drafter | None, ops: Ops, layout: Layout, limits: Limits) -> None:
-        self.compilations = 0
         self.recipes = Recipes(model, drafter, ops, layout, limits)
         self._ops = ops
         # The structure holds every module's class and static attributes.
         self._description = repr((self.recipes.structure, ops, limits))
         self._disk = CompileCache(layout.devices)
         self._compiled: dict[Key, jax.stages.Compiled] = {}
-        self._tracing = threading.Lock()
         # XLA would share its autotuning among hosts, and wait for ever on one that has the program on disk.
         spans_gpu_hosts = layout.devices != layout.local_devices and layout.devices[0].platform == "gpu"
         self._options = {"xla_gpu_shard_autotuning": False} if spans_gpu_hosts else {}
+
+    @property
+    def compilations(self) -> int:
+        return self._disk.compilations
 
     def __len__(self) -> int:
         return len(self._compiled)
@@ -53,18 +50,9 @@ class Programs:
     def _build(self, name: str, size: int, variant: Variant = PLAIN) -> jax.stages.Compiled:
         recipe = self.recipes(name, size, variant)
         description = repr((name, size, variant, recipe.arguments, recipe.uses_model and self._description))
-        if (program := self._disk.load(description)) is not None:
-            return program
-        started = time.perf_counter()
-        with self._tracing:  # Tracing holds the GIL anyway, and Triton's front end is not safe in threads.
-            lowered = recipe.trace().lower()
-            self.compilations += 1
         tuned = self._ops.compiler_options(size * recipe.rows_each) if recipe.uses_model else {}
-        if (
-            variant.ranks and self._ops.tuning.tables
-        ):  # XLA would copy a weight and an adapter into one matrix each step.
-            tuned |= {"xla_gpu_dot_merger_threshold_mb": 0}
-        program = lowered.compile(self._options | tuned)
-        logger.info("Compiled %s for %d in %.1f s.", name, size, time.perf_counter() - started)
-        self._disk.store(description, program)
-        return program
+        if variant.ranks and self._ops.tuning.tables:
+            tuned |= {"xla_gpu_dot_merger_threshold_mb": 0}  # XLA would copy a weight and an adapter into one matrix.
+        return self._disk.program(
+            f"{name} for {size}", description, lambda: recipe.trace().lower(), self._options | tuned
+        )

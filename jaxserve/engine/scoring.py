@@ -21,7 +21,8 @@ def as_generate(
     if not isinstance(entries, list) or not entries:
         raise checks.refuse("items", items, "a list of at least one text, or of lists of ids")
     if not isinstance(query, str):
-        query, entries = checks.token_ids("query", query), [checks.token_ids("An item", item) for item in entries]
+        query = checks.token_ids("query", query, vocab_size)
+        entries = [checks.token_ids("An item", item, vocab_size) for item in entries]
     elif not all(isinstance(item, str) for item in entries):
         raise checks.refuse("items", items, "texts, as the query is")
     prompts = [item + query if checks.flag("item_first", item_first) else query + item for item in entries]

@@ -133,7 +133,7 @@ class Updates:
                 self._release()
             try:
                 self._runner.replace(replace.changed(self._served(draft), changes()), draft)
-                self._worker.groups.flush()
+                self._worker.forget()
                 self._count += not draft
                 if version is not None or not draft:
                     self._worker.weight_version = version or str(self._count)

@@ -129,6 +129,11 @@ class Worker:
 
         self.run(on_every_host)
 
+    def forget(self) -> None:
+        """Drops all that earlier weights computed. Only for a function that runs on the worker's thread."""
+        self.groups.flush()
+        self._packer.images.clear()
+
     def stop(self) -> None:
         """Ends every request with `abort`, frees the pools, and waits for the thread."""
         self._commands.put(lambda: setattr(self, "_stopping", True))

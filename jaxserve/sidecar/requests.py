@@ -27,12 +27,6 @@ FIXED_LIMITS = {
 }
 """Beside a job's `RowLimits`. They keep a response, the work for each token and the decoded images small."""
 
-_NOT_VARIABLES = {
-    *("chat_template", "conversation", "conversations", "messages", "tools", "tokenize", "tokenizer_kwargs"),
-    *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
-}
-"""transformers would take these as its own arguments. The first is code, and the others would have no effect."""
-
 
 @dataclass(frozen=True)
 class Generation:
@@ -153,9 +147,9 @@ def _chat(chat: pb.Chat, limits: RowLimits) -> dict[str, Any]:
         texts += [turn.role, turn.content, turn.extra_json, *(part.text for part in turn.parts)]
     _check_text(texts, limits)
     variables = _json("chat_template_kwargs_json", chat.chat_template_kwargs_json or "{}", dict)
-    if refused := variables.keys() & _NOT_VARIABLES:
+    if "chat_template" in variables:  # It is code.
         raise InvalidArgumentError(
-            f"chat_template_kwargs_json has {min(refused)}, which is not a variable of the template. Leave it out."
+            "chat_template_kwargs_json has chat_template, which is not a variable of the template. Leave it out."
         )
     return {
         "messages": [_message(f"messages[{index}]", turn) for index, turn in enumerate(chat.messages)],

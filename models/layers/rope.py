@@ -35,16 +35,16 @@ class Rope:
     """Pair neighbours instead. The result is still in halves, which queries and keys agree on."""
 
     @classmethod
-    def from_config(cls, config: Settings, head_dim: int, *, theta: float = 10_000.0, max_length: int = 2048) -> "Rope":
+    def from_config(cls, config: Settings, head_dim: int) -> "Rope":
         """Reads either spelling: `rope_theta` with `rope_scaling`, or the single `rope_parameters` of
         transformers 5.
         """
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         outer = config.section("rope_parameters")
-        max_length = config.integer("max_position_embeddings", max_length)
+        max_length = config.integer("max_position_embeddings", 2048)
         rope = rope.with_defaults(
             rope_type=rope.get("type", "default"),
-            rope_theta=outer.number("rope_theta", config.number("rope_theta", theta)),
+            rope_theta=outer.number("rope_theta", config.number("rope_theta", 10_000.0)),
             partial_rotary_factor=outer.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)),
             original_max_position_embeddings=config.integer("original_max_position_embeddings", max_length),
         )

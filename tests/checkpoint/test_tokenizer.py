@@ -54,6 +54,8 @@ def test_tools_and_variables_reach_a_given_template(tiny, smol_folder, tmp_path)
             **ALL_LOGPROBS,
         )
         assert engine.tokenizer.decode([entry[1] for entry in result["meta_info"]["input_token_logprobs"]]) == "123"
+        with pytest.raises(ValueError, match="has truncation, which is not a variable"):
+            engine.chat([{"role": "user", "content": "3"}], chat_template_kwargs={"truncation": True})
         with pytest.raises(
             ValueError, match=r"tokenized prompt\[0\] is 537"
         ):  # The tokenizer is too big for the model.

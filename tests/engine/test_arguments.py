@@ -76,8 +76,8 @@ def test_bad_ids_in_score_and_encode(engine):
     for bad in ([160], [-1], []):
         for method, arguments, name in (
             (engine.score, ([1], [[2]], bad), "label_token_ids"),
-            (engine.score, (bad, [[]], [3]), "query|input_ids"),
-            (engine.score, ([], [bad], [3]), "item|input_ids"),
+            (engine.score, (bad, [[]], [3]), "query"),
+            (engine.score, ([], [bad], [3]), "item"),
             (engine.encode, (None, [[1], bad]), "input_ids"),
         ):
             with pytest.raises(jaxserve.InvalidArgumentError, match=name):

@@ -97,7 +97,7 @@ def test_the_packed_form_matches_transformers_on_the_tuned_kernel(classifier, ke
 )
 def test_bad_arguments_are_named(classifier, arguments, message):
     with pytest.raises(InvalidArgumentError, match=message):
-        classifier[0].forward(*arguments)
+        forward(classifier[0], *arguments)
 
 
 @pytest.mark.parametrize(

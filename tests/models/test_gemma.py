@@ -114,6 +114,14 @@ def test_the_bank_keeps_the_latest_images(gemma, monkeypatch, compilations):
         assert not compilations
 
 
+def test_new_weights_encode_an_image_again(gemma, engine):
+    right = engine.model
+    for weights in (jax.tree.map(lambda weight: weight / 2, right), right):
+        engine.update_weights_from_tensor(weights)
+        result = engine.generate(MARK, greedy(1), image_data=A, **EVERY)
+    assert_matches(gemma[1], inputs_for(MARK, [A]), result)
+
+
 def test_on_four_devices_in_two_groups(gemma):
     texts, images = zip(*PROMPTS, strict=True)
     with cpu_engine(gemma[0], **OPTIONS, tp_size=4, attn_dp_size=2) as engine:
