@@ -71,7 +71,7 @@ def set_up(features, folder, chance):
     save = save if save and weights != "GGUF" else chance.choice(_SAVE[family])
     changes = {"num_hidden_layers": 4} if (family, draft) == ("Llama", "EAGLE3") else {}
     if (family, weights) == ("Gemma 3", "GGUF"):  # The format has only the published pattern of windows.
-        changes = {"num_hidden_layers": 2, "layer_types": None}
+        changes = {"num_hidden_layers": 6, "layer_types": None}
     floats = folder / "floats"
     oracle, form = save(floats, **changes), chance.choice(_FORMATS[weights])
     loading = _store(form, family, oracle, floats, folder / "stored")

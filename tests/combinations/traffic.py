@@ -41,8 +41,8 @@ def serve(engine, calls, updates):
 
 def _disturb(engine, calls):
     """Fills the prefix cache from other weights, and then puts the right ones back."""
-    right = engine.model
     engine.release_memory_occupation()
+    right = engine.model
     engine.update_weights_from_tensor(jax.tree.map(lambda w: w / 2 if w.dtype == jnp.float32 else w, right))
     engine.resume_memory_occupation()
     _at_once(engine, calls[:2])
