@@ -87,6 +87,11 @@ def measure_job(engine: Any, rows: int) -> Cost:
         return _cost(engine, source, Path(folder, "out.jsonl"), 0, rows)
 
 
+def measure_jobs(sizes: list[int]) -> list[Cost]:
+    with small_engine() as engine:
+        return [measure_job(engine, rows) for rows in sizes]
+
+
 def measure_resume(engine: Any, rows: int) -> Cost:
     """Of a job with `rows` done and 100 to go. The finished rows are copies of one real result, with their own ids."""
     with tempfile.TemporaryDirectory() as folder:

@@ -19,3 +19,8 @@ class EngineError(JaxserveError, RuntimeError):
 
 class QueueFullError(EngineError):
     """`max_queued_requests` are already waiting. The engine is healthy; try again later."""
+
+
+def gigabytes(size: float) -> str:
+    """A size in bytes, for a message."""
+    return f"{size / 1e9:.3g} GB" if size < 1e12 else f"{size / 1e9:,.0f} GB"

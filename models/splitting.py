@@ -10,12 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxserve.errors import InvalidArgumentError
+from jaxserve.errors import InvalidArgumentError, gigabytes
 from jaxserve.models.config import Arrangement, Settings
 from jaxserve.models.layers.decoder import Decoder, Origin
 from jaxserve.models.layers.params import parameters
 from jaxserve.models.registry import build_model
-from jaxserve.sharding.devices import gigabytes
 from jaxserve.sharding.mesh import Layout, Sizes
 
 _NAMES = {"heads": "{} attention heads", "mlp": "MLP width of {}", "expert_mlp": "experts' width of {}"}

@@ -98,7 +98,3 @@ def _cuda_total(device: jax.Device) -> int:
     except OSError:
         return 0
     return total.value
-
-
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:.3g} GB" if size < 1e12 else f"{size / 1e9:,.0f} GB"

@@ -27,6 +27,7 @@ SILENCE_SECONDS = 15
 _BEAT_SECONDS = 0.5
 _FOR_EVER_MS = 10**12
 _LEFT, _FAILED = "left", "failed: "
+_NEVER = b"never"
 _engine_numbers = itertools.count()  # Processes join once, and may then run one engine after another.
 
 
@@ -67,6 +68,7 @@ class Cluster(Hosts):
         self._arrivals: queue.SimpleQueue[bytes | EngineError] = queue.SimpleQueue()
         self._callbacks: list[Callable[[EngineError], object]] = [self._arrivals.put]
         self._last_word = ""
+        self._fetching: tuple[str, threading.Thread] | None = None
         self._leaving = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="jaxserve-heartbeat", daemon=True)
         self._heart.start()
@@ -101,20 +103,23 @@ class Cluster(Hosts):
             self._heart.join(SILENCE_SECONDS)
 
     def _put(self, key: str, data: bytes) -> None:
-        self._store.key_value_set_bytes(f"{self._prefix}/{key}", data)
+        self._store.key_value_set_bytes(f"{self._prefix}/{key}", data, allow_overwrite=True)
 
     def _wait_for(self, key: str) -> Any:
         """One request, on a thread. Polling would not do: the store answers every request that timed out, too."""
 
         def fetch() -> None:
             try:
-                self._arrivals.put(self._store.blocking_key_value_get_bytes(f"{self._prefix}/{key}", _FOR_EVER_MS))
+                data = self._store.blocking_key_value_get_bytes(f"{self._prefix}/{key}", _FOR_EVER_MS)
+                if data != _NEVER:
+                    self._arrivals.put(data)
             except jax.errors.JaxRuntimeError:
                 self._fail("The connection to rank 0 was lost.")
 
         if self._error is not None:
             raise self._error
-        threading.Thread(target=fetch, name="jaxserve-receive", daemon=True).start()
+        (thread := threading.Thread(target=fetch, name="jaxserve-receive", daemon=True)).start()
+        self._fetching = key, thread
         if isinstance(arrival := self._arrivals.get(), EngineError):
             raise arrival
         return msgpack_restore(arrival)[0]
@@ -141,7 +146,14 @@ class Cluster(Hosts):
                     del others[rank]
             # Rank 0 holds the store, so it stays until the others have read its last word.
             if leaving and (self.rank or not others):
-                return None
+                return self._stop_fetching()
+
+    def _stop_fetching(self) -> None:
+        """A request that the store ends while Python is exiting would crash the process."""
+        if self._fetching is not None and self._fetching[1].is_alive():
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                self._put(self._fetching[0], _NEVER)
+            self._fetching[1].join(SILENCE_SECONDS)
 
     def _fail(self, reason: str) -> None:
         with self._lock:

@@ -75,8 +75,8 @@ class DraftCheckpoint:
     def build(self, target: Decoder, sizes: Sizes, fuse_shared: bool = True, fp8_cache: bool = False) -> Draft:
         """The draft with shapes in place of weights."""
         scheme = self.scheme
-        if scheme is not None and any(re.search("shared_(experts|mlp)(?!_gate)", name) for name in scheme.skipped):
-            fuse_shared = False  # One stack cannot hold two formats.
+        if scheme is not None and scheme.skips_shared_experts:
+            fuse_shared = False
         arrangement = Arrangement(fuse_shared=fuse_shared, fp8_cache=fp8_cache)
         finish = None if scheme is None else functools.partial(plan_quantized, scheme)
         with self._named():

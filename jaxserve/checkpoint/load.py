@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
@@ -83,8 +82,8 @@ class Checkpoint:
         self, dtype: DTypeLike | None, on_cpu: bool, fuse_shared: bool = True, fp8_cache: bool = False
     ) -> Splitter:
         scheme = self.scheme
-        if scheme is not None and any(re.search("shared_(experts|mlp)(?!_gate)", name) for name in scheme.skipped):
-            fuse_shared = False  # One stack cannot hold two formats.
+        if scheme is not None and scheme.skips_shared_experts:
+            fuse_shared = False
         finish: Callable[[Decoder, Layout], None] | None
         finish = None if scheme is None else functools.partial(plan_quantized, scheme)
         if self._gguf is not None:

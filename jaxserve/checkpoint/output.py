@@ -10,8 +10,7 @@ from typing import Self
 
 from jaxserve.checkpoint.safetensors import INDEX, MANIFEST, SINGLE
 from jaxserve.checkpoint.source import UNFINISHED
-from jaxserve.errors import InvalidArgumentError
-from jaxserve.sharding.devices import gigabytes
+from jaxserve.errors import InvalidArgumentError, gigabytes
 
 
 class Output:

@@ -32,6 +32,11 @@ class Scheme:
     def group(self, columns: int) -> int:
         return self.block[1] if self.block else columns
 
+    @property
+    def skips_shared_experts(self) -> bool:
+        """They then stay apart from the routed ones, since one stack cannot hold two formats."""
+        return any(re.search("shared_(experts|mlp)(?!_gate)", name) for name in self.skipped)
+
     def skips(self, module: str) -> bool:
         """Only a forecast, for the memory plan: the tensors decide. Every tool writes these lists in its own way."""
         return any(

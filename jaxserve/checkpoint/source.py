@@ -11,8 +11,7 @@ from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from jaxserve.errors import CheckpointError, InvalidArgumentError
-from jaxserve.sharding.devices import gigabytes
+from jaxserve.errors import CheckpointError, InvalidArgumentError, gigabytes
 
 UNFINISHED = ".jaxserve-partial"
 """Ends the name of the folder within which a checkpoint is written."""

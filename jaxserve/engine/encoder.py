@@ -19,11 +19,11 @@ from jaxserve.engine.encoder_runner import EncoderRunner, StepSizes
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.request import Result
 from jaxserve.engine.startup import load_tokenizer
-from jaxserve.errors import CheckpointError, InvalidArgumentError, QueueFullError
+from jaxserve.errors import CheckpointError, InvalidArgumentError, QueueFullError, gigabytes
 from jaxserve.kernels.ops import choose_ops
 from jaxserve.models.bert import BertModel
 from jaxserve.models.layers.params import weight_bytes
-from jaxserve.sharding.devices import find_devices, gigabytes, memory_of
+from jaxserve.sharding.devices import find_devices, memory_of
 from jaxserve.sharding.mesh import Layout
 
 _HONOURED = {

@@ -7,10 +7,10 @@ from jaxserve.engine.drafters import Drafter
 from jaxserve.engine.image_bank import BATCH_SIZES
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.pages import PoolKind, window_pages
-from jaxserve.errors import CheckpointError, InvalidArgumentError
+from jaxserve.errors import CheckpointError, InvalidArgumentError, gigabytes
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.splitting import weight_bytes_each, weights_need
-from jaxserve.sharding.devices import Memory, gigabytes
+from jaxserve.sharding.devices import Memory
 from jaxserve.sharding.mesh import Layout
 
 DEFAULT_FRACTION = 0.85

@@ -19,11 +19,11 @@ from jaxserve.engine.extras import lora_types
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.startup import load_target
 from jaxserve.engine.worker import Worker
-from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError
+from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError, gigabytes
 from jaxserve.models.layers.decoder import LayerStack
 from jaxserve.models.layers.draft import Draft
 from jaxserve.models.splitting import weight_bytes_each
-from jaxserve.sharding.devices import gigabytes, memory_of
+from jaxserve.sharding.devices import memory_of
 
 _STILL_RELEASED = (
     "They stay released, and any new weights are in place. Drop the arrays that training left on the device, and older "

@@ -131,6 +131,7 @@ def test_whole_blocks_decode_as_transformers_decodes_them(tiny_copy, tmp_path):
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (4, 1, 1), (4, 2, 2)], ids=str)
+@pytest.mark.slow
 def test_deepseek_v3_in_partial_blocks_on_any_layout(sizes, tmp_path):
     WIDE["deepseek v3"](tmp_path / "fp8")
     quantize_folder(tmp_path / "fp8", "block fp8", tmp_path / "floats")
@@ -179,6 +180,7 @@ def test_smollm2_in_block_fp8(smol_copy, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "name"), [("fp8", "compressed fp8"), ("int8", "w8a8_int8")])
+@pytest.mark.slow
 def test_quantizing_while_loading(kind, name, tmp_path):
     for folder in ("plain", "packed"):
         WIDE["hunyuan"](tmp_path / folder)

@@ -100,6 +100,7 @@ def test_fused_projections_and_experts_on_a_mesh(family, sizes, tmp_path):
     assert kinds(model)["gate_up"] == kinds(model)["down"] == "uint4"
 
 
+@pytest.mark.slow
 def test_smollm2_in_four_bits(smol_copy, tmp_path):
     pack_folder(smol_copy, tmp_path / "floats", 64)
     want = oracle_logits(oracle_of(tmp_path / "floats"), P_IDS)
@@ -107,6 +108,7 @@ def test_smollm2_in_four_bits(smol_copy, tmp_path):
 
 
 @pytest.mark.parametrize("file", STORED, ids=lambda file: file.stem)
+@pytest.mark.slow
 def test_dummy_weights(file, tmp_path):
     _, expected = with_stored_matrix(tmp_path, file)
     model = jaxserve.load_model(tmp_path, device="cpu", load_format="dummy")

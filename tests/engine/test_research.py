@@ -116,6 +116,7 @@ def test_more_adapters_than_slots_in_one_call(variant, targets, layout, tmp_path
         assert_follows_oracle(oracles[name], prompt, result)
 
 
+@pytest.mark.slow
 def test_adapters_on_a_quantized_mixture_are_replaced_and_unloaded(tmp_path, gate):
     VARIANTS["hunyuan"](tmp_path)
     [prompt], random = random_prompts([13]), np.random.default_rng(0)
@@ -241,6 +242,7 @@ def test_pools_are_released_and_borrowed_for_an_update(tiny, monkeypatch):
         assert engine.generate(None, greedy(6), prompt)["output_ids"] == want
 
 
+@pytest.mark.slow
 def test_the_draft_is_replaced_alone(tmp_path):
     pair, settings = DRAFTS["eagle3"](tmp_path), {"max_new_tokens": 30, "seed": 5, "temperature": 3}
     with cpu_engine(pair.keywords.pop("model_path"), **pair.keywords, **SMALL) as engine:

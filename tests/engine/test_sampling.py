@@ -98,6 +98,7 @@ def penalized_greedy(
     return output
 
 
+@pytest.mark.slow
 def test_penalties_and_bias_in_one_batch_with_preemption(tiny, engine):
     favoured = {"3": 4.0, 9: 4.5, 20: 5}
     cases = [

@@ -33,6 +33,7 @@ TEXTS = [
 ]
 
 
+@pytest.mark.slow
 def test_ids_and_logprobs_match_transformers_alone_and_under_preemption(smol, smol_folder):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(smol_folder, dtype=torch.float32)
     prompts = transformers.AutoTokenizer.from_pretrained(smol_folder)(TEXTS).input_ids

@@ -82,6 +82,7 @@ def test_any_draft_gives_what_no_draft_gives(tiny, engine, script):
     assert rates["always"] == 1 and 1.5 < rates["sometimes"] < 3 < rates["never"] <= 4
 
 
+@pytest.mark.slow
 def test_stops_limits_and_penalties_inside_an_accepted_run(smol, script):
     script([(P_IDS, P_NEXT)])
     with jaxserve.Engine(SMOL, **SMOL_OPTIONS, **NGRAM) as engine:
@@ -96,6 +97,7 @@ def test_stops_limits_and_penalties_inside_an_accepted_run(smol, script):
         assert penalized[0]["output_ids"] == penalized[1]["output_ids"] != P_NEXT
 
 
+@pytest.mark.slow
 def test_ngram_copies_from_its_prompt():
     text = "The harbour froze early that winter, so the fishing boats stayed in until the second week of March."
     messages = [{"role": "user", "content": f"Repeat this sentence exactly: {text}"}]
@@ -106,6 +108,7 @@ def test_ngram_copies_from_its_prompt():
 
 
 @pytest.mark.parametrize("name", DRAFTS)
+@pytest.mark.slow
 def test_a_drafts_logits_follow_its_oracle_after_rejections_cache_hits_and_pauses(name, tmp_path, monkeypatch):
     pair, seen, guess = DRAFTS[name](tmp_path), [], sampling.guess
 
@@ -150,6 +153,7 @@ def test_a_drafts_logits_follow_its_oracle_after_rejections_cache_hits_and_pause
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_drafts_under_sharding_and_quantization(name, options, tmp_path):
     given, prompts = DRAFTS[name](tmp_path).keywords, random_prompts([3, 9, 14, 6, 21])
     folder, settings = given.pop("model_path"), {"max_new_tokens": 20, "seed": 5, "temperature": 3}
@@ -166,6 +170,7 @@ def test_drafts_under_sharding_and_quantization(name, options, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gemma", "phi3"])
+@pytest.mark.slow
 def test_ngram_with_windows(family, tmp_path):
     model = save_gemma_text(tmp_path) if family == "gemma" else save_phi3(tmp_path, sliding_window=12)
     prompts = [prompt * 3 for prompt in random_prompts([3, 7, 4])]
@@ -185,6 +190,7 @@ def test_rounds_on_the_tuned_kernels(name, tmp_path):
         assert engine.generate(None, settings, PROMPT)["meta_info"]["spec_accept_length"] > 1.5
 
 
+@pytest.mark.slow
 def test_warmup_covers_the_rounds(tiny, compilations):
     with cpu_engine(tiny[0], **FEW_BUCKETS, **NGRAM, speculative_num_draft_tokens=2) as engine:
         engine.warmup()

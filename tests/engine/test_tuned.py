@@ -23,6 +23,7 @@ from tests.models.variants import VARIANTS
 
 
 @pytest.mark.parametrize("variant", ["llama", "deepseek v3"])
+@pytest.mark.slow
 def test_interpreted_kernels_in_a_step(variant, tmp_path, interpreter, tuning, monkeypatch):
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
     monkeypatch.setattr(startup, "choose_ops", lambda needs, *_: Ops(tuple({need.op for need in needs}), tuning))
@@ -46,6 +47,7 @@ def test_interpreted_kernels_on_quantized_weights(tmp_path, interpreter, tuning,
     np.testing.assert_allclose(*results, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_interpreted_kernels_on_a_mesh(tmp_path, interpreter, tuning, monkeypatch):
     """One device at a time is in the interpreter, which is not safe in threads."""
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")

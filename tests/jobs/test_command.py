@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.batch import measure_job, small_engine, through_batch
+from benchmarks.batch import measure_jobs
+from benchmarks.engine import in_own_process, through_batch
 from jaxserve import batch
 from jaxserve.jobs.runner import Job, run_job
 from tests.jobs.files import SMALL, answers, id_rows, write
@@ -77,8 +78,8 @@ def test_killed_at_random_moments(ids_engine, tiny, tmp_path):
 
 @pytest.mark.slow
 def test_memory_is_flat_and_time_is_linear():
-    with small_engine() as engine:
-        short, long = (measure_job(engine, rows) for rows in (10_000, 100_000))
+    """In a new process, as the command is. Resident memory says little in one whose heap other tests have used."""
+    short, long = in_own_process(measure_jobs, [10_000, 100_000])
     assert long.megabytes - short.megabytes < 30
     assert long.processor_seconds < 15 * short.processor_seconds
 

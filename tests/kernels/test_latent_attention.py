@@ -78,6 +78,7 @@ def test_absorbed_triton(case, kernel_dtype, tuning):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_absorbed_mosaic(case, kernel_dtype, tuning):
     check_absorbed(Ops(OPS, tuning.with_tile("absorbed_attention.decode", **MOSAIC)), *case, *kernel_dtype)
 
@@ -131,6 +132,7 @@ def absorbed_types(tokens, heads, page_size):
 @pytest.mark.parametrize(
     ("capability", "heads", "tokens"), [(90, 16, 8), (90, 16, 512), (90, 128, 8), (80, 16, 8), (80, 128, 512)]
 )
+@pytest.mark.slow
 def test_absorbed_triton_compiles(compile_for, capability, heads, tokens):
     op = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))["absorbed_attention"]
     built = compile_for(

@@ -89,12 +89,14 @@ def on_mosaic(tuning, alternate=True):
 @pytest.mark.parametrize(
     ("case", "alternate"), [(("chunks across tiles", 1, 2, 128, 64), True), (("mixed", 2, 2, 64, 128), False)], ids=str
 )
+@pytest.mark.slow
 def test_mosaic_prefill_matches_pytorch(case, alternate, kernel_dtype, tuning):
     dtype, tolerance = kernel_dtype
     arguments, want = problem(*case, None, dtype)
     assert relative_error(jax.jit(on_mosaic(tuning, alternate))(*arguments), want) < tolerance
 
 
+@pytest.mark.slow
 def test_mosaic_prefill_keeps_nan_within_its_request(kernel_dtype, tuning):
     dtype, tolerance = kernel_dtype
     (q, pool, batch), want = problem("mixed", 1, 1, 64, 64, None, dtype)
@@ -133,6 +135,7 @@ def test_kernel_reaches_past_2_to_the_31_values(tuning):
         (80, 128, None, jnp.bfloat16),
     ],
 )
+@pytest.mark.slow
 def test_kernel_compiles(compile_for, capability, dim, window, dtype, tokens):
     tuning = Tuning.for_architecture(f"sm_{capability}")
     built = compile_for(

@@ -145,6 +145,7 @@ def test_experts_on_the_fp8_tensor_cores(kernel_dtype):
 
 @pytest.mark.parametrize("tuned", [(), OPS], ids=["reference", "kernel"])
 @pytest.mark.parametrize("name", ["uneven decodes", "mixed"])
+@pytest.mark.slow
 def test_an_fp8_cache_gives_what_its_values_would(name, tuned, kernel_dtype, tuning):
     (dtype, tolerance), random = kernel_dtype, np.random.default_rng(0)
     for op, entry, queries in (
@@ -197,6 +198,7 @@ def products(ops, kind, tokens):
         (80, "q6_k", 64),
     ],
 )
+@pytest.mark.slow
 def test_the_kernel_compiles(compile_for, capability, kind, tokens):
     ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))
     dense, _, *grouped = (kernel for call in products(ops, kind, tokens) for kernel in compile_for(capability, *call))

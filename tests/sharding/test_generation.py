@@ -58,7 +58,14 @@ def test_every_family_is_here(tmp_path):
     assert {architecture_of(save, tmp_path / name) for name, save in WIDE.items()} == set(FAMILIES)
 
 
-@pytest.mark.parametrize(("family", "sizes"), CASES, ids=str)
+QUICK = [("llama", (2, 1, 1)), ("deepseek v3", (4, 4, 2))]
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES],
+    ids=str,
+)
 def test_the_same_ids_and_logits_as_one_device(family, sizes, one_device, monkeypatch):
     folder, ids, logprobs = one_device(family)
     busy, complete = [], Groups.complete
@@ -73,6 +80,7 @@ def test_the_same_ids_and_logits_as_one_device(family, sizes, one_device, monkey
         assert any(0 in rows for rows in busy) and any(np.count_nonzero(rows) > 1 for rows in busy)
 
 
+@pytest.mark.slow
 def test_every_option_with_groups_preemption_and_the_expanded_form(one_device, compilations):
     folder = one_device("deepseek v3")[0]
     prompts = random_prompts([90, 70, 5, 80, 60, 30])

@@ -61,6 +61,7 @@ def two_ranks(spawn, address, options, call, *more, second=None):
     return [spawn("-c", SCRIPT, json.dumps([own, call]), str(rank), *more) for rank, own in enumerate(each)]
 
 
+@pytest.mark.slow
 def test_two_processes_give_what_one_does(tmp_path, spawn, address):
     WIDE["deepseek v3"](tmp_path)
     sampled = {"temperature": 1.0, "top_p": 0.9, "seed": 3, "max_new_tokens": 9, "presence_penalty": 1.0}
@@ -78,6 +79,7 @@ def test_two_processes_give_what_one_does(tmp_path, spawn, address):
             assert got["meta_info"]["routed_experts"] == one["meta_info"]["routed_experts"].tolist()
 
 
+@pytest.mark.slow
 def test_the_command_on_three_hosts_writes_the_same_text(smol_folder, spawn, address):
     flags = ["--model", str(smol_folder), "--tp-size=3", "--nnodes=3", f"--dist-init-addr={address}", *SMOL_FLAGS]
     own = [["--raw", "--prompt", P, "--max-new-tokens=12"], ["--node-rank=1"], ["--node-rank=2"]]
@@ -97,6 +99,7 @@ def test_the_command_on_three_hosts_writes_the_same_text(smol_folder, spawn, add
     ],
     ids=["1 killed", "1 frozen", "0 killed", "0 frozen"],
 )
+@pytest.mark.slow
 def test_a_rank_that_dies_gives_the_other_an_error(tiny, spawn, address, victim, how, message):
     call = {"input_ids": [1, 2, 3], "sampling_params": greedy(200)}
     ranks = two_ranks(spawn, address, {"model_path": str(tiny[0]), "tp_size": 2}, call, "for ever")

@@ -46,6 +46,7 @@ def test_sizes_that_do_not_divide(folder_of, shape, sizes, message):
         jaxserve.plan_memory(folder_of(shape), H100, **keywords(*sizes))
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_fit_is_refused_with_a_layout_that_does(folder_of, monkeypatch):
     folder = folder_of("deepseek-v3")
     monkeypatch.setattr(startup, "memory_of", lambda _: Memory(H100, 0.93 * H100))

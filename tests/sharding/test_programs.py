@@ -65,6 +65,7 @@ GATHERED = {"all-gather": 2, "reduce-scatter": 1}
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_steps_collectives_move_only_activations(family, sizes, tokens, each_layer, tmp_path):
     """The first of three layers is dense. It and the embedding need only the all-reduces within a group."""
     _, _, recipes = recipes_for(family, sizes, tmp_path, layers=3)
@@ -95,7 +96,7 @@ def test_the_head_gathers_only_logits_and_results(tmp_path):
 def test_each_device_holds_its_share_of_the_experts_and_of_the_cache(sizes, tmp_path):
     model, _, recipes = recipes_for("deepseek v3", sizes, tmp_path)
     state, *_, weights = recipes("trunk", 8).trace().lower().compile().input_shardings[0]
-    placed = dict(parameters(recipes.structure.unflatten(weights)))
+    placed = dict(parameters(recipes.structure.unflatten(weights)[0]))
     stacks = [(path, param) for path, param in parameters(model) if "experts" in param.logical_axes]
     assert len(stacks) == 2
     for path, param in stacks:
@@ -108,6 +109,7 @@ def test_each_device_holds_its_share_of_the_experts_and_of_the_cache(sizes, tmp_
     [("deepseek-v3", (16, 16, 1)), ("deepseek-v3", (32, 32, 8)), ("hy3", (8, 8, 1)), ("hy3", (16, 16, 2))],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_step_lowers_at_full_size(shape, sizes, monkeypatch):
     model = Splitter(SHAPES[shape], jnp.bfloat16).build(Sizes(*sizes))
     ops = Ops(tuple({need.op for need in model.kernel_needs}), Tuning.for_architecture("sm_90"))

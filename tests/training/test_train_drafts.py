@@ -28,6 +28,7 @@ def on_states(draft, target, batch):
 
 
 @pytest.mark.parametrize(("name", "algorithm"), [("eagle3", "EAGLE3"), ("nextn-deepseek", "NEXTN")])
+@pytest.mark.slow
 def test_a_trained_draft_is_accepted_more(name, algorithm, tmp_path):
     folder, prompts = DRAFTS[name](tmp_path / "model").keywords["model_path"], random_prompts([2] * 4)
     target = jaxserve.load_model(folder)
