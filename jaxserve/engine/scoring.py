@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxserve.engine import checks
-from jaxserve.errors import EngineError
+from jaxserve.errors import EngineError, InvalidArgumentError
 
 _OPTIONS = ("image_data", "pan_and_scan", "lora_path", "steering", "steering_positions", "priority", "rid")
 
@@ -26,6 +26,8 @@ def as_generate(
     elif not all(isinstance(item, str) for item in entries):
         raise checks.refuse("items", items, "texts, as the query is")
     prompts = [item + query if checks.flag("item_first", item_first) else query + item for item in entries]
+    if not all(prompts):
+        raise InvalidArgumentError("query and an item are both empty. Put at least one token in either.")
     return {
         "prompt" if isinstance(query, str) else "input_ids": prompts,
         "sampling_params": {"max_new_tokens": 1, "temperature": 0},
