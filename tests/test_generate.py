@@ -42,6 +42,7 @@ def test_it_streams_an_answer_from_a_hub_id_without_pytorch():
 
 
 @pytest.mark.parametrize("data", [P.encode() + b"\n", (P + "\r\n").encode("utf-8-sig"), P.encode("utf-16")])
+@pytest.mark.slow
 def test_prompts_from_standard_input_and_files(command, tmp_path, data):
     (tmp_path / "prompt").write_bytes(data)
     flags = ["--raw", "--stop", "six"]
@@ -49,6 +50,7 @@ def test_prompts_from_standard_input_and_files(command, tmp_path, data):
     assert command(*flags, "--prompt-file", str(tmp_path / "prompt"))[:2] == (0, " four, five, \n")
 
 
+@pytest.mark.slow
 def test_defaults_come_from_the_checkpoint(command, smol_copy):
     def ids(*flags):
         out = command("--raw", "--prompt", P, "--json", "--max-new-tokens", "6", *flags)[1]

@@ -132,6 +132,7 @@ def test_a_planned_engine_on_the_tuned_kernels(features, tmp_path):
 
 
 @pytest.mark.parametrize("pair", plan.REFUSED, ids=name_of)
+@pytest.mark.slow
 def test_a_listed_pair_is_refused(pair, tmp_path):
     features, chance = plan.smallest_with(pair), random.Random(0)
     setup = set_up(features, tmp_path, chance)

@@ -46,6 +46,7 @@ def test_nothing_compiles_after_warmup(tiny, compilations):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_a_step_does_not_grow_with_the_pool_or_the_context(tiny, dtype):
     def scratch_bytes(tokens):
         overrides = {"max_position_embeddings": tokens}

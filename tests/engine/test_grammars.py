@@ -37,6 +37,7 @@ PERSON = {
 }
 
 
+@pytest.mark.slow
 def test_outputs_follow_their_schema_beside_a_free_request(smol):
     settings = [greedy(12), {"json_schema": PERSON, "max_new_tokens": 48, "seed": 0, "n": 20, "temperature": 0.8}]
     free, *results = smol.generate([P, "A person, as JSON:"], settings)
@@ -66,6 +67,7 @@ GRAMMARS = [
 
 
 @pytest.mark.parametrize("more", [{}, {"speculative_algorithm": "NGRAM"} | keywords(2, 1, 2)], ids=["plain", "drafts"])
+@pytest.mark.slow
 def test_every_kind_of_grammar(babbler, more):
     settings = [grammar | {"seed": 1, "top_k": 5, "presence_penalty": 1} for grammar, _ in GRAMMARS]
     with cpu_engine(babbler[0], **babbler[1], **more) as engine:

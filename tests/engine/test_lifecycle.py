@@ -183,6 +183,7 @@ def test_memory_and_threads_come_back(tiny):
     assert census() == before, kept
 
 
+@pytest.mark.slow
 def test_a_script_without_shutdown_or_pytorch_exits(tiny):
     script = f"""
 import sys

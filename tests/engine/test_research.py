@@ -39,6 +39,7 @@ def assert_follows_forward(model, prompt, result, **options):
 
 
 @pytest.mark.parametrize("more", [{}, {"speculative_algorithm": "NGRAM", **keywords(2, 1, 2)}], ids=["plain", "drafts"])
+@pytest.mark.slow
 def test_states_and_logits_through_chunks_cache_hits_and_preemption(tiny, more):
     prompts, forms = random_prompts([19, 22, 17, 21]), [True, "last", [0, 1, -1], False]
     with cpu_engine(tiny[0], **SMALL | {"max_total_tokens": 64}, **more) as engine:
@@ -104,6 +105,7 @@ def test_steered_and_plain_requests_share_steps_and_not_pages(engine, compilatio
     [("llama", EVERYTHING, keywords(4)), ("deepseek v3", ATTENTION, keywords(4, 2, 2))],
     ids=["llama", "deepseek"],
 )
+@pytest.mark.slow
 def test_more_adapters_than_slots_in_one_call(variant, targets, layout, tmp_path):
     oracles = {None: VARIANTS[variant](tmp_path / "base")}
     for seed, (own, rank) in enumerate(((targets, 4), (["o_proj"], 12), (targets, 2))):
@@ -146,6 +148,7 @@ def test_adapters_on_a_quantized_mixture_are_replaced_and_unloaded(tmp_path, gat
     [("phi3, plain rope and a window", keywords(4)), ("deepseek v3", {})],
     ids=["phi3", "deepseek"],
 )
+@pytest.mark.slow
 def test_weights_from_pairs_a_module_and_a_folder(variant, layout, tmp_path):
     oracle, [prompt] = VARIANTS[variant](tmp_path / "0"), random_prompts([13])
     with cpu_engine(tmp_path / "0", **SMALL, **layout) as engine:

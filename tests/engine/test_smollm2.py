@@ -103,6 +103,7 @@ def test_extreme_sampling_values_are_greedy(smol):
     assert [result["output_ids"] for result in results] == [P_NEXT[:3]] * len(params)
 
 
+@pytest.mark.slow
 def test_the_likeliest_token_is_drawn_at_its_probability(smol):
     results = smol.generate(P, {"n": 400, "max_new_tokens": 1, "seed": 0})
     assert abs(np.mean([result["output_ids"] == [1876] for result in results]) - 0.534) < 0.075  # Three deviations.
@@ -133,6 +134,7 @@ def test_every_end_token_is_honoured(smol_copy):
     assert ignoring["output_ids"] == P_NEXT
 
 
+@pytest.mark.slow
 def test_the_start_token_is_added_once_by_every_entry_point(smol_copy, tmp_path_factory, capsys):
     start = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}
     text = {"Sequence": {"id": "A", "type_id": 0}}

@@ -34,6 +34,7 @@ def test_interpreted_kernels_in_a_step(variant, tmp_path, interpreter, tuning, m
             assert_follows_oracle(oracle, prompt, result)
 
 
+@pytest.mark.slow
 def test_interpreted_kernels_on_quantized_weights(tmp_path, interpreter, tuning, monkeypatch):
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
     VARIANTS["deepseek v3"](tmp_path)

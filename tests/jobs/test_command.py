@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.batch import measure_jobs
-from benchmarks.engine import in_own_process, through_batch
+from benchmarks.batch import measure_jobs, through_batch
+from benchmarks.engine import in_own_process
 from jaxserve import batch
 from jaxserve.jobs.runner import Job, run_job
 from tests.jobs.files import SMALL, answers, id_rows, write

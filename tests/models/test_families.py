@@ -73,6 +73,7 @@ def test_gradients(variant, tmp_path):
 
 
 @pytest.mark.parametrize("variant", MAIN_VARIANTS)
+@pytest.mark.slow
 def test_generation_with_chunks_preemption_and_cache_hits(variant, tmp_path):
     oracle = VARIANTS[variant](tmp_path)
     prompts = random_prompts([37, 1, 22, 30, 9])

@@ -80,6 +80,7 @@ def test_a_cached_prefix_covers_the_image_and_never_ends_inside_one(gemma, engin
     assert cached(f"abcdef{MARK}", A) == 8
 
 
+@pytest.mark.slow
 def test_chat_ids_and_pan_and_scan(gemma, request):
     engine = cpu_engine(gemma[0], **OPTIONS | {"max_total_tokens": 256})
     request.addfinalizer(engine.shutdown)
@@ -101,6 +102,7 @@ def test_chat_ids_and_pan_and_scan(gemma, request):
         assert_matches(gemma[1], inputs, engine.generate(None, greedy(2), inputs["input_ids"][0], [WIDE, A], **options))
 
 
+@pytest.mark.slow
 def test_the_bank_keeps_the_latest_images(gemma, monkeypatch, compilations):
     monkeypatch.setattr("jaxserve.engine.limits.IMAGES_KEPT", 3)
     with cpu_engine(gemma[0], **OPTIONS | {"chunked_prefill_size": 32, "disable_radix_cache": True}) as engine:
@@ -122,6 +124,7 @@ def test_new_weights_encode_an_image_again(gemma, engine):
     assert_matches(gemma[1], inputs_for(MARK, [A]), result)
 
 
+@pytest.mark.slow
 def test_on_four_devices_in_two_groups(gemma):
     texts, images = zip(*PROMPTS, strict=True)
     with cpu_engine(gemma[0], **OPTIONS, tp_size=4, attn_dp_size=2) as engine:
@@ -187,6 +190,7 @@ def test_a_text_model_refuses_images(smol):
         smol.chat([{"role": "user", "content": [{"type": "image", "image": A}]}])
 
 
+@pytest.mark.slow
 def test_the_command_takes_images_without_pytorch(gemma, tmp_path):
     A.save(tmp_path / "a.png")
     B.save(tmp_path / "b.png")

@@ -101,6 +101,7 @@ def test_every_option_with_groups_preemption_and_the_expanded_form(one_device, c
         np.testing.assert_allclose(*tops, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_no_token_is_dropped_when_one_device_has_every_chosen_expert(tmp_path):
     oracle = WIDE["hunyuan"](tmp_path)
     oracle.model.layers[1].mlp.e_score_correction_bias[4:7] = 100

@@ -118,6 +118,7 @@ def test_a_rank_that_dies_gives_the_other_an_error(tiny, spawn, address, victim,
     ],
     ids=["other options", "no model"],
 )
+@pytest.mark.slow
 def test_a_rank_that_cannot_start_tells_the_other_why(tiny, spawn, address, second, message):
     for rank in two_ranks(spawn, address, {"model_path": str(tiny[0]), "tp_size": 2}, {}, second=second):
         assert message in rank.communicate(timeout=100)[1]

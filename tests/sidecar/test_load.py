@@ -83,6 +83,7 @@ def test_an_abort_during_tokenizing_is_not_lost(twin, monkeypatch):
         assert call.result()[0].finish.reason == pb.FINISH_REASON_ABORT
 
 
+@pytest.mark.slow
 def test_grammars_and_reasoning(tmp_path, smol_folder):
     save_llama(tmp_path, vocab_size=49152, eos_token_id=2)
     options = {"tokenizer_path": str(smol_folder), "reasoning_parser": "deepseek-r1", **OPTIONS}

@@ -50,6 +50,7 @@ def test_bad_options_are_refused(server, tmp_path):
             pass
 
 
+@pytest.mark.slow
 def test_a_taken_port_or_a_bad_model_gets_one_message(server, tmp_path):
     for port, words in [(server.address.rpartition(":")[2], "the port is taken"), ("0", "config.json")]:
         command = [*COMMAND, "--model", tmp_path, "--port", port]
@@ -57,6 +58,7 @@ def test_a_taken_port_or_a_bad_model_gets_one_message(server, tmp_path):
         assert (done.returncode, words in done.stderr, done.stderr.count("\n")) == (2, True, 1), done.stderr
 
 
+@pytest.mark.slow
 def test_tls_a_token_and_a_drain(served_folder, tmp_path):
     authority = trustme.CA()
     certificate, trusted = authority.issue_cert("127.0.0.1"), authority.cert_pem.bytes()

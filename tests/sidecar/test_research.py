@@ -13,6 +13,7 @@ from tests.jobs.files import bodies, request, run
 from tests.training.adapters import save_peft
 
 
+@pytest.mark.slow
 def test_hidden_states_and_adapters(tmp_path):
     base = save_llama(tmp_path / "base", hidden_size=640, num_hidden_layers=1, max_position_embeddings=2048)
     adapted = save_peft(tmp_path / "adapter", base, ["v_proj", "down_proj"], lora_alpha=40)

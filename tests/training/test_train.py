@@ -94,6 +94,7 @@ def test_bad_input_is_refused():
             fit(batches, **options)
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_adapter_gives_our_logits_in_peft(tiny, tmp_path):
     model, ids, traces = jaxserve.load_model(tiny[0]), np.array(random_prompts([12, 12])), []
 
@@ -109,6 +110,7 @@ def test_a_fine_tuned_adapter_gives_our_logits_in_peft(tiny, tmp_path):
     np.testing.assert_allclose(ours[0], oracle_logits(theirs, ids[0].tolist()), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_grpo_loop_raises_its_reward(tiny):
     """The reward is the share of tokens from the first quarter of the vocabulary."""
     [prompt], rewards = random_prompts([2]), []
