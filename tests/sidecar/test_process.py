@@ -166,13 +166,21 @@ def test_two_hundred_clients_leave_no_page_or_thread(server, client):
             stream.close()
             return "cancelled"
 
+    def own_threads():
+        """Without XLA's fixed pools. They start at the first compilation, which the disk cache can put off."""
+        names = []
+        for thread in process.threads():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                names.append(psutil.Process(thread.id).name())
+        return sum(not name.startswith(("tf_", "llvm-")) for name in names)
+
     process = psutil.Process(server.process.pid)
     visit(1)
-    threads, files = process.num_threads(), process.num_fds()
+    threads, files = own_threads(), process.num_fds()
     for _ in range(3):
         with ThreadPoolExecutor(200) as pool:
             assert collections.Counter(pool.map(visit, range(200))) == {20: 133, "cancelled": 67}
         assert_becomes_idle(client)
         eventually(lambda: server.metric("jaxserve_live_requests") == 0)
         # A fixed pool starts its threads on demand, and gRPC's own pool ends its spare ones after a while.
-        eventually(lambda: process.num_threads() <= threads + TOKENIZING_THREADS and process.num_fds() <= files)
+        eventually(lambda: own_threads() <= threads + TOKENIZING_THREADS and process.num_fds() <= files)
