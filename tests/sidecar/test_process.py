@@ -66,6 +66,7 @@ def test_tls_a_token_and_a_drain(served_folder, tmp_path):
     certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert")
     (tmp_path / "token").write_text("secret\n")
     flags = [f"--tls-key={tmp_path}/key", f"--tls-cert={tmp_path}/cert", f"--token-file={tmp_path}/token"]
+    flags.append("--warmup")  # A bucket that compiled during the drain could take all of its time.
     with Server(served_folder, tmp_path, *flags, "--drain-seconds=4", token="secret", tls=trusted) as server:
         client = server.client
         assert health(client) == "NOT_SERVING"
