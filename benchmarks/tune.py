@@ -51,7 +51,7 @@ def attention_searches(dim: int) -> dict[str, Search]:
     if dim > 128:
         tall = [{**tile, "block_n": tile["block_n"] // 2} for tile in tall]
     else:
-        tall = grid(kernel=("mosaic",), programs=(132,), alternate=(True, False)) + tall
+        tall = grid(kernel=("mosaic",), programs=(132,)) + tall
     return {
         f"gqa-decode-{dim}": Search(
             "paged_attention.decode",

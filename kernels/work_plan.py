@@ -17,7 +17,7 @@ from jaxserve.kernels.paged import PagedBatch, Tiles, cut_tiles, first_visible, 
 
 class Plan(NamedTuple):
     items: Int[Array, "items 8"]
-    """First token, tokens, first position, page-table row, first key, end key, the tile's splits, and a filler."""
+    """First token, tokens, first position, page-table row, first key, end key, the tile's splits, and its number."""
     tiles: Int[Array, "tiles 4"]
     """First token, tokens, first item, splits."""
 
@@ -34,7 +34,8 @@ def plan_work(
 ) -> Plan:
     """Cuts all keys to be read into about `shares` equal stretches of whole blocks. 0 splits nothing.
 
-    `short_only` leaves out the rows of more than one tile.
+    `short_only` leaves out the rows of more than one tile. With `shares`, the items come in order of their keys, and a
+    kernel takes the last first, so that no long one is left to run alone at the end.
     """
     # One more row takes the padding tokens. It has no keys, so the kernel writes zeros for it.
     counts = jnp.append(batch.counts, tokens - batch.counts.sum())
@@ -63,9 +64,12 @@ def plan_work(
         edge(index),
         jnp.minimum(edge(index + 1), end[tile]),
         splits[tile],
-        index,
+        jnp.arange(len(tile)),
     )
-    return Plan(jnp.stack(items, 1), jnp.stack((tiles.start, tiles.size, jnp.cumsum(splits) - splits, splits), 1))
+    table = jnp.stack(items, 1)
+    if shares and len(splits) > 1:
+        table = table[jnp.argsort(jnp.where(items[1] > 0, items[5] - items[4], -1))]
+    return Plan(table, jnp.stack((tiles.start, tiles.size, jnp.cumsum(splits) - splits, splits), 1))
 
 
 def result_types(q: Array, plan: Plan, tile_tokens: int, shares: int) -> tuple[jax.ShapeDtypeStruct, ...]:

@@ -1,13 +1,15 @@
 """Absorbed MLA on TMA copies and the tensor cores. See `jaxserve.kernels.latent_attention`.
 
 A block takes one work item of one token, and 64 heads. Their 64 x 512 results do not fit one warpgroup's registers, so
-each of the two holds half of the columns. Both compute the scores, which keeps them independent of each other. With
-fewer heads the other rows multiply whatever shared memory holds, and are not stored.
+two hold half of the columns each. The third computes the scores, and hands their weights over through shared memory
+while it goes on to the next keys. Whichever is the last to use a part of a stage also refills it. With fewer heads the
+other rows multiply whatever shared memory holds, and are not stored.
 """
 
+import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +25,24 @@ from jaxserve.kernels.triton.splits import merge_splits
 from jaxserve.kernels.work_plan import plan_work, result_types
 
 _KEYS, _ROPE, _STAGES = 64, 64, 2
+
+
+class _Memory(NamedTuple):
+    """Each half is its own array, since a warpgroup cannot slice tiled columns at an offset known only at run time."""
+
+    q: Any
+    q_tail: Any
+    kv: Any
+    k_tail: Any
+    weights: Any
+    factors: Any
+    """For each head, what to multiply its result so far by."""
+    q_ready: Any
+    filled: Any
+    """For each stage: its two halves, and its tail."""
+    handed: Any
+    taken: Any
+    """These two guard the weights and the factors."""
 
 
 def declines(architecture: str, q_latent: Array, pool: Array) -> str | None:
@@ -53,95 +73,112 @@ def absorbed_attention(
     shares = 0 if prefix_only else pl.cdiv(tile["programs"], heads // rows)
     plan = plan_work(batch, tokens, 1, _KEYS, shares, prefix_only=prefix_only)
 
-    def body(*refs: Any) -> None:
-        q_latent, q_rope, pool, table, items, out, partial, log_sums, q, q_tail, kv, k_tail = refs[:-4]
-        q_ready, q_free, filled, drained = refs[-4:]
-        index = jax.lax.axis_index("item")
-        first_head = jax.lax.axis_index("heads") * ROWS
+    def body(q_latent: Any, q_rope: Any, pool: Any, table: Any, items: Any, *results: Any) -> None:
+        out, partial, log_sums, memory = results
+        place, first_head = len(plan.items) - 1 - jax.lax.axis_index("item"), jax.lax.axis_index("heads") * ROWS
         my_heads = pl.ds(first_head, rows)
-        token, size, table_row, begin, end, splits = (items[index, column] for column in (0, 1, 3, 4, 5, 6))
+        token, size, table_row, begin, end, splits, index = (items[place, column] for column in (0, 1, *range(3, 8)))
         steps = jax.lax.div(jnp.maximum(end - begin, 0) + _KEYS - 1, _KEYS)
 
-        def copy() -> None:
-            @pl.when(steps > 0)
-            def _() -> None:
-                for half in range(2):
-                    source = q_latent.at[token, my_heads, pl.ds(half * span, span)]
-                    plgpu.copy_gmem_to_smem(source, q.at[half, :rows], q_ready)
-                plgpu.copy_gmem_to_smem(q_rope.at[token, my_heads], q_tail.at[:rows], q_ready)
+        def copier(step: Array | int, part: Array | int, columns: Any, target: Any) -> Callable[[], None]:
+            """Looks the page up at once, so that the copy need not wait for that."""
+            key, stage = begin + step * _KEYS, step % _STAGES
+            page = table[table_row, jax.lax.div(jnp.where(step < steps, key, 0), page_size)]
+            source = pool.at[page, pl.ds(jax.lax.rem(key, page_size), _KEYS), columns]
+            return lambda: pl.when(step < steps)(
+                lambda: plgpu.copy_gmem_to_smem(source, target.at[stage], memory.filled.at[3 * stage + part])
+            )
 
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
-                stage, key = jax.lax.rem(step, _STAGES), begin + step * _KEYS
-                page = table[table_row, jax.lax.div(key, page_size)]
-                pl.when(step >= _STAGES)(lambda: plgpu.barrier_wait(drained.at[stage]))
-                keys, arrived = pl.ds(jax.lax.rem(key, page_size), _KEYS), filled.at[stage]
-                for half in range(2):
-                    plgpu.copy_gmem_to_smem(pool.at[page, keys, pl.ds(half * span, span)], kv.at[stage, half], arrived)
-                plgpu.copy_gmem_to_smem(pool.at[page, keys, pl.ds(rank, _ROPE)], k_tail.at[stage], arrived)
+        def score() -> None:
+            tail_copier = functools.partial(copier, part=2, columns=pl.ds(rank, _ROPE), target=memory.k_tail)
+            for half in range(2):
+                source = q_latent.at[token, my_heads, pl.ds(half * span, span)]
+                plgpu.copy_gmem_to_smem(source, memory.q.at[half, :rows], memory.q_ready)
+            plgpu.copy_gmem_to_smem(q_rope.at[token, my_heads], memory.q_tail.at[:rows], memory.q_ready)
+            for copy in [tail_copier(step) for step in range(_STAGES)]:
+                copy()
+            plgpu.barrier_wait(memory.q_ready)
 
-            hopper.drain(drained, steps, _STAGES)
+            def one_block(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                top, total = state
+                stage, refill = jax.lax.rem(step, _STAGES), tail_copier(step + _STAGES)
 
-        def multiply(half: Array) -> None:
-            columns = pl.ds(half * span, span)
-            pl.when(steps > 0)(lambda: plgpu.barrier_wait(q_ready))
-
-            def one_block(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                top, total, acc = state
-                stage, left = jax.lax.rem(step, _STAGES), end - begin - step * _KEYS
-                plgpu.barrier_wait(filled.at[stage])
-
-                def score(scores: Any) -> Array:
-                    for queries, keys in (*((q.at[h], kv.at[stage, h]) for h in range(2)), (q_tail, k_tail.at[stage])):
+                def multiply(scores: Any) -> Array:
+                    halves = ((memory.q.at[half], memory.kv.at[half, stage]) for half in range(2))
+                    for part in range(3):
+                        plgpu.barrier_wait(memory.filled.at[3 * stage + part])
+                    for queries, keys in (*halves, (memory.q_tail, memory.k_tail.at[stage])):
                         plgpu.wgmma(scores, queries, keys.transpose((1, 0)))
                     return scores[...]
 
-                scores = pl.run_scoped(score, plgpu.ACC((ROWS, _KEYS), jnp.float32)) * (scale * math.log2(math.e))
-                scores = jnp.where(iota((ROWS, _KEYS), 1) < left, scores, -jnp.inf)
-                pl.when(left < _KEYS)(lambda: zero_rows(kv.at[stage, half], left))
-                new_top = jnp.maximum(top, scores.max(1))
-                weights, decay = jnp.exp2(scores - per_row(new_top, _KEYS)), jnp.exp2(top - new_top)
-                narrow = weights.astype(kv.dtype)
-                acc = pl.run_state(lambda acc: plgpu.wgmma(acc, narrow, kv.at[stage, half]))(
-                    plgpu.ACC.init(acc * per_row(decay, span))
-                )
-                plgpu.barrier_arrive(drained.at[stage])
-                return new_top, total * decay + weights.sum(1), acc
+                scores, gain = pl.run_scoped(multiply, plgpu.ACC((ROWS, _KEYS), jnp.float32)), scale * math.log2(math.e)
+                scores = jnp.where(iota((ROWS, _KEYS), 1) < end - begin - step * _KEYS, scores, -jnp.inf)
+                new_top = jnp.maximum(top, scores.max(1) * gain)
+                weights, decay = jnp.exp2(scores * gain - per_row(new_top, _KEYS)), jnp.exp2(top - new_top)
+                pl.when(step > 0)(lambda: plgpu.barrier_wait(memory.taken))
+                memory.weights[...], memory.factors[...] = weights.astype(pool.dtype), decay
+                plgpu.commit_smem()
+                plgpu.barrier_arrive(memory.handed)
+                refill()
+                return new_top, total * decay + weights.sum(1)
 
-            top, total, acc = jax.lax.fori_loop(0, steps, one_block, hopper.empty_softmax(span))
+            top, total = jax.lax.fori_loop(0, steps, one_block, hopper.empty_softmax(span)[:2])
             total = jnp.where(total == 0, 1.0, total)
+            pl.when(steps > 0)(lambda: plgpu.barrier_wait(memory.taken))
+            memory.factors[...] = 1 / total
+            plgpu.barrier_arrive(memory.handed)
+            log_sums[*((index, 0) if shares else (token,)), pl.ds(first_head, ROWS)] = top + jnp.log(total) / math.log(
+                2
+            )
 
-            # The result leaves through the queries' memory, once neither warpgroup reads them.
-            plgpu.barrier_arrive(q_free)
-            plgpu.barrier_wait(q_free)
-            q.at[half][...] = (acc * per_row(1 / total, span)).astype(out.dtype)
+        def add_up(half: Array) -> None:
+            columns, values = pl.ds(half * span, span), memory.kv.at[half]
+            for copy in [copier(step, half, columns, values) for step in range(_STAGES)]:
+                copy()
+
+            def rescaled(acc: Array) -> Array:
+                plgpu.barrier_wait(memory.handed)
+                factors = plgpu.load(memory.factors, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+                return acc * per_row(factors, span)
+
+            def one_block(step: Array, acc: Array) -> Array:
+                stage, left = jax.lax.rem(step, _STAGES), end - begin - step * _KEYS
+                refill = copier(step + _STAGES, half, columns, values)
+                plgpu.barrier_wait(memory.filled.at[3 * stage + half])
+                acc = rescaled(acc)
+                pl.when(left < _KEYS)(lambda: zero_rows(values.at[stage], left))
+                acc = hopper.add_product(acc, memory.weights, values.at[stage])
+                plgpu.barrier_arrive(memory.taken)
+                plgpu.commit_smem()  # Every warp is done with the stage.
+                refill()
+                return acc
+
+            acc = jax.lax.fori_loop(0, steps, one_block, hopper.empty_softmax(span)[2])
+            memory.q.at[half][...] = rescaled(acc).astype(out.dtype)  # The queries are no longer needed.
             plgpu.commit_smem()
-            result = q.at[half, :rows]
+            result = memory.q.at[half, :rows]
             pl.when(splits == 1)(lambda: plgpu.copy_smem_to_gmem(result, out.at[token, my_heads, columns]))
             pl.when(splits > 1)(lambda: plgpu.copy_smem_to_gmem(result, partial.at[index, 0, my_heads, columns]))
-
-            @pl.when(half == 0)
-            def _() -> None:
-                place = (index, 0) if shares else (token,)
-                log_sums[*place, pl.ds(first_head, ROWS)] = top + jnp.log(total) / math.log(2)
-
             plgpu.wait_smem_to_gmem(0)
 
-        pl.when(size > 0)(lambda: hopper.specialize(multiply, copy))
+        group = jax.lax.axis_index("warpgroup")
+        pl.when((size > 0) & (group == 2))(score)
+        pl.when((size > 0) & (group < 2))(lambda: add_up(group))
 
-    scratch = (
-        # Each half is its own array, since a warpgroup cannot slice tiled columns at an offset known only at run time.
+    memory = _Memory(
         hopper.shared((2, ROWS, span), pool.dtype),
         hopper.shared((ROWS, _ROPE), pool.dtype),
-        hopper.shared((_STAGES, 2, _KEYS, span), pool.dtype),
+        hopper.shared((2, _STAGES, _KEYS, span), pool.dtype),
         hopper.shared((_STAGES, _KEYS, _ROPE), pool.dtype),
-        plgpu.Barrier(num_arrivals=3),
-        plgpu.Barrier(num_arrivals=2),
-        plgpu.Barrier(num_arrivals=3, num_barriers=_STAGES),
-        plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+        hopper.shared((ROWS, _KEYS), pool.dtype),
+        plgpu.SMEM((ROWS,), jnp.float32),
+        q_ready=plgpu.Barrier(num_arrivals=3),
+        filled=plgpu.Barrier(num_barriers=3 * _STAGES),
+        handed=plgpu.Barrier(),
+        taken=plgpu.Barrier(num_arrivals=2),
     )
     out, partial, log_sums = result_types(q_latent, plan, 1, shares)
     types = (out, partial.update(dtype=out.dtype), log_sums.update(shape=(*log_sums.shape[:-1], max(heads, ROWS))))
-    run = hopper.kernel(body, types, scratch, {"item": len(plan.items), "heads": heads // rows})
+    run = hopper.kernel(body, types, (memory,), {"item": len(plan.items), "heads": heads // rows})
     result, parts, sums = run(q_latent, q_rope, pool, batch.page_table, plan.items)
     return Partial(merge_splits(plan, parts, sums, result) if shares else result, sums[..., :heads])

@@ -48,6 +48,18 @@ def drain(drained: Any, steps: jax.Array, stages: int) -> None:
     )
 
 
+def scores(queries: jax.Array, keys: Any) -> jax.Array:
+    def multiply(sums: Any) -> jax.Array:
+        plgpu.wgmma(sums, queries, keys.transpose((1, 0)))
+        return sums[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((ROWS, keys.shape[0]), jnp.float32))
+
+
+def add_product(acc: jax.Array, left: Any, right: Any) -> jax.Array:
+    return pl.run_state(lambda sums: plgpu.wgmma(sums, left, right))(plgpu.ACC.init(acc))
+
+
 def zero_rows(block: Any, kept: jax.Array) -> None:
     """A copy brings in a whole block, whose stale rows may hold NaN; and 0 * NaN is NaN.
 

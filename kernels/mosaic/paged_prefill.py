@@ -82,7 +82,7 @@ def paged_prefill(
     programs = min(tile["programs"], jobs)
 
     def body(q: Any, pool: Any, table: Any, segments: Any, edges: Any, out: Any, *scratch: Any) -> None:
-        ring, staging, filled, drained, turn = scratch
+        ring, staging, filled, drained = scratch
         program = jax.lax.axis_index("program")
 
         def each_job(run: Any) -> Array:
@@ -133,12 +133,6 @@ def paged_prefill(
             plgpu.barrier_wait(filled.at[stage := jax.lax.rem(step, _STAGES)])
             return stage
 
-        def swap() -> None:
-            """The two warpgroups are half a block apart: one's softmax runs beside the other's products."""
-            if tile["alternate"]:
-                plgpu.barrier_arrive(turn)
-                plgpu.barrier_wait(turn)
-
         def attend(half: Array, segment: _Segment, step: Array) -> None:
             stage = receive(step)
             queries = plgpu.load(ring.at[stage, pl.ds(half * ROWS, ROWS)], layout=plgpu.Layout.WGMMA)
@@ -148,17 +142,11 @@ def paged_prefill(
             def one_block(block: Array, state: tuple[Array, ...], masked: bool) -> tuple[Array, ...]:
                 top, total, acc = state
                 keys = receive(step + 1 + 2 * block)
-
-                def score(scores: Any) -> Array:
-                    plgpu.wgmma(scores, queries, ring.at[keys].transpose((1, 0)))
-                    swap()
-                    return scores[...]
-
-                scores = pl.run_scoped(score, plgpu.ACC((ROWS, _TILE), jnp.float32))
+                scores = hopper.scores(queries, ring.at[keys])
                 plgpu.barrier_arrive(drained.at[keys])
                 if masked:
-                    ahead = iota((ROWS, _TILE), 1) - iota((ROWS, _TILE), 0)
-                    scores = jnp.where(ahead <= segment.position + half * ROWS - block * _TILE, scores, -jnp.inf)
+                    last = iota((ROWS, _TILE), 0) + (segment.position + half * ROWS - block * _TILE)
+                    scores = jnp.where(iota((ROWS, _TILE), 1) <= last, scores, -jnp.inf)
                 gain = scale * math.log2(math.e)
                 new_top = jnp.maximum(top, scores.max(1) * gain)
                 weights, decay = jnp.exp2(scores * gain - per_row(new_top, _TILE)), jnp.exp2(top - new_top)
@@ -171,8 +159,7 @@ def paged_prefill(
                 for part in range(2 * masked):
                     left = segment.keys - block * _TILE - part * ROWS
                     pl.when(left < ROWS)(functools.partial(zero_rows, ring.at[values, pl.ds(part * ROWS, ROWS)], left))
-                swap()
-                acc = pl.run_state(lambda acc: plgpu.wgmma(acc, narrow, ring.at[values]))(plgpu.ACC.init(acc))
+                acc = hopper.add_product(acc, narrow, ring.at[values])
                 plgpu.barrier_arrive(drained.at[values])
                 return new_top, total, acc
 
@@ -193,9 +180,7 @@ def paged_prefill(
                 plgpu.copy_smem_to_gmem(staging.at[half], out.at[pl.ds(number * _TILE + half * ROWS, ROWS), head])
                 return step
 
-            pl.when(half == 1)(swap)
             each_job(job)
-            pl.when(half == 0)(swap)
             plgpu.wait_smem_to_gmem(0)
 
         hopper.specialize(multiply, lambda: hopper.drain(drained, each_job(copy_job), _STAGES))
@@ -204,7 +189,6 @@ def paged_prefill(
         hopper.shared((_STAGES, _TILE, dim), pool.dtype),
         hopper.shared((2, ROWS, dim), q.dtype),
         *(plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES) for _ in ("filled", "drained")),
-        plgpu.Barrier(num_arrivals=2),
     )
     run = hopper.kernel(body, jax.ShapeDtypeStruct((tokens, heads, dim), q.dtype), scratch, {"program": programs})
     return run(q.reshape(tokens, heads, dim), pool, batch.page_table, *_plan(batch, chosen, tokens // _TILE)).reshape(

@@ -15,7 +15,15 @@ from jaxtyping import Array
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import launch
-from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows, merge_splits, read_item, store_result
+from jaxserve.kernels.triton.splits import (
+    NO_SCORE,
+    accumulate,
+    entry_rows,
+    item_number,
+    merge_splits,
+    read_item,
+    store_result,
+)
 from jaxserve.kernels.triton.unpack import from_pool
 from jaxserve.kernels.work_plan import plan_work, result_types
 
@@ -70,7 +78,7 @@ def absorbed_attention_kernel(
         scores = tl.where(live[None, :] & (keys[None, :] <= (position + token)[:, None]), scores, float("-inf"))
         top, total, acc = accumulate(scores, latents, top, total, acc, SCALE, PRECISION)
 
-    part_rows = (index * (BLOCK_M // TILE_HEADS) + token) * HEADS + heads
+    part_rows = (item_number(items, index) * (BLOCK_M // TILE_HEADS) + token) * HEADS + heads
     store_result(out, partial, log_sums, rows, part_rows, real, splits, top, total, acc, RANK)
     if not SPLIT:
         tl.store(log_sums + rows, top + tl.log2(tl.where(total == 0, 1.0, total)), real)

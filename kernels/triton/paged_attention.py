@@ -14,7 +14,15 @@ from jaxtyping import Array, Float
 
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import launch
-from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows, merge_splits, read_item, store_result
+from jaxserve.kernels.triton.splits import (
+    NO_SCORE,
+    accumulate,
+    entry_rows,
+    item_number,
+    merge_splits,
+    read_item,
+    store_result,
+)
 from jaxserve.kernels.triton.unpack import from_pool
 from jaxserve.kernels.work_plan import plan_work, result_types
 
@@ -44,7 +52,7 @@ def paged_attention_kernel(
     BLOCK_DIM: tl.constexpr,
 ):
     head = tl.program_id(0)
-    index = tl.num_programs(1) - 1 - tl.program_id(1)  # A request's last tiles have the most keys: start them first.
+    index = tl.num_programs(1) - 1 - tl.program_id(1)  # The last items have the most keys: start them first.
     start, size, position, table, begin, end, splits = read_item(items, index, page_table, TABLE_WIDTH, BLOCK_N, SPLIT)
     if size == 0:
         return
@@ -90,7 +98,7 @@ def paged_attention_kernel(
             scores, from_pool(tl.load(entries + DIM, mask, 0), queries.dtype), top, total, acc, SCALE, PRECISION
         )
 
-    part_rows = (index * (BLOCK_M // GROUP) + token) * (KV_HEADS * GROUP) + heads
+    part_rows = (item_number(items, index) * (BLOCK_M // GROUP) + token) * (KV_HEADS * GROUP) + heads
     store_result(out, partial, log_sums, rows, part_rows, token < size, splits, top, total, acc, DIM)
 
 

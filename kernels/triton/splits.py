@@ -21,6 +21,12 @@ def read_item(items, index, page_table, TABLE_WIDTH: tl.constexpr, BLOCK_N: tl.c
 
 
 @triton.jit
+def item_number(items, index):
+    """Where a work item's partial result goes."""
+    return tl.load(items + index * 8 + 7)
+
+
+@triton.jit
 def entry_rows(table, first_key, live, PAGE: tl.constexpr, BLOCK_N: tl.constexpr):
     """Pool rows of a block of keys, in 64 bits: a pool can hold more than 2**31 values."""
     if PAGE % BLOCK_N == 0:

@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
+from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.triton import launch
 from jaxserve.kernels.tuning import Tuning
 
@@ -47,11 +48,18 @@ def _interpreted_launch(kernel, inputs, *, updated=(), outputs=(), grid, warps=4
     return jax.pure_callback(on_host, _types([*updated, *outputs]), *inputs, *updated)
 
 
+def _product(left, right):
+    return left[...].astype(jnp.float32) @ right[...].astype(jnp.float32)
+
+
 @pytest.fixture
 def interpreter(monkeypatch):
     """Runs kernels in the two interpreters. Triton's is right for float32 and float16 but not for bfloat16."""
     monkeypatch.setattr(launch, "launch", _interpreted_launch)
     monkeypatch.setattr(triton.JITFunction, "__call__", lambda self, *a, **k: InterpretedFunction(self.fn)(*a, **k))
+    if jax.__version_info__ < (0, 12):  # Its interpreter's tensor cores take no operand from registers.
+        monkeypatch.setattr(hopper, "scores", lambda queries, keys: _product(queries, keys[...].T))
+        monkeypatch.setattr(hopper, "add_product", lambda acc, left, right: acc + _product(left, right))
     # The interpreter patches the language in place, and does not undo all of it.
     before = {
         scope: dict(vars(scope))

@@ -81,19 +81,17 @@ def test_kernel_keeps_float32_precision(name, kernel_dtype, tuning):
     )
 
 
-def on_mosaic(tuning, alternate=True):
-    own = tuning.with_tile("paged_attention.prefill", kernel="mosaic", programs=3, alternate=alternate)
+def on_mosaic(tuning):
+    own = tuning.with_tile("paged_attention.prefill", kernel="mosaic", programs=3)
     return functools.partial(paged_attention, scale=SCALE, tuning=own)
 
 
-@pytest.mark.parametrize(
-    ("case", "alternate"), [(("chunks across tiles", 1, 2, 128, 64), True), (("mixed", 2, 2, 64, 128), False)], ids=str
-)
+@pytest.mark.parametrize("case", [("chunks across tiles", 1, 2, 128, 64), ("mixed", 2, 2, 64, 128)], ids=str)
 @pytest.mark.slow
-def test_mosaic_prefill_matches_pytorch(case, alternate, kernel_dtype, tuning):
+def test_mosaic_prefill_matches_pytorch(case, kernel_dtype, tuning):
     dtype, tolerance = kernel_dtype
     arguments, want = problem(*case, None, dtype)
-    assert relative_error(jax.jit(on_mosaic(tuning, alternate))(*arguments), want) < tolerance
+    assert relative_error(jax.jit(on_mosaic(tuning))(*arguments), want) < tolerance
 
 
 @pytest.mark.slow
