@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.matmul import dense
@@ -55,6 +56,15 @@ def sort_pairs(chosen: Int[Array, "tokens choices"], experts: int, tile_rows: in
         jnp.full(len(owner) * tile_rows, -1, jnp.int32).at[places].set(tokens, mode="drop", wrap_negative_indices=False)
     )
     return Groups(rows, jnp.where(index < tiles[owner], owner, NO_EXPERT), places.reshape(chosen.shape))
+
+
+def one_tile_each(chosen: Int[Array, "1 choices"], experts: int, tile_rows: int) -> Groups:
+    """One token's experts all differ, so they need no sorting. Only for the Triton kernels, which skip a tile wherever
+    it is, if its expert is not one of theirs.
+    """
+    firsts = np.arange(chosen.size, dtype=np.int32) * tile_rows
+    rows = jnp.asarray(np.where(np.arange(chosen.size * tile_rows) % tile_rows, -1, 0), jnp.int32)
+    return Groups(rows, chosen[0], jnp.where((chosen >= 0) & (chosen < experts), firsts, -1))
 
 
 def grouped_matmul(

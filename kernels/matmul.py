@@ -24,13 +24,16 @@ def dense(
     """Contracts all of `x`'s feature axes with the trailing axes of `weight`, which is `[*outputs, *inputs]`."""
     # As two matrices: given more axes, XLA on a CPU copies the weight into another order in every step.
     size = math.prod(x.shape[2:])
-    y = jnp.einsum(
-        "ti,oi->to",
-        x.reshape(-1, size),
-        weight.reshape(-1, size),
-        precision=precision_of(x.dtype),
-        preferred_element_type=out_dtype,
-    )
+    rows, matrix, dtype = x.reshape(-1, size), weight.reshape(-1, size), out_dtype or jnp.result_type(x, weight)
+
+    def product() -> Array:
+        return jnp.einsum("ti,oi->to", rows, matrix, precision=precision_of(x.dtype), preferred_element_type=out_dtype)
+
+    def reduction() -> Array:
+        """One row needs no tensor cores, and XLA can then join the product with what comes before and after it."""
+        return (matrix.astype(jnp.float32) * rows.astype(jnp.float32)).sum(1).astype(dtype)[None]
+
+    y = jax.lax.platform_dependent(cuda=reduction, default=product) if len(rows) == 1 else product()
     return y.reshape(*x.shape[:2], *weight.shape[: 2 - x.ndim])
 
 

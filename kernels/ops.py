@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels import attention, bidirectional, experts, latent_attention, quantized, routing
+from jaxserve.kernels import attention, bidirectional, experts, latent_attention, quantized, routing, store
 from jaxserve.kernels.tuning import Tuning
 
 logger = logging.getLogger(__name__)
 
 _REFERENCES: dict[str, Callable[..., Any]] = {
+    "store_heads": store.store_heads,
+    "store_latents": store.store_latents,
     "paged_attention": attention.paged_attention,
     "absorbed_attention": latent_attention.absorbed_attention,
     "expanded_attention": latent_attention.expanded_attention,
@@ -66,7 +68,9 @@ class Ops:
 
     def compiler_options(self, tokens: int) -> dict[str, Any]:
         """XLA's options for a program that multiplies this many rows."""
-        return self.tuning.tile("xla", tokens=tokens) if self.tuning.tables else {}
+        # XLA would join the products of one input, and copy their weights and results in every step to do so.
+        apart = {"xla_gpu_dot_merger_threshold_mb": 0}
+        return apart | self.tuning.tile("xla", tokens=tokens) if self.tuning.tables else {}
 
 
 def choose_ops(needs: Iterable[Need], device: jax.Device, backend: str = "auto") -> Ops:

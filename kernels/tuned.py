@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxserve.kernels import quantized
+from jaxserve.kernels import quantized, store
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.bidirectional import cudnn_accepts
-from jaxserve.kernels.experts import Sections, run_experts
+from jaxserve.kernels.experts import Sections, one_tile_each, run_experts
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.mosaic import paged_prefill
@@ -25,6 +25,7 @@ from jaxserve.kernels.triton import experts as triton_experts
 from jaxserve.kernels.triton import latent_attention, quantized_matmul, routing
 from jaxserve.kernels.triton import packed_attention as triton_packed
 from jaxserve.kernels.triton import paged_attention as triton_attention
+from jaxserve.kernels.triton import store as triton_store
 from jaxserve.kernels.tuning import Tuning
 
 
@@ -36,12 +37,23 @@ def declines(op: str, **shape: int) -> str | None:
         return f"its rows of {shape['nibbles']} 4-bit weights are not whole 32-bit words"
     if shape.get("group", 0) % 16:
         return f"its quantized weights have a scale for every {shape['group']} inputs, which is no multiple of 16"
-    if op in ("absorbed_attention", "expanded_attention"):
+    if op in ("store_latents", "absorbed_attention", "expanded_attention"):
         for name, size in shape.items():
             most = 512 if name == "rank" else 128
             if not 16 <= size <= most or size & (size - 1):
                 return f"{name} is {size}, and not a power of two from 16 to {most}"
     return None
+
+
+def store_heads(*arguments: Any, scales: Array | None = None, tuning: Tuning, **options: Any) -> tuple[Array, ...]:
+    """A layer with an FP8 pool does not ask for the kernel, but a draft beside it may."""
+    run = triton_store.store_heads if scales is None else functools.partial(store.store_heads, scales=scales)
+    return run(*arguments, **options)
+
+
+def store_latents(*arguments: Any, scales: Array | None = None, tuning: Tuning, **options: Any) -> tuple[Array, ...]:
+    run = triton_store.store_latents if scales is None else functools.partial(store.store_latents, scales=scales)
+    return run(*arguments, **options)
 
 
 def _phase(q: Array, batch: PagedBatch) -> str:
@@ -132,7 +144,8 @@ def experts(
 ) -> Array:
     matrices = [*(gate_up.weights if isinstance(gate_up, Sections) else [gate_up]), down]
     tile_rows, matmul = choose_matmul(x, chosen.size // sets, matrices, tuning)
-    return run_experts(x, gate_up, down, triton_experts.sort_pairs(chosen, len(down), tile_rows), weights, matmul)
+    sort = one_tile_each if len(x) == 1 and tile_rows < mosaic_matmul.TILE_ROWS else triton_experts.sort_pairs
+    return run_experts(x, gate_up, down, sort(chosen, len(down), tile_rows), weights, matmul)
 
 
 def choose_matmul(x: Array, pairs: int, matrices: list[Weight], tuning: Tuning) -> tuple[int, Callable[..., Array]]:

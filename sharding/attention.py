@@ -1,29 +1,35 @@
 """Paged attention on each device's own group and heads. Nothing here communicates."""
 
+from typing import Any
+
 from jaxtyping import Array, Float
 
 from jaxserve.kernels.ops import Ops
-from jaxserve.kernels.paged import PagedBatch, write_pool
+from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.store import Rotation
 from jaxserve.sharding.mesh import Layout, for_one_group
 
 
 def store_and_attend(
     layout: Layout,
     ops: Ops,
-    q: Float[Array, "groups tokens kv_heads group dim"],
-    kv: Float[Array, "groups tokens kv_heads 2 dim"],
+    qkv: Float[Array, "groups tokens kv_heads group+2 dim"],
+    rotation: Rotation,
     pool: Float[Array, "groups*pages page_size kv_heads 2 dim"],
     batch: PagedBatch,
+    scales: Float[Array, "2"] | None,
     *,
-    scale: float,
-    window: int | None,
+    interleaved: bool,
+    **options: Any,
 ) -> tuple[Array, Array]:
-    """Writes the step's keys and values into the pool, then attends. Returns the result and the pool."""
+    """Rotates, writes the step's keys and values into the pool, and attends. Returns the result and the pool."""
 
-    def on_device(q: Array, kv: Array, pool: Array, batch: PagedBatch) -> tuple[Array, Array]:
-        q, kv, batch = for_one_group(q, kv, batch)
-        pool = write_pool(pool, kv, batch)
-        return ops["paged_attention"](q, pool, batch, scale=scale, window=window)[None], pool
+    def on_device(qkv: Array, pool: Array, step: tuple[Rotation, PagedBatch], scales: Any) -> tuple[Array, Array]:
+        qkv, (rotation, batch) = for_one_group(qkv, step)
+        q, pool = ops["store_heads"](qkv, rotation, pool, batch, scales=scales, interleaved=interleaved)
+        # An FP8 pool's scale for the keys moves onto the queries, and that for the values onto the result.
+        mixed = ops["paged_attention"](q if scales is None else (q * scales[0]).astype(q.dtype), pool, batch, **options)
+        return (mixed if scales is None else (mixed * scales[1]).astype(q.dtype))[None], pool
 
     by_heads = ("groups", None, "heads")
-    return layout.map(on_device, (by_heads, by_heads, by_heads, ("groups",)), by_heads)(q, kv, pool, batch)
+    return layout.map(on_device, (by_heads, by_heads, ("groups",), ()), by_heads)(qkv, pool, (rotation, batch), scales)

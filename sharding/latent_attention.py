@@ -7,17 +7,21 @@ from jaxtyping import Array
 
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.ops import Ops
-from jaxserve.kernels.paged import PagedBatch, write_pool
+from jaxserve.kernels.paged import PagedBatch
 from jaxserve.sharding.mesh import Layout, for_one_group
 
 _WHOLE, _BY_HEADS = ("groups",), ("groups", None, "heads")
 
 
-def store(layout: Layout, pool: Array, entries: Array, batch: PagedBatch) -> Array:
-    def on_device(pool: Array, entries: Array, batch: PagedBatch) -> Array:
-        return write_pool(pool, *for_one_group(entries, batch))
+def store(layout: Layout, ops: Ops, q: Array, pool: Array, step: Any, held: Any, **options: Any) -> tuple[Array, ...]:
+    """`store_latents`. `step` is its entry, rotation and batch, and `held` its weight and scales."""
 
-    return layout.map(on_device, [_WHOLE] * 3, _WHOLE)(pool, entries, batch)
+    def on_device(q: Array, pool: Array, step: Any, held: Any) -> tuple[Array, ...]:
+        (q, (entry, rotation, batch)), (weight, scales) = for_one_group(q, step), held
+        *parts, pool = ops["store_latents"](q, entry, weight, rotation, pool, batch, scales=scales, **options)
+        return *(part[None] for part in parts), pool
+
+    return layout.map(on_device, (_BY_HEADS, _WHOLE, _WHOLE, ()), [_BY_HEADS, *[_WHOLE] * 3])(q, pool, step, held)
 
 
 def absorbed(

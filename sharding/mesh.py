@@ -104,13 +104,13 @@ class Layout:
         """How many of an array's values one device holds."""
         return math.prod(shape) // math.prod(map(self.shares, axes))
 
-    def map[F: Callable[..., Any]](self, body: F, inputs: Sequence[Axes], outputs: Axes) -> F:
-        """`body`, run by each device on its share of the arguments. All of its results have the same axes."""
+    def map[F: Callable[..., Any]](self, body: F, inputs: Sequence[Axes], outputs: Axes | list[Axes]) -> F:
+        """`body`, run by each device on its share of the arguments. `outputs` is for all results, unless a list."""
         return jax.shard_map(
             body,
             mesh=self.mesh,
             in_specs=tuple(self.spec(*axes) for axes in inputs),
-            out_specs=self.spec(*outputs),
+            out_specs=tuple(self.spec(*axes) for axes in outputs) if isinstance(outputs, list) else self.spec(*outputs),
             check_vma=False,  # Custom kernels do not say how their results vary over the mesh.
         )
 

@@ -81,6 +81,7 @@ def grouped_matmul_kernel(
     rows,
     tile_experts,
     out,
+    EXPERTS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
@@ -96,7 +97,7 @@ def grouped_matmul_kernel(
     m = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     expert = tl.load(tile_experts + tile)
     tokens = tl.load(rows + m)
-    if expert < 0:
+    if expert < 0 or expert >= EXPERTS:
         return
 
     live = (tokens >= 0)[:, None]
@@ -131,6 +132,7 @@ def grouped_matmul(x: Array, weights: Array, groups: Groups, *, gather: bool, ti
         grid=(len(groups.tile_experts) * triton.cdiv(n, block_n),),
         warps=tile["warps"],
         stages=tile["stages"],
+        EXPERTS=len(weights),
         N=n,
         K=k,
         GATED=int(gated),

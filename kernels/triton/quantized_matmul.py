@@ -45,6 +45,9 @@ def _add_product(
         row = block.to(tl.float32)
         acc += tl.sum((numbers * row).reshape(acc.shape[0], RUNS, 16), 2) * widened(scale, RUNS)
         acc -= tl.sum(row.reshape(1, RUNS, 16), 2) * widened(offset, RUNS)
+    elif KIND == "native" and STEP == BLOCK_K and block.shape[0] <= 32:
+        # There are fewer results to scale than weights.
+        acc += tl.dot(numbers.to(block.dtype), tl.trans(block), input_precision=PRECISION) * scale
     else:
         weights = numbers * widened(scale, BLOCK_K) - widened(offset, BLOCK_K)
         acc = tl.dot(weights.to(block.dtype), tl.trans(block), acc, input_precision=PRECISION)
@@ -61,6 +64,7 @@ def quantized_matmul_kernel(
     rows,
     tile_experts,
     out,
+    EXPERTS: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -87,7 +91,7 @@ def quantized_matmul_kernel(
     m, n = tile * BLOCK_M + tl.arange(0, BLOCK_M), column * BLOCK_N + tl.arange(0, BLOCK_N)
     expert = tl.load(tile_experts + tile) if GROUPED else tile * 0
     tokens = tl.load(rows + m) if GROUPED else tl.where(m < M, m, -1)
-    if expert < 0:
+    if expert < 0 or expert >= EXPERTS:
         return
 
     live = tokens >= 0
@@ -147,6 +151,7 @@ def grouped_matmul(
         grid=(programs, splits),
         warps=tile["warps"],
         stages=tile["stages"],
+        EXPERTS=1 if groups is None else len(weights),
         M=m if groups is None else 0,
         N=n,
         K=k,

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxserve.kernels.attention import dense_attention
 from jaxserve.kernels.ops import Need
-from jaxserve.kernels.quantized import as_cached, to_fp8
+from jaxserve.kernels.quantized import as_cached
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context
 from jaxserve.models.layers.linear import Linear
@@ -71,7 +71,8 @@ class Attention(nnx.Module):
             (config.kv_heads, 2, config.head_dim), ("heads", None, None), config.window, config.fp8_cache
         )
         self.cache_scales = cache_scales(config.fp8_cache)
-        self.needs = (Need.of("paged_attention", head_dim=config.head_dim),)
+        stores = () if config.fp8_cache else (Need.of("store_heads"),)
+        self.needs = (Need.of("paged_attention", head_dim=config.head_dim), *stores)
         hidden = {"embed": config.hidden_size}
         # Each KV head sits beside its own queries, so splitting the heads over devices moves no data.
         fused = {"heads": config.kv_heads, "_role": config.group + 2, "_dim": config.head_dim}
@@ -88,23 +89,20 @@ class Attention(nnx.Module):
         """Returns the result and, when there is a cache, the updated pool."""
         config, scale = self.config, self.config.scale or self.config.head_dim**-0.5
         qkv = self.qkv(x, ctx)
-        q, k, v = qkv[:, :, :, :-2], qkv[:, :, :, -2], qkv[:, :, :, -1]
         if config.qk_norm_eps is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = config.rope(q, ctx), config.rope(k, ctx)
+            q, k, v = jnp.split(qkv, [config.group, config.group + 1], axis=3)
+            qkv = jnp.concatenate((self.q_norm(q), self.k_norm(k), v), axis=3)
+        rotation, interleaved = config.rope.rotation(ctx), config.rope.interleaved
         if (cache := ctx.cache) is None or ctx.layout is None:
+            q, k, v = rotation.of(qkv[:, :, :, :-2], interleaved), qkv[:, :, :, -2], qkv[:, :, :, -1]
+            k = rotation.of(k, interleaved)
             if self.cache_scales is not None:
                 k, v = as_cached(k, self.cache_scales[0]), as_cached(v, self.cache_scales[1])
             mixed, maps = dense_attention(
                 q, k, v, ctx.positions, ctx.present, ctx.last_visible, scale=scale, window=config.window
             )
             return self.out(mixed, ctx), maps if ctx.maps else None
-        kv = jnp.stack((k, v), axis=3)
-        if self.cache_scales is not None:  # The keys' scale moves onto the queries, and the values' onto the result.
-            q, kv = (q * self.cache_scales[0]).astype(q.dtype), to_fp8(kv / self.cache_scales[...][:, None])
-        mixed, pool = store_and_attend(
-            ctx.layout, ctx.ops, q, kv, cache.pool, cache.batch, scale=scale, window=config.window
-        )
-        if self.cache_scales is not None:
-            mixed = (mixed * self.cache_scales[1]).astype(x.dtype)
+        scales = None if self.cache_scales is None else self.cache_scales[...]
+        step = (ctx.layout, ctx.ops, qkv, rotation, cache.pool, cache.batch, scales)
+        mixed, pool = store_and_attend(*step, interleaved=interleaved, scale=scale, window=config.window)
         return self.out(mixed, ctx), pool

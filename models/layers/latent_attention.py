@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -11,7 +12,8 @@ from jaxtyping import Array, Float
 from jaxserve.kernels.attention import dense_attention
 from jaxserve.kernels.matmul import precision_of
 from jaxserve.kernels.ops import Need
-from jaxserve.kernels.quantized import as_cached, to_fp8
+from jaxserve.kernels.quantized import as_cached
+from jaxserve.kernels.store import latent_parts
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import CacheSpec, Context
 from jaxserve.models.layers.edits import own_slot
@@ -73,6 +75,7 @@ class LatentAttention(nnx.Module):
         self.needs = (
             Need.of("absorbed_attention", rank=c.rank, rope_dim=c.rope_dim),
             Need.of("expanded_attention", plain_dim=c.plain_dim, rope_dim=c.rope_dim, value_dim=c.value_dim),
+            *(() if c.fp8_cache else (Need.of("store_latents", rank=c.rank, rope_dim=c.rope_dim),)),
         )
         self.values_per_token = c.heads * (2 * c.rank + 2 * c.plain_dim + c.rope_dim + 3 * c.value_dim)
         hidden, query = {"embed": c.hidden_size}, {"heads": c.heads, "_dim": c.plain_dim + c.rope_dim}
@@ -100,10 +103,11 @@ class LatentAttention(nnx.Module):
         else:
             q, entry = jnp.split(self.down(x, ctx), [c.query_rank], axis=-1)
             q = self.q_up(self.q_norm(q), ctx)
-        q_plain, q_rope = q[..., : c.plain_dim], c.rope(q[..., c.plain_dim :], ctx)
-        latent, k_rope = self.kv_norm(entry[..., : c.rank]), c.rope(entry[..., c.rank :], ctx)
+        q_plain, weight, rotation = q[..., : c.plain_dim], self.kv_norm.weight[...], c.rope.rotation(ctx)
+        options: dict[str, Any] = {"eps": self.kv_norm.eps, "interleaved": c.rope.interleaved}
 
         if ctx.cache is None or ctx.layout is None:
+            q_rope, latent, k_rope = latent_parts(q, entry, weight, rotation, **options)
             latent, k_rope = self._as_cached(latent), self._as_cached(k_rope)
             k_plain, v = jnp.split(self.kv_up(latent, ctx), [c.plain_dim], axis=-1)
             k = jnp.concatenate((k_plain, jnp.broadcast_to(k_rope[:, :, None], q_rope.shape)), axis=-1)
@@ -111,10 +115,9 @@ class LatentAttention(nnx.Module):
             mixed, maps = dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale)
             return self.out(mixed[:, :, :, 0], ctx), maps if ctx.maps else None
 
-        batch = ctx.cache.batch
-        entries = jnp.concatenate((latent, k_rope), axis=-1)
-        entries = entries if self.cache_scales is None else to_fp8(entries / self.cache_scales[0])
-        pool = sharded.store(ctx.layout, ctx.cache.pool, entries, batch)
+        (pool, batch), held = ctx.cache, (weight, None if self.cache_scales is None else self.cache_scales[...])
+        step = (entry, rotation, batch)
+        q_rope, latent, k_rope, pool = sharded.store(ctx.layout, ctx.ops, q, pool, step, held, **options)
         expands = c.expands(x.shape[1], batch.counts.shape[1])
         # Absorbed: the key projection moves onto the queries, and the value projection onto the result.
         q_latent = self._by_head(q_plain, slice(c.plain_dim), ctx, backwards=True)

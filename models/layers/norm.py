@@ -1,11 +1,11 @@
 """Normalisation, computed in float32."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.store import rms_norm
 from jaxserve.models.layers.params import declare
 
 
@@ -16,7 +16,5 @@ class RMSNorm(nnx.Module):
         self.weight = declare((size,), dtype, (None,), mean=1.0 - offset, std=0.1)
 
     def __call__(self, x: Float[Array, "*any size"]) -> Float[Array, "*any size"]:
-        wide = x.astype(jnp.float32)
-        scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
         weight = self.weight[...].astype(jnp.float32)
-        return (wide * scale * (weight + self.offset if self.offset else weight)).astype(x.dtype)
+        return rms_norm(x, weight + self.offset if self.offset else weight, self.eps)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.store import Rotation
 from jaxserve.models.config import LARGEST, SMALLEST, Settings
 from jaxserve.models.layers.context import Context
 
@@ -17,7 +18,7 @@ _MOST_POSITIONS = 2**31 - 1
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates the first `2 * len(frequencies)` dimensions of a head, pairing each with the one half-way along."""
+    """How far each pair of a head's dimensions turns at each position."""
 
     frequencies: tuple[float, ...]
     max_length: int
@@ -32,7 +33,7 @@ class Rope:
     score_gain: float = 1.0
     """What DeepSeek's YaRN multiplies the attention scores by. Other families do not apply it."""
     interleaved: bool = False
-    """Pair neighbours instead. The result is still in halves, which queries and keys agree on."""
+    """Pairs are neighbours, and not half a head apart."""
 
     @classmethod
     def from_config(cls, config: Settings, head_dim: int) -> "Rope":
@@ -69,14 +70,9 @@ class Rope:
             return int(prompt_length > self.recomputes_at)
         return prompt_length if self.dynamic and prompt_length > self.dynamic[0] else 0
 
-    def __call__(self, x: Float[Array, "batch tokens *heads dim"], ctx: Context) -> Float[Array, "..."]:
-        half = len(self.frequencies)
-        angles = self._angles(ctx).reshape(*x.shape[:2], *(1,) * (x.ndim - 3), half)
-        cos, sin = jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
-        wide = x[..., : 2 * half].astype(jnp.float32)
-        a, b = (wide[..., ::2], wide[..., 1::2]) if self.interleaved else (wide[..., :half], wide[..., half:])
-        rotated = ((a * cos - b * sin).astype(x.dtype), (b * cos + a * sin).astype(x.dtype))
-        return jnp.concatenate((*rotated, x[..., 2 * half :]), axis=-1)
+    def rotation(self, ctx: Context) -> Rotation:
+        angles = self._angles(ctx)
+        return Rotation(jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
 
     def _angles(self, ctx: Context) -> Float[Array, "batch tokens half"]:
         frequencies = jnp.asarray(self.frequencies, jnp.float32)

@@ -141,7 +141,8 @@ def test_experts_triton_compiles(compile_for, capability, tokens):
     built = compile_for(
         capability, Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))["experts"], *expert_types(tokens)
     )
-    assert ["mma" in kernel.asm["ptx"] for kernel in built] == [False, True, True]
+    sort = [False] if tokens > 1 else []
+    assert ["mma" in kernel.asm["ptx"] for kernel in built] == [*sort, True, True]
 
 
 @pytest.mark.parametrize("name", ["V2-Lite", "V3"])
