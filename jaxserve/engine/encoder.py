@@ -14,7 +14,7 @@ from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.checkpoint.overrides import parse_overrides
 from jaxserve.checkpoint.sentence_files import read_declared
 from jaxserve.engine import checks
-from jaxserve.engine.encoder_intake import EncoderIntake, Items
+from jaxserve.engine.encoder_intake import EncoderIntake, Sequences
 from jaxserve.engine.encoder_runner import EncoderRunner, StepSizes
 from jaxserve.engine.options import EngineOptions
 from jaxserve.engine.request import Result
@@ -131,16 +131,17 @@ class Encoder:
         total, dispatched = len(items.rids), 0
         self._admit(total)
         results: list[dict[str, Any]] = []
-        ahead: deque[tuple[range, jax.Array]] = deque()
+        ahead: deque[tuple[Sequences, jax.Array]] = deque()
         try:
-            for step in self._sizes.steps(items.sequences):
-                ahead.append((step.items, self._runner.dispatch(step.bucket, step.buffer)))
-                dispatched += len(step.items)
-                self._count(-len(step.items), len(step.items))
+            for step in self._sizes.steps(items.blocks):
+                ahead.append((step.sequences, self._runner.dispatch(step.bucket, step.buffer)))
+                dispatched += (count := len(step.sequences.lengths))
+                self._count(-count, count)
                 while len(ahead) > (_STEPS_AHEAD if dispatched < total else 0):
-                    indices, vectors = ahead.popleft()
-                    results += self._results(items, indices, np.asarray(vectors)[: len(indices)], started)
-                    self._count(0, -len(indices))
+                    sequences, vectors = ahead.popleft()
+                    rids = items.rids[len(results) : len(results) + len(sequences.lengths)]
+                    results += self._results(rids, sequences, np.asarray(vectors)[: len(rids)], started)
+                    self._count(0, -len(rids))
         finally:
             self._count(dispatched - total, len(results) - dispatched)
         return results[0] if items.single else results
@@ -159,18 +160,19 @@ class Encoder:
             self._queued += queued
             self._running += running
 
-    def _results(self, items: Items, indices: range, vectors: np.ndarray, started: float) -> list[dict[str, Any]]:
+    def _results(self, rids: list[str], sequences: Sequences, vectors: np.ndarray, started: float) -> list[Result]:
         values = (vectors[:, 0] if self._scores and vectors.shape[1] == 1 else vectors).tolist()
-        latency, results = time.perf_counter() - started, list[dict[str, Any]]()
-        for index, value, finite in zip(indices, values, np.isfinite(vectors).all(axis=1), strict=True):
+        latency, results = time.perf_counter() - started, list[Result]()
+        columns = (sequences.lengths, sequences.dropped, np.isfinite(vectors).all(axis=1))
+        for rid, value, length, dropped, finite in zip(rids, values, *(each.tolist() for each in columns), strict=True):
             reason: dict[str, Any] = {"type": "stop", "matched": None}
             if not finite:
                 message = "The model's output is not finite. Check the weights; with float16, use bfloat16 or float32."
                 value, reason = None, {"type": "abort", "message": message}
             meta_info = {
-                "id": items.rids[index],
-                "prompt_tokens": int(items.sequences.lengths[index]),
-                "truncated_tokens": items.sequences.dropped[index],
+                "id": rid,
+                "prompt_tokens": length,
+                "truncated_tokens": dropped,
                 "e2e_latency": latency,
                 "finish_reason": reason,
             }

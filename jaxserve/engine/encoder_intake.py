@@ -1,9 +1,10 @@
 """Checks what `encode` and `rerank` are given, and lays it end to end. A call may hold millions of tokens."""
 
 import contextlib
+import functools
 import struct
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,21 +16,38 @@ from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.bert import BertModel
 
 _OPTIONS = ("rid", "token_type_ids", "prompt_name", "truncate", "image_data")
-_TOKENIZED_AT_ONCE = 1024  # The tokenizer's own records take about a hundred bytes a token.
+_BLOCK = 512
 
 
 class Sequences(NamedTuple):
     ids: np.ndarray
     types: np.ndarray
     lengths: np.ndarray
-    dropped: list[int]
+    dropped: np.ndarray
     """The tokens that truncation took from each."""
+
+    def split(self, count: int) -> tuple["Sequences", "Sequences"]:
+        cuts = (*[self.lengths[:count].sum()] * 2, count, count)
+        first, rest = zip(*((array[:cut], array[cut:]) for array, cut in zip(self, cuts, strict=True)), strict=True)
+        return Sequences(*first), Sequences(*rest)
 
 
 class Items(NamedTuple):
-    sequences: Sequences
+    blocks: Iterator[Sequences]
+    """Each is checked when it is asked for, so the device can be busy with those before it."""
     rids: list[str]
     single: bool
+
+
+class _Block(NamedTuple):
+    start: int
+    single: bool
+
+    def of(self, rows: list[Any]) -> list[Any]:
+        return rows[self.start : self.start + _BLOCK]
+
+    def error(self, index: int, problem: object) -> InvalidArgumentError:
+        return InvalidArgumentError(str(problem) if self.single else f"Item {self.start + index}: {problem}")
 
 
 class EncoderIntake:
@@ -37,7 +55,7 @@ class EncoderIntake:
         self._vocab_size, self._type_count, self._positions = model.vocab_size, model.type_count, model.max_length
         self._declared, self._limit = declared, limit
         self._pairs = declared.activation is not None
-        self._backend = None if tokenizer is None else _own_backend(tokenizer, declared.lower_case)
+        self._backend: Any = None if tokenizer is None else _own_backend(tokenizer, declared.lower_case)
         if self._backend is not None and limit <= (frame := self._backend.num_special_tokens_to_add(self._pairs)):
             raise checks.refuse("context_length", limit, f"above the {frame} tokens that the tokenizer adds")
 
@@ -55,34 +73,35 @@ class EncoderIntake:
             if name in given:
                 raise InvalidArgumentError(f"{name} has no use with {form}. Leave it out.")
         if prompt is None:
-            sequences, single = self._from_ids(input_ids, given.get("token_type_ids"))
+            rows, single = _rows("input_ids", input_ids)
+            types = _rows("token_type_ids", given["token_type_ids"])[0] if "token_type_ids" in given else None
+            if types is not None and len(types) != len(rows):
+                raise InvalidArgumentError(
+                    f"token_type_ids has {len(types)} lists for {len(rows)} of input_ids. Pass one for each."
+                )
+            read = functools.partial(self._from_ids, rows, types)
         else:
             truncate = checks.flag("truncate", given.get("truncate", True))
-            sequences, single = self._from_text(prompt, self._prefix(given.get("prompt_name")), truncate)
-        return Items(sequences, _rids(given.get("rid"), len(sequences.lengths)), single)
+            rows, single = self._texts(prompt, self._prefix(given.get("prompt_name")))
+            read = functools.partial(self._from_text, rows, truncate)
+        blocks = (read(_Block(start, single)) for start in range(0, len(rows), _BLOCK))
+        return Items(blocks, _rids(given.get("rid"), len(rows)), single)
 
-    def _from_ids(self, input_ids: Any, token_type_ids: Any) -> tuple[Sequences, bool]:
-        rows, single = _rows("input_ids", input_ids)
-        ids, lengths = _flatten("input_ids", rows, self._vocab_size, single)
+    def _from_ids(self, rows: list[Any], type_rows: list[Any] | None, block: _Block) -> Sequences:
+        ids, lengths = _flatten("input_ids", block.of(rows), self._vocab_size, block)
         for index in np.flatnonzero((lengths == 0) | (lengths > self._limit))[:1]:
             if not lengths[index]:
-                raise _in_item(index, single, "input_ids is empty. Pass at least one token.")
-            raise _in_item(index, single, self._too_long("input_ids", lengths[index]))
+                raise block.error(index, "input_ids is empty. Pass at least one token.")
+            raise block.error(index, self._too_long("input_ids", lengths[index]))
         types = np.zeros_like(ids)
-        if token_type_ids is not None:
-            types, counts = _flatten(
-                "token_type_ids", _rows("token_type_ids", token_type_ids)[0], self._type_count, single
-            )
-            if len(counts) != len(lengths):
-                raise InvalidArgumentError(
-                    f"token_type_ids has {len(counts)} lists for {len(lengths)} of input_ids. Pass one for each."
-                )
+        if type_rows is not None:
+            types, counts = _flatten("token_type_ids", block.of(type_rows), self._type_count, block)
             for index in np.flatnonzero(counts != lengths)[:1]:
                 problem = f"token_type_ids has {counts[index]} entries for {lengths[index]} tokens. Pass one for each."
-                raise _in_item(index, single, problem)
-        return Sequences(ids, types, lengths, [0] * len(lengths)), single
+                raise block.error(index, problem)
+        return Sequences(ids, types, lengths, np.zeros_like(lengths))
 
-    def _from_text(self, prompt: Any, prefix: str, truncate: bool) -> tuple[Sequences, bool]:
+    def _texts(self, prompt: Any, prefix: str) -> tuple[list[Any], bool]:
         if self._backend is None:
             raise InvalidArgumentError("prompt needs a tokenizer, and skip_tokenizer_init is set. Pass input_ids.")
         entries: Any = checks.as_list(prompt)
@@ -90,29 +109,29 @@ class EncoderIntake:
             expected = "a list of [query, passage] pairs" if self._pairs else "a string or a list of strings"
             raise checks.refuse("prompt", prompt, expected)
         single = bool(entries) and isinstance(entries[0], str) if self._pairs else isinstance(entries, str)
-        inputs = []
+        texts = []
         for index, entry in enumerate([entries] if single else entries):
             try:
-                inputs.append(self._checked_text(entry, prefix))
+                texts.append(self._checked_text(entry, prefix))
             except InvalidArgumentError as error:
-                raise _in_item(index, single, error) from None
+                raise _Block(0, single).error(index, error) from None
+        return texts, single
 
+    def _from_text(self, texts: list[Any], truncate: bool, block: _Block) -> Sequences:
         ids, types, dropped = [], [], []
-        for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):
-            encodings = self._backend.encode_batch_fast(inputs[start : start + _TOKENIZED_AT_ONCE])
-            for index, encoding in enumerate(encodings, start):
-                excess = max(len(encoding) - self._limit, 0)
-                if excess and not truncate:
-                    raise _in_item(index, single, self._too_long("prompt", len(encoding)))
-                if not len(encoding):
-                    raise _in_item(index, single, "prompt has no tokens, and the tokenizer adds none. Pass some text.")
-                kept = _kept(encoding.sequence_ids, excess, self._declared.cut_left) if excess else slice(None)
-                ids.append(np.array(encoding.ids, np.int32)[kept])
-                types.append(np.array(encoding.type_ids, np.int32)[kept])
-                dropped.append(excess)
-        flat, lengths = _flatten("the tokenizer's ids for prompt", ids, self._vocab_size, single)
-        flat_types, _ = _flatten("the tokenizer's token types for prompt", types, self._type_count, single)
-        return Sequences(flat, flat_types, lengths, dropped), single
+        for index, encoding in enumerate(self._backend.encode_batch_fast(block.of(texts))):
+            excess = max(len(encoding) - self._limit, 0)
+            if excess and not truncate:
+                raise block.error(index, self._too_long("prompt", len(encoding)))
+            if not len(encoding):
+                raise block.error(index, "prompt has no tokens, and the tokenizer adds none. Pass some text.")
+            kept = _kept(encoding.sequence_ids, excess, self._declared.cut_left) if excess else slice(None)
+            ids.append(np.array(encoding.ids, np.int32)[kept])
+            types.append(np.array(encoding.type_ids, np.int32)[kept])
+            dropped.append(excess)
+        flat, lengths = _flatten("the tokenizer's ids for prompt", ids, self._vocab_size, block)
+        flat_types, _ = _flatten("the tokenizer's token types for prompt", types, self._type_count, block)
+        return Sequences(flat, flat_types, lengths, np.array(dropped))
 
     def _checked_text(self, entry: Any, prefix: str) -> str | tuple[str, str]:
         texts = checks.as_list(entry) if self._pairs else [entry]
@@ -173,7 +192,7 @@ def _rows(name: str, value: Any) -> tuple[list[Any], bool]:
     return [rows] if single else rows, single
 
 
-def _flatten(name: str, rows: list[Any], count: int, single: bool) -> tuple[np.ndarray, np.ndarray]:
+def _flatten(name: str, rows: list[Any], count: int, block: _Block) -> tuple[np.ndarray, np.ndarray]:
     """The ids end to end, each below `count`, and the rows' lengths."""
     if (quick := _flatten_quickly(rows, count)) is not None:
         return quick
@@ -182,12 +201,12 @@ def _flatten(name: str, rows: list[Any], count: int, single: bool) -> tuple[np.n
         try:
             checked.append(checks.token_ids(name, row, count))
         except InvalidArgumentError as error:
-            raise _in_item(index, single, error) from None
+            raise block.error(index, error) from None
     return np.array([id_ for row in checked for id_ in row], np.int32), np.array(list(map(len, checked)), np.int64)
 
 
 def _flatten_quickly(rows: list[Any], count: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """None for anything unusual, right or wrong. The device is idle meanwhile, so no Python runs for each token."""
+    """None for anything unusual, right or wrong. No Python runs for each token."""
     kinds, flat = set(map(type, rows)), None
     if kinds == {np.ndarray} and all(row.ndim == 1 and row.dtype.kind in "iu" for row in rows):
         flat = np.concatenate(rows)
@@ -215,10 +234,6 @@ def _rids(given: Any, count: int) -> list[str]:
     for index, rid in enumerate(rids):
         if not isinstance(rid, str) or not rid or rid in seen:
             problem = checks.refuse("rid", rid, "a string that is not empty and that no other item has")
-            raise _in_item(index, count == 1, problem)
+            raise _Block(0, count == 1).error(index, problem)
         seen.add(rid)
     return rids
-
-
-def _in_item(index: int, single: bool, problem: object) -> InvalidArgumentError:
-    return InvalidArgumentError(str(problem) if single else f"Item {index}: {problem}")

@@ -24,7 +24,7 @@ from jaxserve.sharding.mesh import Layout
 
 
 class Step(NamedTuple):
-    items: range
+    sequences: Sequences
     bucket: int
     buffer: np.ndarray
     """The ids, the token types and the lengths, each padded with zeros."""
@@ -42,19 +42,20 @@ class StepSizes:
     def buffer_size(self, bucket: int) -> int:
         return 2 * bucket + min(bucket, self.rows)
 
-    def steps(self, sequences: Sequences) -> Iterator[Step]:
-        """Sequences go in order, so that a step is one slice of each array."""
-        edges, first = np.concatenate(([0], np.cumsum(sequences.lengths))), 0
-        while first < len(sequences.lengths):
-            ends = edges[first + 1 : first + 1 + self.rows] - edges[first]
+    def steps(self, blocks: Iterator[Sequences]) -> Iterator[Step]:
+        """Sequences go in order. A block is taken only when those in hand may not fill a step."""
+        waiting = Sequences(*[np.zeros(0, np.int32)] * 4)
+        while True:
+            while len(waiting.ids) < self.tokens and len(waiting.lengths) < self.rows and (more := next(blocks, None)):
+                waiting = Sequences(*map(np.concatenate, zip(waiting, more, strict=True)))
+            if not len(ends := np.cumsum(waiting.lengths[: self.rows])):
+                return
             bucket = self._bucket(int(ends[0]), int(ends[-1]))
-            count = int(np.searchsorted(ends, bucket, "right"))
-            tokens, span = ends[count - 1], slice(edges[first], edges[first + count])
+            own, waiting = waiting.split(int(np.searchsorted(ends, bucket, "right")))
             buffer = np.zeros(self.buffer_size(bucket), np.int32)
-            buffer[:tokens], buffer[bucket : bucket + tokens] = sequences.ids[span], sequences.types[span]
-            buffer[2 * bucket : 2 * bucket + count] = sequences.lengths[first : first + count]
-            yield Step(range(first, first + count), bucket, buffer)
-            first += count
+            for place, array in enumerate((own.ids, own.types, own.lengths)):
+                buffer[place * bucket : place * bucket + len(array)] = array
+            yield Step(own, bucket, buffer)
 
     def _bucket(self, least: int, waiting: int) -> int:
         """Buckets are far apart, so a few full steps replace a mostly empty one, unless they would be tiny."""

@@ -108,6 +108,12 @@ def test_bad_input_is_named_before_anything_runs(encoder, arguments, message):
     assert encoder.info()["steps"] == steps
 
 
+def test_a_bad_item_late_in_a_long_call_is_named_and_spoils_no_later_call(bert, encoder):
+    with pytest.raises(InvalidArgumentError, match=r"Item 600: input_ids\[1\]"):
+        encoder.encode(input_ids=[[5]] * 600 + [[6, -1]])
+    assert_means(bert[1], PROMPTS[:3], encoder.encode(input_ids=PROMPTS[:3]))
+
+
 def test_an_embedding_model_does_not_rerank(encoder):
     with pytest.raises(InvalidArgumentError, match="rerank needs a cross-encoder"):
         encoder.rerank([["a", "b"]])
@@ -169,8 +175,8 @@ def test_steps_are_dispatched_before_earlier_ones_are_read(encoder, monkeypatch)
 def test_large_calls_are_mostly_not_padding(count):
     lengths = np.random.default_rng(0).integers(16, 257, count)
     ids = np.ones(lengths.sum(), np.int32)
-    steps = list(StepSizes(32768, 1024).steps(Sequences(ids, ids, lengths, [])))
-    assert [item for step in steps for item in step.items] == list(range(count))
+    steps = list(StepSizes(32768, 1024).steps(iter(Sequences(ids, ids, lengths, np.arange(count)).split(70))))
+    assert [item for step in steps for item in step.sequences.dropped] == list(range(count))
     assert len(ids) / sum(step.bucket for step in steps) > (0.97 if count == 4096 else 0.7)
 
 
