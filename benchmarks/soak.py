@@ -16,6 +16,7 @@ import psutil
 from benchmarks.report import print_table
 from benchmarks.runners import dummy_engine
 from benchmarks.shapes import SHAPES
+from jaxserve.engine.worker import TRIM_AFTER
 
 SAMPLING = [
     {"temperature": 0},
@@ -66,6 +67,7 @@ def memory_when_idle(engine: Any) -> dict[str, int]:
         if time.monotonic() > deadline:
             sys.exit(f"{info['running_requests']} requests and {info['pages_in_use']} pages were left behind.")
         time.sleep(0.05)
+    time.sleep(TRIM_AFTER + 1)
     stats = jax.devices()[0].memory_stats()  # A CPU has none.
     device = stats["bytes_in_use"] if stats else sum(array.nbytes for array in jax.live_arrays())
     return {"device": device, "process": psutil.Process().memory_info().rss}

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -88,6 +89,12 @@ def _host_memory() -> Memory:
     except (OSError, ValueError):  # No container, or one whose limit is "max".
         return Memory(memory.total, memory.available)
     return Memory(min(memory.total, limit), min(memory.available, limit - psutil.Process().memory_info().rss))
+
+
+def trim_heap() -> None:
+    """glibc keeps what compilations and bursts of requests have freed, in a separate heap for each thread."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _cuda_total(device: jax.Device) -> int:

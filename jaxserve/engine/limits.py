@@ -55,13 +55,20 @@ class Limits:
 
     @property
     def token_buckets(self) -> list[int]:
-        """The sizes that a step is padded to. Above 64, padding is at most a third."""
-        return _up_to(self.step_tokens, [1, 1 + self.drafts, 8, 16, 32, *(n << k for k in range(26) for n in (64, 96))])
+        """The sizes that a step is padded to. Above 64, padding is at most a third.
+
+        They are closest where a decode step's rows begin to cost time, since its products no longer wait for memory.
+        """
+        small = [1, 1 + self.drafts, 8, 16, *range(32, 256, 32)]
+        return _up_to(self.step_tokens, [*small, *(n << k for k in range(24) for n in (256, 384))])
 
     @property
     def row_buckets(self) -> list[int]:
         """The sizes that a step's sampled rows are padded to. The largest is also the block for prompt logprobs."""
-        return _up_to(max(self.sampled_rows, 32), [1, 1 + self.drafts, 8, *(32 << k for k in range(26))])
+        return _up_to(
+            max(self.sampled_rows, 32),
+            [1, 1 + self.drafts, 8, 32, 64, *(n << k for k in range(24) for n in (128, 192))],
+        )
 
     @property
     def drafting_buckets(self) -> list[int]:

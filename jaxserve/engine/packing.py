@@ -55,6 +55,7 @@ class StepInput(TypedDict):
     masks: bool
     """Some row has a grammar. Its mask depends on the step before, so it follows later."""
     filters: bool
+    top_k: bool
     greedy: bool
     experts: bool
     embeds: bool
@@ -111,6 +112,7 @@ class Packer:
             adjusts=adjusts,
             masks=any(p.grammar for p in params),
             filters=any(p.filters for p in params),
+            top_k=any(p.filters and p.top_k > 0 for p in params),
             greedy=all(p.greedy for p in params),
             experts=any(request.routed for request in requests),
             embeds=any(request.embeds for request in requests),

@@ -51,8 +51,6 @@ class Programs:
         recipe = self.recipes(name, size, variant)
         description = repr((name, size, variant, recipe.arguments, recipe.uses_model and self._description))
         tuned = self._ops.compiler_options(size * recipe.rows_each) if recipe.uses_model else {}
-        if variant.ranks and self._ops.tuning.tables:
-            tuned |= {"xla_gpu_dot_merger_threshold_mb": 0}  # XLA would copy a weight and an adapter into one matrix.
         return self._disk.program(
             f"{name} for {size}", description, lambda: recipe.trace().lower(), self._options | tuned
         )

@@ -21,7 +21,7 @@ from jaxserve.models.layers.params import parameter_types
 from jaxserve.sharding.mesh import Layout
 
 _ROW_PROGRAMS = (
-    *("logits", "adjust", "mask", "truncate", "draw", "draw_greedy", "embed_rows"),
+    *("logits", "adjust", "mask", "truncate", "truncate_by_mass", "draw", "draw_greedy", "embed_rows"),
     *("normalize", "top_logprobs", "pick_logprobs"),
 )
 
@@ -37,10 +37,13 @@ class Recipe(NamedTuple):
     """The last argument is the flat weights."""
     rows_each: int = 1
     """The rows that it multiplies for each unit of its size."""
+    recycles: bool = False
+    """The next argument is donated too. It is not read, and only lends its memory to the results."""
 
     def trace(self) -> jax.stages.Traced:
-        donated = (0,) if self.updates_first else ()
-        return jax.jit(self.function, donate_argnums=donated, out_shardings=self.results).trace(*self.arguments)
+        donated = range(self.updates_first + self.recycles)
+        jitted = jax.jit(self.function, donate_argnums=donated, keep_unused=self.recycles, out_shardings=self.results)
+        return jitted.trace(*self.arguments)
 
 
 class Recipes:
@@ -106,7 +109,7 @@ class Recipes:
             return self._array(rows, self._config.hidden_size, dtype=self._dtype)
 
         def run_trunk(
-            state: trunk.State, last_tokens: jax.Array, drafts: Any, buffer: jax.Array, extras: Any, weights: Any
+            state: trunk.State, _: Any, last_tokens: Any, drafts: Any, buffer: jax.Array, extras: Any, weights: Any
         ) -> Any:
             model, drafter = self.structure.unflatten(weights)
             setting = {"drafter": drafter, "tokens": size, "limits": limits, "ops": self._ops, "layout": self._layout}
@@ -114,7 +117,7 @@ class Recipes:
                 model, state, last_tokens, drafts, buffer, extras, returns_states=variant.returns_states, **setting
             )
 
-        def run_logits(last_hidden: jax.Array, weights: list[jax.Array]) -> jax.Array:
+        def run_logits(_: Any, last_hidden: jax.Array, weights: list[jax.Array]) -> jax.Array:
             return self._outer_structure.unflatten(weights)[0].unembed(last_hidden[:, :size], norm=False)
 
         def run_tower(
@@ -135,20 +138,21 @@ class Recipes:
                 buffer = self._array(sum(trunk.buffer_sizes(limits, size)))
                 inputs = (
                     self.state,
+                    self.recycled(name, size),
                     self.last_tokens,
                     self.guesses and self.guesses.drafts,
                     buffer,
                     self._extras(size, variant),
                 )
                 results = (_shardings(self.state), trunk.TrunkOutput._make([own] * 5 + [everywhere]))
-                return Recipe(run_trunk, (*inputs, self._weights), results, updates_first=True, uses_model=True)
+                return Recipe(run_trunk, (*inputs, self._weights), results, True, True, recycles=True)
             case "logits":
-                return Recipe(run_logits, (hidden(max_rows), self._outer_weights), own, uses_model=True)
+                arguments = (self.recycled(name, size), hidden(max_rows), self._outer_weights)
+                return Recipe(run_logits, arguments, own, uses_model=True, recycles=True)
             case "take_rows":
                 return Recipe(each_group(trunk.take_rows), (hidden(size), self._array(max_rows)), own)
             case "share":
-                experts = self._array(size, self._config.num_layers, self._experts_per_token)
-                return Recipe(lambda experts: experts, (experts,), everywhere)
+                return Recipe(lambda experts: experts, (self._experts(size),), everywhere)
             case "assign_pages":
                 return Recipe(each_group(trunk.assign_pages), (self.state.page_table, self._array(size, 4)), own, True)
             case "set_table_row":
@@ -163,8 +167,9 @@ class Recipes:
                 return Recipe(each_group(sampling.adjust), (self.tables, logits, controls, *history), own, True)
             case "mask":
                 return Recipe(each_group(sampling.mask), (logits, self._array(size, -(-logits.shape[2] // 32))), own)
-            case "truncate":
-                return Recipe(each_group(sampling.truncate), (logits, controls), own)
+            case "truncate" | "truncate_by_mass":
+                truncate = functools.partial(sampling.truncate, counts=name == "truncate")
+                return Recipe(each_group(truncate), (logits, controls), own)
             case "draw" | "draw_greedy":
                 draw = each_group(functools.partial(sampling.draw, random=name == "draw"))
                 return Recipe(draw, (self.last_tokens, logits, controls), (own, everywhere), True)
@@ -205,14 +210,39 @@ class Recipes:
                 inputs = (slots, self._whole(self._layout.groups, size), controls)
                 return Recipe(self._layout.each_group(speculation.accept), inputs, (own, self.everywhere), True)
             case "remember":
-                rows = self._array(min(size, self._limits.max_running), trunk.ROW_WIDTH)
-                seen = trunk.Seen(self._array(size), rows, self._array(size, self._feature_size, dtype=self._dtype))
-                return with_models(speculation.remember, seen, _shardings(self.memory))
+                return with_models(speculation.remember, self._seen(size), _shardings(self.memory))
         raise KeyError(name)
 
     def lora(self, ranks: Ranks, slots: int | None = None) -> Any:
         model, _ = self.structure.unflatten(self._weights)
         return lora_types(model, self._layout, ranks, slots or self._limits.lora_slots)
+
+    def recycled(self, name: str, size: int) -> Any:
+        """The results that a trunk or the logits write over those of their last run.
+
+        XLA updates every node of a CUDA graph whose addresses have moved, and new results would also move a step's
+        scratch memory. That takes the host longer than a small step takes the GPU. A large one has the time.
+        """
+        rows = self._limits.row_buckets[-1]
+        if name == "logits":
+            return self._array(size, self._config.vocab_size, dtype=jnp.float32) if size <= 32 else None
+        if size > rows:
+            return None
+        return trunk.TrunkOutput(
+            self._array(size, self._config.hidden_size, dtype=self._dtype),
+            self._array(rows, self._config.hidden_size, dtype=self._dtype),
+            self._array(rows, sampling.CONTROLS_WIDTH),
+            self._experts(size) if self._experts_per_token else None,
+            None if self.memory is None else self._seen(size),
+            None,
+        )
+
+    def _experts(self, tokens: int) -> Any:
+        return self._array(tokens, self._config.num_layers, self._experts_per_token)
+
+    def _seen(self, tokens: int) -> trunk.Seen:
+        rows = self._array(min(tokens, self._limits.max_running), trunk.ROW_WIDTH)
+        return trunk.Seen(self._array(tokens), rows, self._array(tokens, self._feature_size, dtype=self._dtype))
 
     def _extras(self, tokens: int, variant: Variant) -> Extras | None:
         if variant._replace(returns_states=False) == PLAIN:

@@ -1,5 +1,6 @@
 """Queues a packed step on the devices without waiting for it. Every host runs this, on the same input."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -60,6 +61,11 @@ class Runner:
         self._steering: SteeringBank[jax.Array] | None = None
         self._lora: Any = None
         self._ranks: Ranks = ()
+        self._spare: dict[tuple[str, int], Any] = {}
+        """A program's last results, if its next run may write over them."""
+        self._sent: tuple[np.ndarray, jax.Array | None] = (np.zeros(0), None)
+        self._drawn: deque[jax.Array] = deque(maxlen=3)
+        """Each step's tokens take the place of the oldest of these, so the trunk's scratch memory stays where it is."""
         self.looks_ahead = drafter is not None and drafter.looks_ahead
         self._tables: sampling.Tables[jax.Array] | None = None
         # Flattened once: walking the modules would cost more than a step.
@@ -84,16 +90,21 @@ class Runner:
         states = {index: output.states[index] if output.states else output.hidden for index in step["states"]}
         if states:
             jax.copy_to_host_async(states)
+        if step["experts"] or (states and not output.states):  # The host reads these after the next dispatch.
+            self._spare.pop(("trunk", step["tokens"]), None)
 
-        raw = final = self.programs["logits", rows](output.last_hidden, self._outer)
+        raw = final = self._logits(rows, output.last_hidden)
         if step["adjusts"]:
             final = self._adjust(step["table_rows"], final, output.controls)
         if step["masks"]:
             final = self.programs["mask", rows](final, self._upload(masks()))
         if step["filters"]:
-            final = self.programs["truncate", rows](final, output.controls)
+            final = self.programs["truncate" if step["top_k"] else "truncate_by_mass", rows](final, output.controls)
         draw = self.programs["draw_greedy" if step["greedy"] else "draw", rows]
+        if len(self._drawn) == self._drawn.maxlen:
+            self._drawn.popleft()
         self._last_tokens, tokens = draw(self._last_tokens, final, output.controls)
+        self._drawn.append(tokens)
         if output.seen is not None:
             tokens = self._accept(tokens, output.controls)
         tokens.copy_to_host_async()
@@ -125,7 +136,8 @@ class Runner:
             padded = np.zeros((self._groups, most, states.shape[1]), self._types.steering.vectors.dtype)
             padded[0, : len(block)] = block
             rows = next(size for size in self._limits.row_buckets if size >= len(block))
-            logits += list(np.asarray(self.programs["logits", rows](padded, self._outer))[0, : len(block)].copy())
+            logits += list(np.asarray(self._logits(rows, padded))[0, : len(block)].copy())
+            self._spare.pop(("logits", rows), None)
         return logits
 
     def module(self, draft: bool = False) -> Any:
@@ -152,6 +164,8 @@ class Runner:
 
     def close(self) -> None:
         _delete((self.state, self._last_tokens, self._tables, self._guesses, self.memory, self._steering, self._lora))
+        self._spare, self._sent = {}, (np.zeros(0), None)
+        self._drawn.clear()
         self._weights.clear()
         self._outer.clear()
 
@@ -197,8 +211,30 @@ class Runner:
         self, tokens: int, buffer: np.ndarray, variant: Variant = PLAIN, extras: Extras | None = None
     ) -> trunk.TrunkOutput:
         run, drafts = self.programs["trunk", tokens, variant], self._guesses and self._guesses.drafts
-        self.state, output = run(self.state, self._last_tokens, drafts, self._upload(buffer), extras, self._weights)
+        spare, inputs = self._take_spare("trunk", tokens), (self._last_tokens, drafts, self._send(buffer), extras)
+        self.state, output = run(self.state, spare, *inputs, self._weights)
+        self._spare["trunk", tokens] = None if spare is None else output._replace(states=None)
         return output
+
+    def _logits(self, rows: int, hidden: Any) -> jax.Array:
+        spare = self._take_spare("logits", rows)
+        logits = self.programs["logits", rows](spare, hidden, self._outer)
+        self._spare["logits", rows] = None if spare is None else logits
+        return logits
+
+    def _take_spare(self, name: str, size: int) -> Any:
+        spare = self._spare.pop((name, size), None)
+        return jax.tree.map(_zeros_from_host, self._types.recycled(name, size)) if spare is None else spare
+
+    def _send(self, buffer: np.ndarray) -> Any:
+        """A decode step is the same as the one before until a request ends or takes a page, so it is uploaded once."""
+        sent, held = self._sent
+        if not np.array_equal(buffer, sent):
+            self._sent = buffer, None
+            return self._upload(buffer)
+        if held is None:
+            self._sent = buffer, jax.make_array_from_callback(buffer.shape, self._by_group, buffer.__getitem__)
+        return self._sent[1]
 
     def _slots(self) -> speculation.Slots:
         return speculation.Slots(self.state.lengths, self._last_tokens, self._guesses)
@@ -229,7 +265,7 @@ class Runner:
             if len(queued) > 1:  # Blocks that are queued hold their logits, so keep at most two.
                 queued[-2].chosen.block_until_ready()
             taken = self.programs["take_rows", hidden.shape[1]](hidden, self._upload(block["indices"]))
-            logits = self.programs["logits", block["targets"].shape[1]](taken, self._outer)
+            logits = self._logits(block["targets"].shape[1], taken)
             raw_mode = self._upload(np.zeros((*block["indices"].shape, sampling.CONTROLS_WIDTH), np.int32))
             targets = self._upload(block["targets"], self._types.everywhere)
             queued.append(self._score(block, logits, logits, raw_mode, targets))

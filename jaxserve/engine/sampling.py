@@ -21,7 +21,6 @@ PICK_WIDTH = 64
 """Ids that `pick_logprobs` takes at once. A longer list takes several calls."""
 
 _IN_PROMPT, _IS_STOP, _GENERATED = 1, 2, 4  # Two flags and a count in one entry of `Tables.history`.
-_SEARCH_BITS = 2
 
 type Logits = Float[Array, "rows vocab"]
 
@@ -140,30 +139,31 @@ def _tempered(logits: Logits, c: Controls) -> Logits:
     return (logits - logits.max(-1, keepdims=True)) / jnp.where(c.temperature > 0, c.temperature, 1)
 
 
-def truncate(logits: Logits, packed: Array) -> Logits:
+def truncate(logits: Logits, packed: Array, counts: bool = True) -> Logits:
     """Keeps the tokens that top-k, top-p and min-p would each keep. Tokens that tie at the edge all stay.
 
     A sort would cost 15 times the draw. Instead this searches, a few bits at a time, for the largest gap to the best
-    token such that the tokens within a smaller gap are fewer than k and hold less than p.
+    token such that the tokens within a smaller gap are fewer than k and hold less than p. Without `counts`, no row may
+    have a top-k, and the time for counting goes into fewer passes.
     """
     c = Controls.unpack(packed, len(logits))
     gap = jnp.abs(_tempered(logits, c))
     bits = gap.view(jnp.uint32)  # Floats that are not negative are ordered as their bits are.
     mass = jnp.where(c.top_p < 1, c.top_p * jnp.exp(-gap).sum(-1, keepdims=True), jnp.inf)
+    width = 2 if counts else 3
 
     def refine(done: Array, edge: Array) -> Array:
-        unit = jnp.uint32(1) << (32 - _SEARCH_BITS * (done + 1)).astype(jnp.uint32)
+        unit = jnp.uint32(1) << jnp.maximum(31 - width * (done + 1), 0).astype(jnp.uint32)
         weights = jnp.exp(-bits.view(jnp.float32))
         best = edge
-        for digit in range(1, 2**_SEARCH_BITS):
+        for digit in range(1, 2**width):
             inside = bits < edge + digit * unit
-            short = (inside.sum(-1, keepdims=True) < c.top_k) & (
-                jnp.where(inside, weights, 0).sum(-1, keepdims=True) < mass
-            )
+            short = jnp.where(inside, weights, 0).sum(-1, keepdims=True) < mass
+            short &= inside.sum(-1, keepdims=True) < c.top_k if counts else True
             best = jnp.where(short, edge + digit * unit, best)
         return best
 
-    edge = jax.lax.fori_loop(0, 32 // _SEARCH_BITS, refine, jnp.zeros((len(logits), 1), jnp.uint32))
+    edge = jax.lax.fori_loop(0, -(-31 // width), refine, jnp.zeros((len(logits), 1), jnp.uint32))
     cut = (bits > edge) | (gap > -jnp.log(c.min_p))
     return logits + jnp.where(cut, -jnp.inf, 0)
 

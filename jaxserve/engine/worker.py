@@ -1,5 +1,6 @@
 """The engine's one thread: it takes commands, dispatches step n + 1, and then reads step n."""
 
+import contextlib
 import functools
 import logging
 import queue
@@ -20,10 +21,13 @@ from jaxserve.engine.request import Request
 from jaxserve.engine.runner import Runner
 from jaxserve.engine.sampling import NOT_FINITE
 from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError, QueueFullError
+from jaxserve.sharding.devices import trim_heap
 from jaxserve.sharding.hosts import Hosts
 
 logger = logging.getLogger(__name__)
 
+TRIM_AFTER = 1.0
+"""Idle seconds after which freed memory goes back to the system."""
 _RELEASED = "The engine's memory is released. Call resume_memory_occupation() first."
 _SHUT_DOWN = "The engine was shut down."
 INTERRUPTIONS = (_RELEASED, _SHUT_DOWN)
@@ -47,6 +51,7 @@ class Worker:
         self._packer, self._hosts, self._grammars = packer, hosts, grammars
         self._in_flight: QueuedStep | None = None
         self.steps, self.weight_version = 0, "default"
+        self._trimmed_at = (0, 0)
         self._later: dict[Request | Callable[[], None], None] = {}
         """In order: what waits for the engine to be idle, and the requests that arrived after it."""
         self._max_queued = max_queued
@@ -191,7 +196,7 @@ class Worker:
         idle = True
         while not self._stopping:
             if idle or not self._commands.empty():
-                self._commands.get()()
+                self._next_command()()
                 idle = False
                 continue
             ahead = self._dispatch()
@@ -204,6 +209,15 @@ class Worker:
         self._read()
         for request in [*self.groups.sequences(), *(each for each in self._later if isinstance(each, Request))]:
             self._abort(request, _SHUT_DOWN)
+
+    def _next_command(self) -> Callable[[], object]:
+        """Waits for one. A pause after some work is the time to give the host's memory back."""
+        if self._trimmed_at != (progress := (self.steps, len(self.runner.programs))):
+            with contextlib.suppress(queue.Empty):
+                return self._commands.get(timeout=TRIM_AFTER)
+            trim_heap()
+            self._trimmed_at = progress
+        return self._commands.get()
 
     def _arrive(self, request: Request) -> None:
         if self._later:

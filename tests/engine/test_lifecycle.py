@@ -5,9 +5,11 @@ import gc
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import psutil
 import pytest
 
 import jaxserve
@@ -181,6 +183,21 @@ def test_memory_and_threads_come_back(tiny):
     with ThreadPoolExecutor(1) as thread:  # An engine needs no main thread.
         kept = list(thread.map(use, [True, False, True, False, True]))
     assert census() == before, kept
+
+
+def test_an_idle_engine_gives_freed_memory_back(tiny):
+    def resident():
+        return psutil.Process().memory_info().rss
+
+    with cpu_engine(tiny[0], **CRAMPED) as engine:
+        engine.generate(None, greedy(2), [1])
+        blocks = [b"x" * 50_000 for _ in range(20_000)]
+        full, deadline = resident(), time.monotonic() + 30
+        del blocks[1::2]  # Half a gigabyte, in holes that the allocator would keep.
+        engine.generate(None, greedy(2), [1])
+        while resident() > full - 3e8:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
 
 
 @pytest.mark.slow

@@ -65,6 +65,14 @@ def test_states_and_logits_through_chunks_cache_hits_and_preemption(tiny, more):
         assert last["meta_info"]["cached_tokens"] == 16 and "'hidden_states': <float32[48]>" in repr(last)
 
 
+def test_later_steps_do_not_write_over_states_that_were_asked_for(tiny, engine):
+    [prompt] = random_prompts([7])
+    engine.generate(None, greedy(3), prompt)  # Leaves results for the next steps to write over.
+    result = engine.generate(None, greedy(12), prompt, return_hidden_states=True)
+    want = tiny[1].model(torch.tensor([prompt + result["output_ids"][:-1]])).last_hidden_state[0].detach()
+    np.testing.assert_allclose(result["meta_info"]["hidden_states"], want, atol=1e-4)
+
+
 def test_input_embeds_stand_in_for_a_prompt(tiny, engine):
     [prompt, other] = random_prompts([19, 19])
     embeds = [np.asarray(engine.model.embed(np.array([ids])))[0] for ids in (prompt, other, prompt)]

@@ -53,10 +53,13 @@ def draw(logits, packed):
     )[1]
 
 
-def test_filters_keep_what_transformers_keeps():
-    logits = np.random.default_rng(0).normal(0, 3, (len(FILTERS), 5000)).astype(np.float32)
-    kept = np.isfinite(jax.jit(sampling.truncate)(logits, controls([(params, 0, 0, 0) for params in FILTERS])))
-    for row, params in enumerate(FILTERS):
+@pytest.mark.parametrize("counts", [True, False])
+def test_filters_keep_what_transformers_keeps(counts):
+    filters = [params for params in FILTERS if counts or "top_k" not in params]
+    logits = np.random.default_rng(0).normal(0, 3, (len(filters), 5000)).astype(np.float32)
+    packed = controls([(params, 0, 0, 0) for params in filters])
+    kept = np.isfinite(jax.jit(sampling.truncate, static_argnums=2)(logits, packed, counts))
+    for row, params in enumerate(filters):
         np.testing.assert_array_equal(kept[row], exact_distribution(logits[row], **params) > 0, err_msg=str(params))
 
 

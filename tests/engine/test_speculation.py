@@ -184,10 +184,14 @@ def test_ngram_with_windows(family, tmp_path):
 @pytest.mark.parametrize("name", ["eagle3", "nextn-hunyuan"])
 def test_rounds_on_the_tuned_kernels(name, tmp_path):
     pair, settings = DRAFTS[name](tmp_path), {"max_new_tokens": 20, "seed": 5, "temperature": 3}
-    options = {"dtype": "float32", "skip_tokenizer_init": True, "kernel_backend": "tuned", "max_total_tokens": 256}
-    with jaxserve.Engine(**pair.keywords, **options) as engine:
+    options = pair.keywords | {"dtype": "float32", "skip_tokenizer_init": True, "max_total_tokens": 256}
+    with jaxserve.Engine(**options, kernel_backend="tuned") as engine:
         assert_follows_oracle(pair.target, PROMPT, engine.generate(None, greedy(20), PROMPT, return_logprob=True))
-        assert engine.generate(None, settings, PROMPT)["meta_info"]["spec_accept_length"] > 1.5
+        got = engine.generate(None, settings, PROMPT)
+    with jaxserve.Engine(**options, device="cpu") as engine:
+        want = engine.generate(None, settings, PROMPT)
+    assert got["output_ids"] == want["output_ids"]
+    assert got["meta_info"]["spec_accept_length"] == want["meta_info"]["spec_accept_length"] > 1
 
 
 @pytest.mark.slow
