@@ -39,7 +39,7 @@ _SAVE = {
     ],
     "Hunyuan": [partial(save_mixture, family="HYV3", num_experts=8, **_EXPERTS)],
     "Gemma 3": [partial(save_gemma_text, **_GEMMA)],
-    "Phi-3": [partial(save_phi3, **_WIDTHS, original_max_position_embeddings=ROPE_SWITCH, sliding_window=20)],
+    "Phi-3": [partial(save_phi3, **_WIDTHS, original_max_position_embeddings=ROPE_SWITCH, sliding_window=33)],
     "InternLM2": [partial(save_internlm2, **_WIDTHS)],
 }
 _FORMATS = {

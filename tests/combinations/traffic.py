@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 
 import jaxserve
 from jaxserve.engine import limits
+from jaxserve.engine.runner import Runner
 
 
 class Call(NamedTuple):
@@ -49,8 +51,20 @@ def _disturb(engine, calls):
     engine.update_weights_from_tensor(right)
 
 
+@contextlib.contextmanager
+def _held():
+    """No step runs meanwhile. Otherwise a quick device could finish each call before the next arrives."""
+    opened, dispatch = threading.Event(), Runner.dispatch
+    with mock.patch.object(Runner, "dispatch", lambda *arguments: opened.wait() and dispatch(*arguments)):
+        try:
+            yield
+        finally:
+            opened.set()
+
+
 def _at_once(engine, calls):
-    streams = [engine.generate(**call.arguments, stream=True, rid=f"call{n}") for n, call in enumerate(calls)]
+    with _held():
+        streams = [engine.generate(**call.arguments, stream=True, rid=f"call{n}") for n, call in enumerate(calls)]
     chunks = [[] for _ in calls]
     for number, call in enumerate(calls):
         if call.aborted:
