@@ -21,21 +21,25 @@ from jaxserve.kernels.quantized import KINDS, Quantized
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.params import parameters
 
-LAUNCHES = 16
+LAUNCHES, ROUNDS = 16, 8
 PAGE_SIZE = 64
 
 
 def microseconds(launch_all: Callable[[], object], wait: Callable[[Any], object]) -> float:
-    """The median time of one launch. `launch_all` queues `LAUNCHES` of them."""
-    wait(launch_all())
-    times = []
-    for _ in range(3):
+    """The median time of one launch. `launch_all` queues `LAUNCHES` of them.
+
+    It is a long run's time less a short one's, which leaves out the wait for the first launch and for the last result.
+    """
+
+    def seconds(rounds: int) -> float:
         started = time.perf_counter()
-        for _ in range(6):
+        for _ in range(rounds):
             last = launch_all()
         wait(last)
-        times.append((time.perf_counter() - started) / (6 * LAUNCHES) * 1e6)
-    return statistics.median(times)
+        return time.perf_counter() - started
+
+    seconds(2)
+    return statistics.median((seconds(2 + ROUNDS) - seconds(2)) / (ROUNDS * LAUNCHES) * 1e6 for _ in range(5))
 
 
 def random_array(*shape: int, std: float = 1.0) -> jax.Array:
