@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -35,6 +36,19 @@ def first_token_time(shape: str) -> float:
 def measure_start(shape: str) -> float:
     started = time.time()
     return in_own_process(first_token_time, shape) - started
+
+
+def cold_and_warm_starts(shape: str, runs: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {"cold": [], "warm": []}
+    for _ in range(runs):
+        with (
+            tempfile.TemporaryDirectory() as empty,
+            mock.patch.dict(os.environ, JAXSERVE_CACHE_DIR=empty, CUDA_CACHE_PATH=empty),
+        ):
+            for values in times.values():
+                values.append(measure_start(shape))
+        print(f"start: {times['cold'][-1]:.1f} s, then {times['warm'][-1]:.1f} s", file=sys.stderr, flush=True)
+    return {state: statistics.median(values) for state, values in times.items()}
 
 
 def distinct_experts(engine: Any, shrink: int) -> list[int]:
@@ -114,15 +128,8 @@ def main() -> None:
     shape, shrink = arguments.shape, arguments.shrink
     names = [name for name in arguments.only if name != "start"]
 
-    rows = []
-    if "start" in arguments.only:
-        with tempfile.TemporaryDirectory() as empty:
-            before = dict(os.environ)
-            os.environ.update(JAXSERVE_CACHE_DIR=empty, CUDA_CACHE_PATH=empty)
-            rows = [[f"start, {state} cache", "s", measure_start(shape), None, None] for state in ("cold", "warm")]
-            os.environ.clear()
-            os.environ.update(before)
-        print(f"start: {rows[0][2]:.1f} s, then {rows[1][2]:.1f} s", file=sys.stderr, flush=True)
+    starts = cold_and_warm_starts(shape, arguments.runs) if "start" in arguments.only else {}
+    rows = [[f"start, {state} cache", "s", seconds, None, None] for state, seconds in starts.items()]
     ours = in_own_process(measure_jaxserve, names, arguments) if names else {}
     peer_names = [name for name in names if name in every] if arguments.peer is None else arguments.peer
     theirs = in_own_process(measure_transformers, shape, peer_names, shrink) if peer_names else {}
