@@ -29,6 +29,7 @@ import transformers
 
 import jaxserve
 from benchmarks.gguf_writer import byte_pair_keys, write_gguf
+from benchmarks.plot import throughputs
 from jaxserve import cli, client
 from jaxserve.engine.intake import _PER_PROMPT
 from jaxserve.engine.options import FIXED_OPTIONS, EngineOptions
@@ -278,6 +279,26 @@ def test_links_and_paths_resolve(page):
 
 def test_the_readme_leads_to_every_page():
     assert [page for page in PAGES if page != "README.md" and f"]({page})" not in PAGES["README.md"]] == []
+
+
+def test_the_readmes_speeds_are_those_of_the_performance_page():
+    rows = re.findall(r"(?m)^\|[^|]*\| (\d.*)", PAGES["README.md"].split("## Speed")[1].split("\n## ")[0])
+    figures = set(re.findall(r"\d[\d.,]*", " ".join(rows)))
+    assert figures and figures <= set(re.findall(r"\d[\d.,]*", PAGES["docs/performance.md"]))
+
+
+def test_the_plot_reads_tokens_a_second_from_the_llama_table():
+    page = """### Llama-3.1-8B
+| Workload | jaxserve | Limit | mini-SGLang |
+|---|---|---|---|
+| Decode, batch 2 | 8 ms | 4 | |
+| Decode, batch 10 | 20 ms | 5 | 25 |
+| Offline | 7 tokens/s | 9 | 6 |
+### Another
+| Decode, batch 3 | 1 ms | 1 | 1 |"""
+    want = {"jaxserve": {2: 250, 10: 500}, "Limit": {2: 500, 10: 2000}, "mini-SGLang": {10: 400}}
+    assert throughputs(page) == want
+    assert all(len(curve) >= 3 for curve in throughputs(PAGES["docs/performance.md"]).values())
 
 
 def names_of(declared):
