@@ -201,11 +201,9 @@ def products(ops, kind, tokens):
 @pytest.mark.slow
 def test_the_kernel_compiles(compile_for, capability, kind, tokens):
     ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))
-    dense, _, *grouped = (kernel for call in products(ops, kind, tokens) for kernel in compile_for(capability, *call))
-    assert ["mma" in kernel.asm["ptx"] for kernel in (dense, *grouped)] == [
-        tokens > 1,
-        *[tokens > 1 or capability == 80] * 2,
-    ]
+    kernels = [kernel for call in products(ops, kind, tokens) for kernel in compile_for(capability, *call)]
+    dense, gate_up, down = ("mma" in kernel.asm["ptx"] for kernel in kernels if "quantized_matmul" in kernel.name)
+    assert dense == (tokens > 1) and gate_up == down == (tokens > 1 or capability == 80)
 
 
 def test_block_fp8_lowers_to_mosaic_for_many_rows(monkeypatch):
