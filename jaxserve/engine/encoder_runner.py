@@ -107,6 +107,7 @@ class EncoderRunner:
 
     def close(self) -> None:
         self._weights = None
+        self.programs.clear()
 
     def _live_weights(self) -> list[jax.Array]:
         if (weights := self._weights) is None:
@@ -115,9 +116,9 @@ class EncoderRunner:
 
     def _program(self, bucket: int) -> jax.stages.Compiled:
         with self._building[bucket]:
-            if bucket not in self.programs:
-                self.programs[bucket] = self._build(bucket)
-            return self.programs[bucket]
+            if (program := self.programs.get(bucket)) is None:
+                self.programs[bucket] = program = self._build(bucket)
+            return program
 
     def _build(self, bucket: int) -> jax.stages.Compiled:
         def encoder_step(buffer: jax.Array, weights: list[jax.Array]) -> jax.Array:

@@ -47,6 +47,9 @@ class Programs:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "jaxserve-compile") as threads:
             list(threads.map(self.__getitem__, self.recipes.keys()))
 
+    def clear(self) -> None:
+        self._compiled.clear()
+
     def _build(self, name: str, size: int, variant: Variant = PLAIN) -> jax.stages.Compiled:
         recipe = self.recipes(name, size, variant)
         description = repr((name, size, variant, recipe.arguments, recipe.uses_model and self._description))

@@ -14,6 +14,7 @@ from jaxserve.engine.drafters import Drafter
 from jaxserve.engine.extras import PLAIN, Extras, SteeringBank, Variant, lora_types, set_adapter
 from jaxserve.engine.image_bank import BATCH_SIZES, encode_images
 from jaxserve.engine.limits import Limits
+from jaxserve.engine.unread import keeping_unread
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.context import CacheSpec
 from jaxserve.models.layers.decoder import Decoder
@@ -42,8 +43,8 @@ class Recipe(NamedTuple):
 
     def trace(self) -> jax.stages.Traced:
         donated = range(self.updates_first + self.recycles)
-        jitted = jax.jit(self.function, donate_argnums=donated, keep_unused=self.recycles, out_shardings=self.results)
-        return jitted.trace(*self.arguments)
+        function = keeping_unread(self.function) if self.recycles else self.function
+        return jax.jit(function, donate_argnums=donated, out_shardings=self.results).trace(*self.arguments)
 
 
 class Recipes:

@@ -168,6 +168,7 @@ class Runner:
         self._drawn.clear()
         self._weights.clear()
         self._outer.clear()
+        self.programs.clear()
 
     def _serve(self, weights: list[jax.Array]) -> None:
         self._weights, self._outer = weights, [weights[index] for index in self._types.outer]

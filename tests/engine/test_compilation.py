@@ -45,6 +45,12 @@ def test_nothing_compiles_after_warmup(tiny, compilations):
         assert max(arrays) - min(arrays) < 20
 
 
+def test_a_small_step_writes_over_the_last_results(engine):
+    engine.generate(None, greedy(2), [1])
+    program = engine._served.worker.runner.programs["logits", 1]
+    assert program.memory_analysis().alias_size_in_bytes == 4 * engine.model.config.vocab_size
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.slow
 def test_a_step_does_not_grow_with_the_pool_or_the_context(tiny, dtype):

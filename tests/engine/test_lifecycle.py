@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import jaxserve
+from tests.encoders import save_bert
 from tests.fixtures import CRAMPED, cpu_engine, greedy, random_prompts, wait_until_idle
 
 
@@ -183,6 +184,27 @@ def test_memory_and_threads_come_back(tiny):
     with ThreadPoolExecutor(1) as thread:  # An engine needs no main thread.
         kept = list(thread.map(use, [True, False, True, False, True]))
     assert census() == before, kept
+
+
+@pytest.mark.parametrize("kind", ["decoder", "encoder"])
+def test_compiled_programs_are_freed_at_shutdown(kind, tiny, tmp_path, monkeypatch):
+    """On a CPU each holds hundreds of memory maps, and a process that reaches the system's limit crashes."""
+    monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")  # A program from the disk never enters JAX's own caches.
+    save_bert(tmp_path)
+
+    def use():
+        with cpu_engine(tiny[0], **CRAMPED) if kind == "decoder" else cpu_engine(tmp_path) as engine:
+            engine.generate(None, greedy(2), [1]) if kind == "decoder" else engine.encode(input_ids=[1])
+            assert engine.get_server_info()["compilations"] > 0
+        return engine
+
+    def programs():
+        gc.collect()
+        return len(jax.devices("cpu")[0].client.live_executables())
+
+    use()
+    before, kept = programs(), use()
+    assert programs() <= before, kept
 
 
 def test_an_idle_engine_gives_freed_memory_back(tiny):
