@@ -10,6 +10,7 @@ from typing import Self
 
 from jaxserve.checkpoint.safetensors import INDEX, MANIFEST, SINGLE
 from jaxserve.checkpoint.source import UNFINISHED
+from jaxserve.disk import sync
 from jaxserve.errors import InvalidArgumentError, gigabytes
 
 
@@ -75,12 +76,12 @@ class Output:
             self._new.mkdir()
             yield self._new
             for path in (*self._new.rglob("*"), self._new):  # Else a power cut could keep the name and lose the data.
-                _sync(path)
+                sync(path)
             self._check()  # Again, since a write can take hours.
             if self._folder.exists():
                 self._folder.rename(self._old)
             self._new.rename(self._folder)
-            _sync(self._folder.parent)
+            sync(self._folder.parent)
 
     def _check(self) -> None:
         if not self._folder.exists() or (self._folder.is_dir() and not any(self._folder.iterdir())):
@@ -117,11 +118,3 @@ class Output:
             raise InvalidArgumentError(
                 f"Writing {self._name} failed: {error}. Choose another {self._label}, in a writable folder with room."
             ) from error
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

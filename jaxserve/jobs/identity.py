@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxserve.disk import sync
 from jaxserve.jobs.errors import JobError, writing
 
 if TYPE_CHECKING:
@@ -121,12 +122,4 @@ def write_record(output: Path, **sections: dict[str, Any]) -> None:
         with path.open("w") as file:
             print(json.dumps({"format": FORMAT, **sections}, indent=2), file=file, flush=True)
             os.fsync(file.fileno())
-        sync_folder(path.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync(path.parent)

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from jaxserve.disk import sync
 from jaxserve.jobs.errors import JobError, JobStoppedError, writing
-from jaxserve.jobs.identity import sync_folder
 from jaxserve.jobs.rows import Row
 
 _ID_PREFIX = "batch_req_"
@@ -177,7 +177,7 @@ class Output:
             os.fsync(copy.fileno())
             draft.replace(target)
             self._file, copy = copy, self._file
-            sync_folder(target.parent)
+            sync(target.parent)
         finally:
             draft.unlink(missing_ok=True)
             copy.close()

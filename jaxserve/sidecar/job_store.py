@@ -8,8 +8,8 @@ from typing import Literal
 
 import msgspec
 
+from jaxserve.disk import sync
 from jaxserve.jobs.errors import JobError
-from jaxserve.jobs.identity import sync_folder
 
 FORMAT = 1
 
@@ -69,14 +69,14 @@ class JobStore:
     def create(self, record: Record) -> None:
         (self._folder / record.job_id).mkdir()
         self.save(record)
-        sync_folder(self._folder)
+        sync(self._folder)
 
     def save(self, record: Record) -> None:
         _replace(self._folder / record.job_id / "job.json", record)
 
     def delete(self, job_id: str) -> None:
         doomed = (self._folder / job_id).rename(self._folder / f"deleted_{job_id}")
-        sync_folder(self._folder)
+        sync(self._folder)
         shutil.rmtree(doomed)
 
     def input(self, job_id: str) -> Path:
@@ -105,4 +105,4 @@ def _replace(path: Path, value: msgspec.Struct) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
-    sync_folder(path.parent)
+    sync(path.parent)
