@@ -6,6 +6,7 @@ import pkgutil
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.interpreters import partial_eval
 
 from benchmarks.shapes import SHAPES, config_folder
 from jaxserve.checkpoint.load import Checkpoint
@@ -61,6 +62,15 @@ def test_an_encoders_step_lowers_for_a_tpu(tmp_path):
     model, ids = Checkpoint(tmp_path).build_encoder("auto", False), jax.ShapeDtypeStruct((64,), jnp.int32)
     traced = jax.jit(lambda model, ids, lengths: model.packed(ids, ids, lengths, Ops())).trace(model, ids, ids)
     assert "stablehlo.dot_general" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_a_step_with_triton_kernels_can_be_pruned():
+    """JAX prunes every program before it lowers it, by a rule that jax-triton gives for its calls."""
+    with config_folder(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": 1}) as folder:
+        recipes, _ = planned(folder, "sm_80")
+    whole = recipes("trunk", 1).trace().jaxpr.jaxpr
+    pruned, used = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars))
+    assert all(used) and str(pruned).count("triton_kernel_call") == str(whole).count("triton_kernel_call") > 0
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Keeps the arguments that a program does not read, so that they can still be donated.
 
-`jax.jit(keep_unused=True)` lowers to the same program, but then one of JAX's weak caches holds its own key, and the
+`jax.jit(keep_unused=True)` keeps them too, but then one of JAX's weak caches holds its own key, and the
 compiled program is never freed.
 """
 

@@ -5,8 +5,19 @@ from typing import Any
 
 import jax
 import jax_triton
+from jax.interpreters import partial_eval
+from jax_triton.triton_lib import triton_kernel_call_p
 
 OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 turns fused multiply-adds off by default.
+
+
+def _keep_call(*arguments: Any) -> tuple[list[bool], Any]:
+    call = arguments[-1]
+    return [True] * len(call.invars), call
+
+
+# JAX 0.12 gives its pruning rules a third argument, which jax-triton 0.4.1's rule does not take.
+partial_eval.dce_rules[triton_kernel_call_p] = _keep_call
 
 
 def launch(
