@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Mapping
 from fnmatch import fnmatch
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ import numpy as np
 from jaxserve.checkpoint.blocks import Progress, Tensor, blocks_of, bytes_of
 from jaxserve.checkpoint.output import Output
 from jaxserve.checkpoint.safetensors import DTYPES, INDEX, MANIFEST
-from jaxserve.checkpoint.source import Source, is_inside
+from jaxserve.checkpoint.sentence_modules import read_modules
+from jaxserve.checkpoint.source import Source
 from jaxserve.errors import CheckpointError
 from jaxserve.progress import progress_bar
 
@@ -58,23 +59,10 @@ def companion_files(source: Source) -> dict[str, Path]:
         for name in source.files()
         if any(fnmatch(name, kind) for kind in _COMPANIONS) and not any(fnmatch(name, kind) for kind in _REWRITTEN)
     ]
-    for folder in ("additional_chat_templates", *_module_folders(source)):
+    subfolders = [module.folder for module in read_modules(source) or () if module.folder != "."]
+    for folder in ("additional_chat_templates", *subfolders):
         names += source.files(folder)
     return dict(zip(names, source.fetch(names), strict=True))
-
-
-def _module_folders(source: Source) -> list[str]:
-    """The subfolders of a sentence-transformers model."""
-    if not source.has("modules.json"):
-        return []
-    [path] = source.fetch(["modules.json"])
-    try:
-        folders = [PurePosixPath(entry["path"].strip("/")).as_posix() for entry in json.loads(path.read_bytes())]
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise CheckpointError(f"{path} is not a list of modules ({error!r}). Download it again.") from None
-    if not all(map(is_inside, folders)):
-        raise CheckpointError(f"{path} names a folder outside the checkpoint. Correct it, or download it again.")
-    return [folder for folder in folders if folder != "."]
 
 
 def write_safetensors(folder: Path, tensors: Mapping[str, Tensor], progress: Progress) -> None:

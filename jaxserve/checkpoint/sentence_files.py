@@ -1,10 +1,10 @@
 """What a checkpoint's sentence-transformers files declare. A setting that is not built is refused, not ignored."""
 
-import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jaxserve.checkpoint.sentence_modules import read_modules
 from jaxserve.checkpoint.source import Source
 from jaxserve.errors import CheckpointError
 from jaxserve.models.bert import BertForSequenceClassification, BertModel
@@ -93,26 +93,19 @@ def read_declared(source: Source, model: BertModel, overridden: Collection[str] 
 
 def _module_folders(source: Source, supported: list[list[str]]) -> dict[str, str]:
     """The folder of each module in `modules.json`, whose kinds must be one of the `supported` sequences."""
-    if not source.has("modules.json"):
+    if (modules := read_modules(source)) is None:
         return {}
-    [path] = source.fetch(["modules.json"])
-    try:
-        modules = [(entry["type"], entry["path"].strip("/")) for entry in json.loads(path.read_bytes())]
-        # A class from elsewhere keeps its whole name, and so is refused: it would be the checkpoint's own code.
-        kinds = [name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name for name, _ in modules]
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise CheckpointError(f"{path} is not a list of modules ({error!r}). Download it again.") from None
-    if kinds not in supported:
+    if (kinds := [module.kind for module in modules]) not in supported:
         raise CheckpointError(
             f"{source.name}: modules.json lists {', '.join(kinds) or 'nothing'}, but for this architecture only "
             f"{' or '.join(', '.join(sequence) for sequence in supported)} is supported. Choose another checkpoint."
         )
-    if modules[0][1] not in ("", "."):
+    if (folder := modules[0].folder) != ".":
         raise CheckpointError(
-            f"{source.name}: modules.json puts the Transformer in {modules[0][1]}, but it must be beside that file. "
+            f"{source.name}: modules.json puts the Transformer in {folder}, but it must be beside that file. "
             "Save the model again with a current sentence-transformers."
         )
-    return {kind: folder for kind, (_, folder) in zip(kinds, modules, strict=True)}
+    return dict(modules)
 
 
 def _pooling(source: Source, dimensions: int | None, has_prompts: bool) -> Pooling:

@@ -97,7 +97,7 @@ def test_refusals_change_nothing(run, tiny_copy, tmp_path):
 
 
 def test_a_module_outside_the_checkpoint_is_refused(run, tiny_copy, tmp_path):
-    (tiny_copy / "modules.json").write_text('[{"path": "../outside"}]')
+    (tiny_copy / "modules.json").write_text('[{"type": "Pooling", "path": "../outside"}]')
     assert_refused(run(tmp_path / "new", model=tiny_copy), "outside the checkpoint")
 
 

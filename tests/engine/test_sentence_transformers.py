@@ -136,3 +136,15 @@ def test_an_unknown_activation_is_refused_and_can_be_overridden(tmp_path):
         open_encoder(tmp_path)
     remedy = str(refusal.value).split("'")[1]
     assert open_encoder(tmp_path, json_model_override_args=remedy).info()["activation"] == "Identity"
+
+
+@pytest.mark.parametrize(
+    ("path", "message"), [("../outside", "outside the checkpoint"), (None, "not a list of modules")]
+)
+def test_a_module_needs_a_folder_within_the_checkpoint(tmp_path, path, message):
+    declare(model := tmp_path / "model", {"pooling_mode": "mean"})
+    (model / "1_Pooling").rename(tmp_path / "outside")
+    transformer, pooling = json.loads((model / "modules.json").read_text())
+    (model / "modules.json").write_text(json.dumps([transformer, pooling | {"path": path}]))
+    with pytest.raises(CheckpointError, match=message):
+        open_encoder(model)
