@@ -86,6 +86,23 @@ def user(site, tmp_path):
         yield User(site, tmp_path, closed.getsockname()[1])
 
 
+def files_in(package):
+    paths = (path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(package): path.read_bytes() for path in paths}
+
+
+def test_a_git_url_installs_what_the_wheel_holds(site, tmp_path):
+    """A clone has only what git tracks, and must bring back the links to kernels, models and sharding."""
+    checkout = copy_checkout(tmp_path / "checkout")
+    identity = ["-c", "user.name=jaxserve", "-c", "user.email=jaxserve@example.invalid"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "--message=Add the source"]):
+        subprocess.run(["git", *arguments], cwd=checkout, check=True)
+    install = ["-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target=installed"]
+    subprocess.run([sys.executable, *install, f"git+{checkout.as_uri()}"], cwd=tmp_path, check=True)
+    installed = files_in(tmp_path / "installed" / "jaxserve")
+    assert Path("kernels/tuning.json") in installed and installed == files_in(site / "jaxserve")
+
+
 def test_the_four_commands(user, tmp_path):
     out, err = user.run(*GENERATE, "--model", REPO)
     assert json.loads(out)["output_ids"] == user.next_ids

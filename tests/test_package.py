@@ -17,7 +17,7 @@ SHARED = ("kernels", "models", "sharding")
 def copy_checkout(target):
     for folder in ("jaxserve", *SHARED):
         shutil.copytree(ROOT / folder, target / folder, symlinks=True)
-    for file in ("pyproject.toml", "README.md"):
+    for file in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / file, target)
     return target
 
