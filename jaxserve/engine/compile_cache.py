@@ -30,7 +30,14 @@ logger = logging.getLogger(__name__)
 MAX_BYTES = 4 * 10**9
 _SUFFIX = ".program"
 _PACKAGES = ("jax", "jaxlib", "flax", "triton", "jax-triton", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu")
-_JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
+_JAX_SETTINGS = (
+    "jax_default_matmul_precision",
+    "jax_disable_most_optimizations",
+    "jax_enable_x64",
+    "jax_memory_fitting_level",
+    "jax_optimization_level",
+    "jax_threefry_partitionable",
+)
 
 
 def cache_folder() -> Path | None:
@@ -48,7 +55,7 @@ class CompileCache:
         self._devices = list(devices)
         self._warned = False
         device = devices[0]
-        settings = [getattr(jax.config, name, None) for name in _JAX_SETTINGS]
+        settings = [jax.config.values.get(name) for name in _JAX_SETTINGS]
         hardware = (
             device.device_kind,
             device.client.platform_version,
