@@ -4,14 +4,15 @@ import shutil
 # Before JAX starts: virtual devices for the sharding tests, and room on a GPU for PyTorch and several engines.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads of NumPy and PyTorch would spin on the other worker's core.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
-import pytest
 
 from benchmarks.compat import allow_older_triton
 
 allow_older_triton()
-pytest_plugins = ["tests.fixtures", "tests.kernels.harness", "tests.sidecar.harness"]
+pytest_plugins = ["tests.compiling", "tests.fixtures", "tests.kernels.harness", "tests.sidecar.harness"]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -23,13 +24,6 @@ def pytest_collection_modifyitems(config, items):
     for marker in (marker for marker, found in present.items() if not found):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
         items[:] = [item for item in items if not item.get_closest_marker(marker)]
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _own_compile_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAXSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("programs")))
-        yield
 
 
 def pytest_addoption(parser):

@@ -23,7 +23,6 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-import jax
 import pytest
 import transformers
 
@@ -185,18 +184,6 @@ def stand_ins(tmp_path_factory, smol_folder):
     task |= {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
     (folder / "my_task.yaml").write_text(json.dumps(task))
     return folder
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _quick_compilation(tmp_path_factory):
-    """Most of the time here goes to compiling. No other test is left with these unoptimized programs."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAXSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("unoptimized")))
-        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-        jax.config.update("jax_disable_most_optimizations", True)
-        yield
-        jax.config.update("jax_disable_most_optimizations", False)
-        jax.clear_caches()
 
 
 def quieten_the_harness(monkeypatch):

@@ -11,6 +11,8 @@ import pytest
 from jaxserve import cli, generate
 from tests.fixtures import P_NEXT, SMOL, SMOL_FLAGS, P, edit_json
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.fixture
 def command(smol_copy, capsys, monkeypatch):

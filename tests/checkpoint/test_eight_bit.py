@@ -169,6 +169,7 @@ def test_the_tensors_decide_which_layers_are_quantized(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_smollm2_in_block_fp8(smol_copy, tmp_path):
     quantize_folder(smol_copy, "block fp8", tmp_path / "floats", block=(128, 128), weight_block_size=[128, 128])
     model = jaxserve.load_model(smol_copy, device="cpu")

@@ -101,6 +101,7 @@ def test_fused_projections_and_experts_on_a_mesh(family, sizes, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_smollm2_in_four_bits(smol_copy, tmp_path):
     pack_folder(smol_copy, tmp_path / "floats", 64)
     want = oracle_logits(oracle_of(tmp_path / "floats"), P_IDS)

@@ -120,6 +120,7 @@ def test_a_planned_engine_follows_forward(features, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_drawn_engine_follows_forward(draw, tmp_path):
     print(features := plan.drawn(draw))
     check(features, tmp_path, draw)

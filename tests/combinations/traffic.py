@@ -21,15 +21,9 @@ class Call(NamedTuple):
     aborted: bool
 
 
-@contextlib.contextmanager
 def compiling_less():
-    """Every step is padded to the largest bucket, and XLA optimises little. Compiling is most of a run's time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    try:
-        with mock.patch.object(limits, "_up_to", lambda largest, _: [largest]):
-            yield
-    finally:
-        jax.config.update("jax_disable_most_optimizations", False)
+    """Every step is padded to the largest bucket. Compiling is most of a run's time."""
+    return mock.patch.object(limits, "_up_to", lambda largest, _: [largest])
 
 
 def serve(engine, calls, updates):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxserve.engine import compile_cache
+from tests.compiling import jax_setting
 from tests.fixtures import CRAMPED, cpu_engine, edit_json, greedy, random_prompts
 
 
@@ -53,6 +54,7 @@ def test_a_small_step_writes_over_the_last_results(engine):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_step_does_not_grow_with_the_pool_or_the_context(tiny, dtype):
     def scratch_bytes(tokens):
         overrides = {"max_position_embeddings": tokens}
@@ -85,6 +87,23 @@ def test_the_disk_cache_is_used_checked_and_keyed_on_the_config(tiny_copy, tmp_p
     for change in ({"rms_norm_eps": 0.5}, {"hidden_act": "gelu"}, {"rope_parameters": {"rope_theta": 5.0}}):
         edit_json(tiny_copy / "config.json", **change)
         assert want != (want := run(tiny_copy)[0])
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [("jax_disable_most_optimizations", True), ("jax_optimization_level", "O0"), ("jax_memory_fitting_level", "O3")],
+)
+@pytest.mark.optimized
+def test_a_program_compiled_with_another_effort_is_not_reused(setting, value, tmp_path, monkeypatch):
+    def compilations():
+        cache = compile_cache.CompileCache(jax.devices()[:1])
+        cache.program("double", "double", lambda: jax.jit(lambda x: 2 * x).lower(1.0), {})
+        return cache.compilations
+
+    monkeypatch.setenv("JAXSERVE_CACHE_DIR", str(tmp_path))
+    with jax_setting(setting, value):
+        assert [compilations(), compilations()] == [1, 0]
+    assert compilations() == 1
 
 
 def test_the_disk_cache_is_bounded(tiny, tmp_path, monkeypatch):

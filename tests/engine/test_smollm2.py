@@ -126,6 +126,7 @@ def test_chat_runs_to_the_end_token(smol):
     assert shown["text"] == first["text"] + "<|im_end|>"
 
 
+@pytest.mark.optimized
 def test_every_end_token_is_honoured(smol_copy):
     edit_json(smol_copy / "generation_config.json", eos_token_id=[2, 2531])
     with jaxserve.Engine(smol_copy, **SMOL_OPTIONS) as engine:
@@ -135,6 +136,7 @@ def test_every_end_token_is_honoured(smol_copy):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_start_token_is_added_once_by_every_entry_point(smol_copy, tmp_path_factory, capsys):
     start = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}
     text = {"Sequence": {"id": "A", "type_id": 0}}

@@ -98,6 +98,7 @@ def test_stops_limits_and_penalties_inside_an_accepted_run(smol, script):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_ngram_copies_from_its_prompt():
     text = "The harbour froze early that winter, so the fishing boats stayed in until the second week of March."
     messages = [{"role": "user", "content": f"Repeat this sentence exactly: {text}"}]

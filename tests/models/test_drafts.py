@@ -28,7 +28,6 @@ from tests.models.drafts import DRAFTS, NEXTN, nextn_pair
 from tests.models.variants import replace_weights
 
 ONE, PAGE, LENGTH = Sizes(), 4, 30
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 @pytest.fixture(scope="module")
@@ -85,13 +84,13 @@ def context(start, count, layout=None):
     return Context(positions, jnp.full_like(positions, LENGTH), jnp.ones_like(positions, bool), layout=layout)
 
 
-@quick_jit
+@jax.jit
 def first_states(target, draft, tokens):
     ctx = context(0, tokens.shape[1] - 1)
     return draft.begin(draft.features(*target(target.embed(tokens[:, :-1]), ctx)), ctx)
 
 
-@quick_jit
+@jax.jit
 def reference_step(target, draft, ids, states):
     states, _ = draft(target, ids, states, context(0, ids.shape[1]))
     return states, draft.logits(target, states)
@@ -106,7 +105,7 @@ def reference_logits(target, draft, tokens, chain):
     return np.asarray(logits)[0, known - 1 :]
 
 
-@functools.partial(quick_jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def paged_step(layout, target, draft, ids, states, start, pools):
     ctx, count = context(start, ids.shape[1], layout), ids.shape[1]
     row = (jnp.array([value]) for value in (count, start + count, 0))
@@ -173,7 +172,7 @@ def test_every_weight_of_a_draft_gets_a_gradient(pairs):
             reference_step.__wrapped__(target, draft, tokens[:, 1:], draft.begin(features, context(0, 5)))[1] ** 2
         ).mean()
 
-    gradients = jax.tree.leaves(quick_jit(nnx.grad(loss))(draft, target))
+    gradients = jax.tree.leaves(jax.jit(nnx.grad(loss))(draft, target))
     assert len(gradients) == len(list(parameters(draft))) - 1  # All but d2t.
     assert all(0 < np.abs(gradient).max() < np.inf for gradient in gradients)
 

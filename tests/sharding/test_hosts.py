@@ -80,6 +80,7 @@ def test_two_processes_give_what_one_does(tmp_path, spawn, address):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_command_on_three_hosts_writes_the_same_text(smol_folder, spawn, address):
     flags = ["--model", str(smol_folder), "--tp-size=3", "--nnodes=3", f"--dist-init-addr={address}", *SMOL_FLAGS]
     own = [["--raw", "--prompt", P, "--max-new-tokens=12"], ["--node-rank=1"], ["--node-rank=2"]]
