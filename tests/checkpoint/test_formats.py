@@ -40,6 +40,7 @@ def smol_layer(smol_folder, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", quantization.NAMES)
+@pytest.mark.optimized
 def test_smollm2_gives_its_dequantized_logits_in_its_packed_size(name, smol_layer, tmp_path):
     path, oracle = quantization.write(name, smol_layer, tmp_path)
     model = jaxserve.load_model(path, device="cpu")

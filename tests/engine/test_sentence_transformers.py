@@ -26,6 +26,7 @@ def column(results, key):
     return [result[key] if key in result else result["meta_info"][key] for result in results]
 
 
+@pytest.mark.optimized
 def test_all_minilm():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     texts = ["The capital of France is Paris.", "", LONG, "  Ünïcödé 東京 🙂\n", "[CLS] twice"]
@@ -38,6 +39,7 @@ def test_all_minilm():
     assert column(results, "truncated_tokens") == [0, 0, len(encoder.tokenizer(LONG).input_ids) - 256, 0, 0]
 
 
+@pytest.mark.optimized
 def test_ms_marco():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What is the capital of France?"
     pairs = [[query, "Paris is the capital of France."], [query, "Dogs bark at night."], [query, ""], ["", ""]]

@@ -54,6 +54,7 @@ def test_another_image_size_is_refused(tiny_tower):
         tiny_tower[0](np.zeros((1, 3, 30, 30), np.float32))
 
 
+@pytest.mark.optimized
 def test_real_weights_match_transformers_on_a_photograph():
     folder = snapshot_download("google/siglip-base-patch16-224", allow_patterns=["*.json", "model.safetensors"])
     photo = Image.fromarray(load_sample_image("china.jpg")).resize((224, 224), Image.Resampling.BICUBIC)
