@@ -19,7 +19,7 @@ class Plan(NamedTuple):
     items: Int[Array, "items 8"]
     """First token, tokens, first position, page-table row, first key, end key, the tile's splits, and its number."""
     tiles: Int[Array, "tiles 4"]
-    """First token, tokens, first item, splits."""
+    """First token, tokens, first item, splits. It has all that are split, and may leave out others."""
 
 
 def plan_work(
@@ -69,7 +69,11 @@ def plan_work(
     table = jnp.stack(items, 1)
     if shares and len(splits) > 1:
         table = table[jnp.argsort(jnp.where(items[1] > 0, items[5] - items[4], -1))]
-    return Plan(table, jnp.stack((tiles.start, tiles.size, jnp.cumsum(splits) - splits, splits), 1))
+    merged = jnp.stack((tiles.start, tiles.size, jnp.cumsum(splits) - splits, splits), 1)
+    if len(merged) > (most := shares // 2) > 0:  # A split tile has at least two shares. Even idle programs cost time.
+        tile, index = spread((splits > 1).astype(jnp.int32), most)
+        merged = jnp.where((index < (splits[tile] > 1))[:, None], merged[tile], 0)
+    return Plan(table, merged)
 
 
 def result_types(q: Array, plan: Plan, tile_tokens: int, shares: int) -> tuple[jax.ShapeDtypeStruct, ...]:

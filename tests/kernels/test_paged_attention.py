@@ -10,6 +10,7 @@ from jaxserve.kernels import attention
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuned import paged_attention
 from jaxserve.kernels.tuning import Tuning
+from jaxserve.kernels.work_plan import plan_work
 from tests.kernels.batches import BATCHES, abstract_batch, paged_batch
 from tests.kernels.harness import lower_for_hopper, relative_error
 
@@ -79,6 +80,19 @@ def test_kernel_keeps_float32_precision(name, kernel_dtype, tuning):
     assert (
         relative_error(jax.jit(functools.partial(paged_attention, scale=SCALE, tuning=tuning))(*arguments), want) < 1e-5
     )
+
+
+@pytest.mark.parametrize("long_rows", [(), (11,), (0, 4, 11)], ids=str)
+def test_only_split_rows_are_merged(long_rows, kernel_dtype, tuning, monkeypatch):
+    """The merge has four places for twelve rows."""
+    dtype, tolerance = kernel_dtype
+    monkeypatch.setitem(BATCHES, "skewed", ([(1, 640 if row in long_rows else 5) for row in range(12)], 12, 12))
+    arguments, want = problem("skewed", 1, 16, 16, 16, None, dtype)
+    plan = plan_work(arguments[2], 12, 1, 16, 8)
+    assert len(plan.tiles) == 4 and tuple(plan.tiles[plan.tiles[:, 3] > 1, 0]) == long_rows
+    own = tuning.with_tile("paged_attention.decode", block_m=16, block_n=16, warps=4, stages=2, programs=8)
+    got = jax.jit(functools.partial(paged_attention, scale=SCALE, tuning=own))(*arguments)
+    assert relative_error(got, want) < tolerance
 
 
 def on_mosaic(tuning):
