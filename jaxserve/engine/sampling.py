@@ -20,6 +20,8 @@ MAX_TOP_LOGPROBS = 128
 PICK_WIDTH = 64
 """Ids that `pick_logprobs` takes at once. A longer list takes several calls."""
 
+_NO_MASS = 32.0
+"""So far below the best logprob, a million tokens together hold less than float32 can add to 1."""
 _IN_PROMPT, _IS_STOP, _GENERATED = 1, 2, 4  # Two flags and a count in one entry of `Tables.history`.
 
 type Logits = Float[Array, "rows vocab"]
@@ -142,37 +144,55 @@ def _tempered(logits: Logits, c: Controls) -> Logits:
 def truncate(logits: Logits, packed: Array, counts: bool = True) -> Logits:
     """Keeps the tokens that top-k, top-p and min-p would each keep. Tokens that tie at the edge all stay.
 
-    A sort would cost 15 times the draw. Instead this searches, a few bits at a time, for the largest gap to the best
-    token such that the tokens within a smaller gap are fewer than k and hold less than p. Without `counts`, no row may
-    have a top-k, and the time for counting goes into fewer passes.
+    A sort would cost 15 times the draw. Instead this searches, two bits a pass, for the largest gap to the best token
+    such that the tokens within a smaller gap are fewer than k and hold less than p. Without `counts`, no row may have a
+    top-k, and the search is shorter.
     """
     c = Controls.unpack(packed, len(logits))
     gap = jnp.abs(_tempered(logits, c))
-    bits = gap.view(jnp.uint32)  # Floats that are not negative are ordered as their bits are.
     mass = jnp.where(c.top_p < 1, c.top_p * jnp.exp(-gap).sum(-1, keepdims=True), jnp.inf)
-    width = 2 if counts else 3
+    cut = _past_count_or_mass(gap, c.top_k, mass) if counts else _past_mass(gap, mass)
+    return logits + jnp.where(cut | (gap > -jnp.log(c.min_p)), -jnp.inf, 0)
+
+
+def _past_count_or_mass(gap: Logits, count: Array, mass: Array) -> Array:
+    bits = gap.view(jnp.uint32)  # Floats that are not negative are ordered as their bits are.
 
     def refine(done: Array, edge: Array) -> Array:
-        unit = jnp.uint32(1) << jnp.maximum(31 - width * (done + 1), 0).astype(jnp.uint32)
+        unit = jnp.uint32(1) << jnp.maximum(29 - 2 * done, 0).astype(jnp.uint32)
         weights = jnp.exp(-bits.view(jnp.float32))
         best = edge
-        for digit in range(1, 2**width):
+        for digit in (1, 2, 3):
             inside = bits < edge + digit * unit
             short = jnp.where(inside, weights, 0).sum(-1, keepdims=True) < mass
-            short &= inside.sum(-1, keepdims=True) < c.top_k if counts else True
-            best = jnp.where(short, edge + digit * unit, best)
+            best = jnp.where(short & (inside.sum(-1, keepdims=True) < count), edge + digit * unit, best)
         return best
 
-    edge = jax.lax.fori_loop(0, -(-31 // width), refine, jnp.zeros((len(logits), 1), jnp.uint32))
-    cut = (bits > edge) | (gap > -jnp.log(c.min_p))
-    return logits + jnp.where(cut, -jnp.inf, 0)
+    return bits > jax.lax.fori_loop(0, 16, refine, jnp.zeros((len(gap), 1), jnp.uint32))
+
+
+def _past_mass(gap: Logits, mass: Array) -> Array:
+    """Searches 2**24 equal steps of the gaps that hold any mass. Closer ones tie, as two logits of 32 would."""
+    span = jnp.where(gap < _NO_MASS, gap, 0).max(-1, keepdims=True)
+
+    def refine(_: Array, search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        start, high, unit = search
+        low, weights = start, jnp.exp(-gap)
+        for digit in (1, 2, 3):
+            edge = start + digit * unit
+            short = jnp.where(gap < edge, weights, 0).sum(-1, keepdims=True) < mass
+            low, high = jnp.where(short, edge, low), jnp.where(short, high, jnp.minimum(edge, high))
+        return low, high, unit / 4
+
+    _, high, _ = jax.lax.fori_loop(0, 12, refine, (jnp.zeros_like(span), span, span / 4))
+    return (gap > high) & (mass < jnp.inf)
 
 
 def draw(last_tokens: Array, logits: Logits, packed: Array, *, random: bool) -> tuple[Array, Int[Array, " rows"]]:
     """Each row's next token, also stored in its slot. Without `random`, every row must be greedy."""
     c = Controls.unpack(packed, len(logits))
     tokens = _best(logits, c, _noise(c, logits.shape[1]) if random else None)
-    sound = jnp.isfinite(jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1))
+    sound = jnp.isfinite(jnp.take_along_axis(logits, tokens[:, None], 1)[:, 0])
     return last_tokens.at[c.slot[:, 0]].set(tokens), jnp.where(sound, tokens, NOT_FINITE)
 
 
@@ -183,7 +203,9 @@ def guess(logits: Logits, ids: Int[Array, " vocab"], packed: Array, vocab_size: 
 
 
 def _best(logits: Logits, c: Controls, noise: Logits | None) -> Int[Array, " rows"]:
-    scores = logits if noise is None else jnp.where(c.temperature > 0, _tempered(logits, c) + noise, logits)
+    """In one pass over the logits. A row with NaN or infinity gives such an entry."""
+    scores = logits if noise is None else jnp.where(c.temperature > 0, logits / c.temperature + noise, logits)
+    scores = jnp.where(logits < jnp.inf, jnp.minimum(scores, jnp.finfo(jnp.float32).max), jnp.inf)
     return jnp.argmax(scores, axis=-1).astype(jnp.int32)
 
 

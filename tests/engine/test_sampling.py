@@ -63,6 +63,20 @@ def test_filters_keep_what_transformers_keeps(counts):
         np.testing.assert_array_equal(kept[row], exact_distribution(logits[row], **params) > 0, err_msg=str(params))
 
 
+@pytest.mark.parametrize("counts", [True, False])
+def test_top_p_at_any_scale_and_beside_rows_without_it(counts):
+    filters = [{"top_p": p, "temperature": t} for p in (1e-9, 0.3, 0.99) for t in (1e-4, 0.05, 1.0, 1e5)]
+    logits = np.random.default_rng(2).normal(20, 3, (len(filters) + 3, 500)).astype(np.float32)
+    logits[:, :100], logits[:, 100] = -np.inf, -1e30
+    logits[-1, 101:] = 7
+    packed = controls([(params, 0, 0, 0) for params in (*filters, {}, {"temperature": 0.01}, {"top_p": 0.5})])
+    kept = np.isfinite(jax.jit(sampling.truncate, static_argnums=2)(logits, packed, counts))
+    for row, params in enumerate(filters):
+        np.testing.assert_array_equal(kept[row], exact_distribution(logits[row], **params) > 0, err_msg=str(params))
+    assert kept[-3:-1, 100:].all(), "Without top_p, even a token with no mass stays."
+    assert np.flatnonzero(kept[-1]).tolist() == list(range(101, 500)), "Ties stay together."
+
+
 @pytest.mark.parametrize("params", FILTERS, ids=str)
 def test_draws_follow_the_exact_distribution(params):
     """Each quarter varies one of the things that a draw depends on."""
@@ -82,6 +96,19 @@ def test_a_row_that_is_not_finite_is_flagged_alone(bad):
     logits[:2, 7], logits[2, 9] = bad, 50
     tokens = draw(logits, controls([({"top_p": 0.5}, 0, 0, 0), ({"temperature": 0}, 0, 0, 0), ({}, 0, 0, 0)]))
     assert tokens.tolist() == [sampling.NOT_FINITE, sampling.NOT_FINITE, 9]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("temperature", [0, 1e-6, 1, 1e30])
+def test_the_draw_finds_one_bad_logit_anywhere(temperature, device):
+    logits = np.random.default_rng(0).normal(0, 3, (8, 40_000)).astype(np.float32)
+    logits[:6, 11] = 1e36  # It overflows at a low temperature, and must not hide what comes after it.
+    logits[range(5), [0, 20_001, 39_999, 20_001, 39_999]] = [np.nan] * 3 + [np.inf] * 2
+    logits[6:], logits[7, 123] = -np.inf, -5
+    inputs = (np.zeros(1, np.int32), logits, controls([({"temperature": temperature}, 0, 0, 0)] * 8))
+    inputs = jax.device_put(inputs, jax.devices(device)[0])
+    _, tokens = jax.jit(sampling.draw, static_argnames="random")(*inputs, random=temperature > 0)
+    assert tokens.tolist() == [*[sampling.NOT_FINITE] * 5, 11, sampling.NOT_FINITE, 123]
 
 
 def penalized_greedy(
