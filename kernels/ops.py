@@ -66,11 +66,14 @@ class Ops:
 
         return {need.op: version(need) for need in sorted(needs)}
 
-    def compiler_options(self, tokens: int) -> dict[str, Any]:
+    def compiler_options(self, tokens: int, trunk: bool = False) -> dict[str, Any]:
         """XLA's options for a program that multiplies this many rows."""
+        if not self.tuning.tables:
+            return {}
         # XLA would join the products of one input, and copy their weights and results in every step to do so.
         apart = {"xla_gpu_dot_merger_threshold_mb": 0}
-        return apart | self.tuning.tile("xla", tokens=tokens) if self.tuning.tables else {}
+        own = self.tuning.tile("xla.trunk", tokens=tokens) if trunk else {}
+        return apart | self.tuning.tile("xla", tokens=tokens) | own
 
 
 def choose_ops(needs: Iterable[Need], device: jax.Device, backend: str = "auto") -> Ops:

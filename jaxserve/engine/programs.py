@@ -53,7 +53,7 @@ class Programs:
     def _build(self, name: str, size: int, variant: Variant = PLAIN) -> jax.stages.Compiled:
         recipe = self.recipes(name, size, variant)
         description = repr((name, size, variant, recipe.arguments, recipe.uses_model and self._description))
-        tuned = self._ops.compiler_options(size * recipe.rows_each) if recipe.uses_model else {}
+        tuned = self._ops.compiler_options(size * recipe.rows_each, name == "trunk") if recipe.uses_model else {}
         return self._disk.program(
             f"{name} for {size}", description, lambda: recipe.trace().lower(), self._options | tuned
         )
