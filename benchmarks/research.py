@@ -21,14 +21,14 @@ from benchmarks.workloads import Timer, decode
 RANK, ADAPTERS, BATCH = 16, 4, 64
 
 
-def adapter_cost(engine: Any, shrink: int = 1, repeats: int = 1) -> dict[str, float]:
+def adapter_cost(engine: Any, shrink: int, runs: int) -> dict[str, float]:
     """Milliseconds a decode step, without adapters and with them spread over the batch."""
     workload, vocab_size = decode(BATCH, 896 // shrink, 256 // shrink), engine.model.config.vocab_size
 
     def measure(served: Any, seed: int) -> float:
         timer = Timer(engine_generate(served), vocab_size, seed)
         workload.measure(timer)  # Compiles.
-        return statistics.median(workload.measure(timer) for _ in range(repeats))
+        return statistics.median(workload.measure(timer) for _ in range(runs))
 
     plain = measure(engine, 101)
     print(f"Decode at batch {BATCH}: {plain:.2f} ms a step", flush=True)
@@ -124,6 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--runs", type=int, default=3, help="Each decode figure is the median of this many.")
     parser.add_argument("--shrink", type=int, default=1, help="Divides every length, for a dry run.")
     arguments = parser.parse_args()
     with dummy_engine(SHAPES[arguments.shape]) as engine:
@@ -131,7 +132,7 @@ def main() -> None:
         if "update" in arguments.only:
             update_time(engine)
         if "adapters" in arguments.only:
-            adapter_cost(engine, arguments.shrink)
+            adapter_cost(engine, arguments.shrink, arguments.runs)
         if "training" in arguments.only:
             training_step(engine, 2048 // arguments.shrink)
 
