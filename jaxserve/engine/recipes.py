@@ -39,7 +39,7 @@ class Recipe(NamedTuple):
     rows_each: int = 1
     """The rows that it multiplies for each unit of its size."""
     recycles: bool = False
-    """The next argument is donated too. It is not read, and only lends its memory to the results."""
+    """The next argument is donated too. Whether or not it is read, it lends its memory to the results."""
 
     def trace(self) -> jax.stages.Traced:
         donated = range(self.updates_first + self.recycles)
@@ -173,7 +173,8 @@ class Recipes:
                 return Recipe(each_group(truncate), (logits, controls), own)
             case "draw" | "draw_greedy":
                 draw = each_group(functools.partial(sampling.draw, random=name == "draw"))
-                return Recipe(draw, (self.last_tokens, logits, controls), (own, everywhere), True)
+                drawn = (self.last_tokens, self.recycled(name, size), logits, controls)
+                return Recipe(lambda last, _, *rest: draw(last, *rest), drawn, (own, everywhere), True, recycles=True)
             case "normalize":
                 tokens = self._whole(self._layout.groups, size)
                 return Recipe(each_group(sampling.normalize), (logits, logits, controls, tokens), (own, everywhere))
@@ -206,10 +207,11 @@ class Recipes:
         match name:
             case "propose":
                 rows = self._array(size, trunk.ROW_WIDTH)
-                return with_models(speculation.propose, rows, (_shardings(self.memory), own))
+                return with_models(speculation.propose, rows, (_shardings(self.memory), own))._replace(recycles=True)
             case "accept":
                 inputs = (slots, self._whole(self._layout.groups, size), controls)
-                return Recipe(self._layout.each_group(speculation.accept), inputs, (own, self.everywhere), True)
+                accept = self._layout.each_group(speculation.accept)
+                return Recipe(accept, inputs, (own, self.everywhere), True, recycles=True)
             case "remember":
                 return with_models(speculation.remember, self._seen(size), _shardings(self.memory))
         raise KeyError(name)
@@ -219,12 +221,14 @@ class Recipes:
         return lora_types(model, self._layout, ranks, slots or self._limits.lora_slots)
 
     def recycled(self, name: str, size: int) -> Any:
-        """The results that a trunk or the logits write over those of their last run.
+        """The results that a trunk, the logits or a draw write over those of an earlier run.
 
         XLA updates every node of a CUDA graph whose addresses have moved, and new results would also move a step's
         scratch memory. That takes the host longer than a small step takes the GPU. A large one has the time.
         """
         rows = self._limits.row_buckets[-1]
+        if name in ("draw", "draw_greedy"):
+            return self._whole(self._layout.groups, size)
         if name == "logits":
             return self._array(size, self._config.vocab_size, dtype=jnp.float32) if size <= 32 else None
         if size > rows:

@@ -1,6 +1,6 @@
 """Queues a packed step on the devices without waiting for it. Every host runs this, on the same input."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,9 +63,9 @@ class Runner:
         self._ranks: Ranks = ()
         self._spare: dict[tuple[str, int], Any] = {}
         """A program's last results, if its next run may write over them."""
-        self._sent: tuple[np.ndarray, jax.Array | None] = (np.zeros(0), None)
-        self._drawn: deque[jax.Array] = deque(maxlen=3)
-        """Each step's tokens take the place of the oldest of these, so the trunk's scratch memory stays where it is."""
+        self._sent: dict[str, tuple[np.ndarray, jax.Array | None]] = {}
+        self._drawn: defaultdict[int, deque[jax.Array]] = defaultdict(deque)
+        """The last two steps' tokens, for each bucket of rows. The host has read the older, so it is written over."""
         self.looks_ahead = drafter is not None and drafter.looks_ahead
         self._tables: sampling.Tables[jax.Array] | None = None
         # Flattened once: walking the modules would cost more than a step.
@@ -82,7 +82,8 @@ class Runner:
         for batch in step["images"]:
             self._encode_images(batch["slots"], batch["pixels"])
         if (drafting := step["drafting"]) is not None:
-            self.memory, self._guesses = self._run_drafter("propose", drafting.shape[1], self._upload(drafting))
+            self.memory, slots = self._run_drafter("propose", drafting.shape[1], self._send("propose", drafting))
+            self._keep(slots)
         variant, extras = (PLAIN, None) if step["extras"] is None else self._prepare(step["extras"])
         if step["states"] and (step["states"] != [self._final_state] or not self._one_host):
             variant = variant._replace(returns_states=True)
@@ -101,12 +102,13 @@ class Runner:
         if step["filters"]:
             final = self.programs["truncate" if step["top_k"] else "truncate_by_mass", rows](final, output.controls)
         draw = self.programs["draw_greedy" if step["greedy"] else "draw", rows]
-        if len(self._drawn) == self._drawn.maxlen:
-            self._drawn.popleft()
-        self._last_tokens, tokens = draw(self._last_tokens, final, output.controls)
-        self._drawn.append(tokens)
+        drawn = self._drawn[rows]
+        spare = drawn.popleft() if len(drawn) > 1 else _zeros_from_host(self._types.recycled("draw", rows))
+        self._last_tokens, tokens = draw(self._last_tokens, spare, final, output.controls)
         if output.seen is not None:
-            tokens = self._accept(tokens, output.controls)
+            slots, tokens = self.programs["accept", rows](self._slots(), tokens, output.controls)
+            self._keep(slots)
+        drawn.append(tokens)
         tokens.copy_to_host_async()
         if output.seen is not None:
             self.memory = self._run_drafter("remember", step["tokens"], output.seen)
@@ -164,7 +166,7 @@ class Runner:
 
     def close(self) -> None:
         _delete((self.state, self._last_tokens, self._tables, self._guesses, self.memory, self._steering, self._lora))
-        self._spare, self._sent = {}, (np.zeros(0), None)
+        self._spare, self._sent = {}, {}
         self._drawn.clear()
         self._weights.clear()
         self._outer.clear()
@@ -212,8 +214,8 @@ class Runner:
         self, tokens: int, buffer: np.ndarray, variant: Variant = PLAIN, extras: Extras | None = None
     ) -> trunk.TrunkOutput:
         run, drafts = self.programs["trunk", tokens, variant], self._guesses and self._guesses.drafts
-        spare, inputs = self._take_spare("trunk", tokens), (self._last_tokens, drafts, self._send(buffer), extras)
-        self.state, output = run(self.state, spare, *inputs, self._weights)
+        spare, sent = self._take_spare("trunk", tokens), self._send("trunk", buffer)
+        self.state, output = run(self.state, spare, self._last_tokens, drafts, sent, extras, self._weights)
         self._spare["trunk", tokens] = None if spare is None else output._replace(states=None)
         return output
 
@@ -227,26 +229,24 @@ class Runner:
         spare = self._spare.pop((name, size), None)
         return jax.tree.map(_zeros_from_host, self._types.recycled(name, size)) if spare is None else spare
 
-    def _send(self, buffer: np.ndarray) -> Any:
+    def _send(self, name: str, buffer: np.ndarray) -> Any:
         """A decode step is the same as the one before until a request ends or takes a page, so it is uploaded once."""
-        sent, held = self._sent
+        sent, held = self._sent.get(name, (np.zeros(0), None))
         if not np.array_equal(buffer, sent):
-            self._sent = buffer, None
+            self._sent[name] = buffer, None
             return self._upload(buffer)
         if held is None:
-            self._sent = buffer, jax.make_array_from_callback(buffer.shape, self._by_group, buffer.__getitem__)
-        return self._sent[1]
+            self._sent[name] = buffer, jax.make_array_from_callback(buffer.shape, self._by_group, buffer.__getitem__)
+        return self._sent[name][1]
 
     def _slots(self) -> speculation.Slots:
         return speculation.Slots(self.state.lengths, self._last_tokens, self._guesses)
 
+    def _keep(self, slots: speculation.Slots) -> None:
+        self.state, (_, self._last_tokens, self._guesses) = self.state._replace(lengths=slots.lengths), slots
+
     def _run_drafter(self, name: str, size: int, step: Any) -> Any:
         return self.programs[name, size](self.memory, self._slots(), self.state.page_table, step, self._outer)
-
-    def _accept(self, tokens: jax.Array, controls: jax.Array) -> jax.Array:
-        slots, tokens = self.programs["accept", tokens.shape[1]](self._slots(), tokens, controls)
-        self.state, (_, self._last_tokens, self._guesses) = self.state._replace(lengths=slots.lengths), slots
-        return tokens
 
     def _adjust(self, table_rows: list[list[Any]], logits: jax.Array, controls: jax.Array) -> jax.Array:
         if self._tables is None:  # From the host, since making them on the device would be a compilation.

@@ -53,7 +53,7 @@ class Setting(NamedTuple):
 
 def propose(
     setting: Setting, memory: Memory, slots: Slots, page_table: Array, rows: Int[Array, "groups rows width"]
-) -> tuple[Memory, Guesses]:
+) -> tuple[Memory, Slots]:
     """`rows` are the buffer's, for the requests that draft. Their pages are in the table already."""
     each_group, steps = setting.layout.each_group, setting.limits.drafts
     of_rows = each_group(trunk.take_rows)
@@ -80,7 +80,7 @@ def propose(
     chain = Chain(steps, of_rows(slots.last_tokens, own), of_rows(memory.states, own), place, choose)
     pools, drafts = setting.drafter.propose(setting.target, memory.pools, chain)
     drafts = each_group(_set_rows)(slots.guesses.drafts, own, drafts)
-    return Memory(pools, memory.states), slots.guesses._replace(drafts=drafts)
+    return Memory(pools, memory.states), slots._replace(guesses=slots.guesses._replace(drafts=drafts))
 
 
 def accept(slots: Slots, tokens: Int[Array, " rows"], packed: Array) -> tuple[Slots, Int[Array, " rows"]]:

@@ -1,13 +1,16 @@
 """The draft-and-verify loop. A wrong draft still gives the right text, so the drafts' logits are checked too."""
 
+from collections import Counter
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxserve
-from jaxserve.engine import sampling
+from jaxserve.engine import runner, sampling
 from jaxserve.engine.drafters import NGramDrafter
+from jaxserve.engine.runner import Runner
 from tests.fixtures import (
     ALL_LOGPROBS,
     CRAMPED,
@@ -193,6 +196,32 @@ def test_rounds_on_the_tuned_kernels(name, tmp_path):
         want = engine.generate(None, settings, PROMPT)
     assert got["output_ids"] == want["output_ids"]
     assert got["meta_info"]["spec_accept_length"] == want["meta_info"]["spec_accept_length"] > 1
+
+
+@pytest.mark.parametrize("options", [{}, NGRAM], ids=["plain", "drafts"])
+def test_a_steady_decode_step_takes_no_new_memory(options, tiny, monkeypatch):
+    """On a GPU, anything new would move the scratch memory, and XLA would then update all of a CUDA graph."""
+    steps, run, dispatch = [], jax.stages.Compiled.__call__, Runner.dispatch
+
+    def watched(program, *arguments):
+        given = jax.tree.leaves(arguments)
+        uploads = [leaf for leaf in given if isinstance(leaf, np.ndarray)]
+        results = run(program, *arguments)
+        lent = [leaf for leaf, info in zip(given, jax.tree.leaves(program.args_info), strict=True) if info.donated]
+        needed, spare = (Counter((a.shape, a.dtype) for a in arrays) for arrays in (jax.tree.leaves(results), lent))
+        steps[-1] += [*uploads, *(needed - spare)]
+        return results
+
+    def zeros(like, make=runner._zeros_from_host):
+        steps[-1].append(like)
+        return make(like)
+
+    monkeypatch.setattr(Runner, "dispatch", lambda *arguments: steps.append([]) or dispatch(*arguments))
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", watched)
+    monkeypatch.setattr(runner, "_zeros_from_host", zeros)
+    with cpu_engine(tiny[0], **options, page_size=64, max_total_tokens=128, max_running_requests=4) as engine:
+        engine.generate(None, {"max_new_tokens": 50, "seed": 0}, [5, 6, 7])
+    assert all(steps[:2]) and steps[4:10] == [[]] * 6
 
 
 @pytest.mark.slow
