@@ -188,6 +188,29 @@ class MatmulCase:
 
 
 @dataclass(frozen=True)
+class GatedCase:
+    """The first product of Llama-3.1-8B's MLP, with its SiLU."""
+
+    rows: int
+    inputs: int = 4096
+    width: int = 14_336
+
+    def arguments(self, ops: Ops) -> tuple[Any, ...]:
+        return random_array(1, self.rows, self.inputs), random_array(2, self.width, self.inputs, std=0.02)
+
+    def call(self, ops: Ops, *arguments: Any) -> jax.Array:
+        return ops["gated_dense"](*arguments)
+
+    @property
+    def flops(self) -> float:
+        return 4 * self.rows * self.inputs * self.width
+
+    @property
+    def bytes(self) -> float:
+        return 2 * (2 * self.width * self.inputs + self.rows * (self.inputs + self.width))
+
+
+@dataclass(frozen=True)
 class ExpertsCase:
     """The whole op at DeepSeek-V2-Lite's sizes: sorting, both matmuls and the sum, for six routed and two
     shared experts.

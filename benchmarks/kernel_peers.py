@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from benchmarks.kernel_cases import PAGE_SIZE, AttentionCase, MatmulCase
+from benchmarks.kernel_cases import PAGE_SIZE, AttentionCase, GatedCase, MatmulCase
 
 
 def _random(*shape: int) -> torch.Tensor:
@@ -76,6 +76,11 @@ def flashinfer_mla(case: AttentionCase) -> Callable[[], object]:
         torch.bfloat16,
     )
     return lambda: wrapper.run(*arguments)
+
+
+def torch_product_alone(case: GatedCase) -> Callable[[], object]:
+    x, weight = _random(case.rows, case.inputs), _random(2 * case.width, case.inputs) * 0.02
+    return lambda: x @ weight.T
 
 
 def torch_grouped_mm(case: MatmulCase) -> Callable[[], object]:

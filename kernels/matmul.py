@@ -1,6 +1,7 @@
-"""Dense products, left to XLA and cuBLAS."""
+"""Dense products in plain XLA, which hands most to cuBLAS."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,17 @@ def dense(
 
     y = jax.lax.platform_dependent(cuda=reduction, default=product) if len(rows) == 1 else product()
     return y.reshape(*x.shape[:2], *weight.shape[: 2 - x.ndim])
+
+
+def gated(both: Float[Array, "batch tokens 2 width"], activation: Callable[[Array], Array]) -> Array:
+    """The second half times the activation of the first."""
+    return (activation(both[:, :, 0].astype(jnp.float32)) * both[:, :, 1].astype(jnp.float32)).astype(both.dtype)
+
+
+def gated_dense(
+    x: Float[Array, "batch tokens inputs"], weight: Float[Array, "2 width inputs"]
+) -> Float[Array, "batch tokens width"]:
+    return gated(dense(x, weight), jax.nn.silu)
 
 
 def narrow_dense(x: Float[Array, "batch tokens *inputs"], weight: Float[Array, "..."]) -> Array:

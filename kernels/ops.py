@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels import attention, bidirectional, experts, latent_attention, quantized, routing, store
+from jaxserve.kernels import attention, bidirectional, experts, latent_attention, matmul, quantized, routing, store
 from jaxserve.kernels.tuning import Tuning
 
 logger = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     "packed_attention": bidirectional.packed_attention,
     "route": routing.route,
     "experts": experts.experts,
+    "gated_dense": matmul.gated_dense,
     "quantized_dense": quantized.quantized_dense,
 }
 _TUNED = "jaxserve.kernels.tuned"  # Imported on demand: it needs the `cuda` extra.
@@ -54,7 +55,7 @@ class Ops:
         return functools.partial(getattr(importlib.import_module(_TUNED), op), tuning=self.tuning)
 
     def report(self, needs: Iterable[Need]) -> dict[str, str]:
-        """`triton+mosaic` is an op that takes a Mosaic kernel at the sizes where that is faster."""
+        """A version that ends in `+mosaic` is an op that takes a Mosaic kernel at the sizes where that is faster."""
         mosaic = {name.split(".")[0] for name, table in self.tuning.tables.items() if any("kernel" in e for e in table)}
 
         def version(need: Need) -> str:
@@ -62,7 +63,7 @@ class Ops:
                 return "xla"
             if need.op == "full_attention" and bidirectional.cudnn_accepts(**dict(need.shape)):
                 return "cudnn"
-            return "triton+mosaic" if need.op in mosaic else "triton"
+            return ("xla" if need.op == "gated_dense" else "triton") + "+mosaic" * (need.op in mosaic)
 
         return {need.op: version(need) for need in sorted(needs)}
 

@@ -1,7 +1,7 @@
 """The tuned version of each op: it looks up a tile for the problem's size, and runs the kernel that the tile names.
 
-An entry with `"kernel": "mosaic"` is passed over where that kernel declines; all others run Triton. Each function takes
-the arguments of its reference, and a `Tuning`.
+An entry with `"kernel": "mosaic"` is passed over where that kernel declines; all others run Triton, or with
+`library` cuBLAS. Each function takes the arguments of its reference, and a `Tuning`.
 """
 
 import functools
@@ -16,9 +16,10 @@ from jaxserve.kernels import quantized, store
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.bidirectional import cudnn_accepts
 from jaxserve.kernels.experts import Sections, one_tile_each, run_experts
+from jaxserve.kernels.matmul import gated_dense as plain_gated_dense
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
+from jaxserve.kernels.mosaic import gated_matmul, paged_prefill
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
-from jaxserve.kernels.mosaic import paged_prefill
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import Quantized, Weight
 from jaxserve.kernels.triton import experts as triton_experts
@@ -109,6 +110,14 @@ def full_attention(q: Array, k: Array, v: Array, *, scale: float, tuning: Tuning
     q, k, v = (array.reshape(-1, heads, dim) for array in (q, k, v))
     out = packed_attention(q, k, v, jnp.full(batch, tokens, jnp.int32), scale=scale, tuning=tuning)
     return out.reshape(batch, tokens, heads, dim)
+
+
+def gated_dense(x: Array, weight: Array, *, tuning: Tuning) -> Array:
+    rows = x.reshape(-1, x.shape[-1])
+    tile = tuning.tile("gated_dense", True, rows=len(rows))
+    if "kernel" not in tile or gated_matmul.declines(tuning.architecture, rows, weight, tile):
+        return plain_gated_dense(x, weight)
+    return gated_matmul.gated_dense(rows, weight, tile=tile).reshape(*x.shape[:2], -1)
 
 
 def quantized_dense(x: Array, weight: Quantized, *, tuning: Tuning) -> Array:

@@ -21,10 +21,10 @@ from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.mosaic.hopper import ROWS
 from jaxserve.kernels.quantized import Quantized, Weight, from_pool, quantize_rows, when_needed
 
-TILE_ROWS, _PANEL, _STEP_BYTES, _STAGES, _STORED = 2 * ROWS, 128, 128, 4, 64
+TILE_ROWS, _PANEL, _STEP_BYTES, STAGES, _STORED = 2 * ROWS, 128, 128, 4, 64
 
 
-class _Ring(NamedTuple):
+class Ring(NamedTuple):
     """The stages in shared memory. The scales are there only for FP8."""
 
     filled: Any
@@ -65,7 +65,7 @@ def _multiply(
     width, depth = _PANEL if gated else 2 * _PANEL, _STEP_BYTES // (1 if fp8 else 2)
     columns, steps, group = n // width, k // depth, getattr(weights, "group", k)
 
-    def body(operands: Any, experts: Any, used: Any, out: Any, ring: _Ring, staging: Any) -> None:
+    def body(operands: Any, experts: Any, used: Any, out: Any, ring: Ring, staging: Any) -> None:
         program, tiles = jax.lax.axis_index("program"), used[0]
         turns = jax.lax.div(tiles * columns - program + programs - 1, programs)
 
@@ -76,7 +76,7 @@ def _multiply(
             return top + jax.lax.rem(place, height), jax.lax.div(place, height)
 
         def stage_of(turn: Array, step: Array | int) -> Array:
-            return jax.lax.rem(turn * steps + step, _STAGES)
+            return jax.lax.rem(turn * steps + step, STAGES)
 
         def copy() -> None:
             @pl.loop(0, turns)
@@ -87,7 +87,7 @@ def _multiply(
                 @pl.loop(0, steps)
                 def _(step: Array) -> None:
                     stage, inputs = stage_of(turn, step), pl.ds(step * depth, depth)
-                    pl.when(turn * steps + step >= _STAGES)(lambda: plgpu.barrier_wait(ring.drained.at[stage]))
+                    pl.when(turn * steps + step >= STAGES)(lambda: plgpu.barrier_wait(ring.drained.at[stage]))
                     tokens, arrived = pl.ds(row_tile * TILE_ROWS, TILE_ROWS), ring.filled.at[stage]
                     plgpu.copy_gmem_to_smem(operands[0].at[tokens, inputs], ring.a.at[stage], arrived)
                     if fp8:
@@ -99,13 +99,13 @@ def _multiply(
                             scales = operands[3].at[jax.lax.div(step * depth, group), own]
                             plgpu.copy_gmem_to_smem(scales, ring.b_scales.at[place], arrived)
 
-            hopper.drain(ring.drained, turns * steps, _STAGES)
+            hopper.drain(ring.drained, turns * steps, STAGES)
 
         def multiply(half: Array) -> None:
             @pl.loop(0, turns)
             def _(turn: Array) -> None:
-                product = _scaled_product if fp8 else _product
-                left, right = product(ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step))
+                run = _scaled_product if fp8 else product
+                left, right = run(ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step))
                 row_tile, column = job(turn)
                 tokens = pl.ds(row_tile * TILE_ROWS + half * ROWS, ROWS)
                 for index, panel in enumerate([left * right / (1 + jnp.exp(-left))] if gated else [left, right]):
@@ -121,11 +121,11 @@ def _multiply(
         hopper.specialize(multiply, copy)
 
     operands = _operands(x, weights, rows)
-    ring = _Ring(
-        plgpu.Barrier(num_arrivals=6 if fp8 else 3, num_barriers=_STAGES),
-        plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
-        *(hopper.shared((_STAGES, size, depth), operands[0].dtype) for size in (TILE_ROWS, 2 * _PANEL)),
-        *(plgpu.SMEM((_STAGES, size), jnp.float32) for size in (TILE_ROWS, 2 * _PANEL) if fp8),
+    ring = Ring(
+        plgpu.Barrier(num_arrivals=6 if fp8 else 3, num_barriers=STAGES),
+        plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
+        *(hopper.shared((STAGES, size, depth), operands[0].dtype) for size in (TILE_ROWS, 2 * _PANEL)),
+        *(plgpu.SMEM((STAGES, size), jnp.float32) for size in (TILE_ROWS, 2 * _PANEL) if fp8),
     )
     scratch = (ring, hopper.shared((2, ROWS, _STORED if fp8 else _PANEL), x.dtype))
     run = hopper.kernel(body, jax.ShapeDtypeStruct((len(operands[0]), n), x.dtype), scratch, {"program": programs})
@@ -149,7 +149,10 @@ def _panel(stage: Array, panel: int) -> tuple[Any, ...]:
     return stage, pl.ds(panel * _PANEL, _PANEL)
 
 
-def _product(ring: _Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
+def product(ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
+    """One job's sums for a warpgroup's rows, panel by panel."""
+    panel = ring.b.shape[1] // 2
+
     def accumulate(acc: Any) -> Array:
         @pl.loop(0, steps)
         def _(step: Array) -> None:
@@ -161,12 +164,12 @@ def _product(ring: _Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Arr
 
         return acc[...]
 
-    y = pl.run_scoped(accumulate, plgpu.ACC((ROWS, 2 * _PANEL), jnp.float32))
+    y = pl.run_scoped(accumulate, plgpu.ACC((ROWS, 2 * panel), jnp.float32))
     plgpu.barrier_arrive(ring.drained.at[stage_of(steps - 1)])
-    return y[:, :_PANEL], y[:, _PANEL:]
+    return y[:, :panel], y[:, panel:]
 
 
-def _scaled_product(ring: _Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
+def _scaled_product(ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
     def along(axis: int, scales: Any) -> Array:
         values = plgpu.load(scales, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
         return jax.lax.broadcast_in_dim(values, (ROWS, _PANEL), (axis,))

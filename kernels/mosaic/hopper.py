@@ -19,10 +19,10 @@ def declines(architecture: str, dtype: DTypeLike) -> str | None:
     return None if dtype in (jnp.bfloat16, jnp.float16) else f"it needs a 16-bit type, and this is {jnp.dtype(dtype)}"
 
 
-def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+def shared(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
     """Shared memory in the layout that TMA writes and the tensor cores read."""
-    row = 128 // jnp.dtype(dtype).itemsize
-    transforms = (plgpu.TilingTransform((8, row)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
+    row = swizzle // jnp.dtype(dtype).itemsize
+    transforms = (plgpu.TilingTransform((8, row)), plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -85,13 +85,17 @@ def empty_softmax(columns: int) -> tuple[jax.Array, ...]:
     return zeros - 1e30, zeros, plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
 
 
-def kernel(body: Callable[..., None], out_type: Any, scratch: Any, grid: dict[str, int]) -> Callable[..., Any]:
+def kernel(
+    body: Callable[..., None], out_type: Any, scratch: Any, grid: dict[str, int], cluster: dict[str, int] | None = None
+) -> Callable[..., Any]:
     return plgpu.kernel(
         body,
         out_type=out_type,
         scratch_types=scratch,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
+        cluster=tuple((cluster or {}).values()),
+        cluster_names=tuple(cluster or ()),
         num_threads=3,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(

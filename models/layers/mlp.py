@@ -4,13 +4,15 @@ import functools
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.matmul import gated
+from jaxserve.kernels.ops import Need
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.linear import Linear
+from jaxserve.sharding.linear import project
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -29,10 +31,22 @@ class GatedMLP(nnx.Module):
         self.gate_up = Linear(hidden, {"_half": 2, "mlp": width}, dtype, bias=bias, parts=("_half", (1, 1)))
         self.down = Linear({"mlp": width}, hidden, dtype, bias=bias)
 
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        """One op can do the product and the activation, if nothing comes between them."""
+        first = self.gate_up
+        plain = self.activation == "silu" and first.kind is None and first.sections is None and first.bias is None
+        return (Need.of("gated_dense"),) if plain else ()
+
     def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> Float[Array, "batch tokens hidden"]:
         return self.down(self.activations(x, ctx), ctx)
 
     def activations(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> Float[Array, "batch tokens width"]:
-        both = self.gate_up(x, ctx)
-        gate, up = both[:, :, 0].astype(jnp.float32), both[:, :, 1].astype(jnp.float32)
-        return (ACTIVATIONS[self.activation](gate) * up).astype(x.dtype)
+        first = self.gate_up
+        if not self.needs or ctx.layout is None or ctx.low_rank(first.role) is not None:
+            return gated(first(x, ctx), ACTIVATIONS[self.activation])
+
+        def as_one_half(x: Array, weight: Array) -> Array:
+            return ctx.ops["gated_dense"](x, weight)[:, :, None]
+
+        return project(ctx.layout, x, first.matrix, as_one_half, first.output_axes, first.input_axes)[:, :, 0]

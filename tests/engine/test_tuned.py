@@ -1,12 +1,16 @@
 """The whole engine on the tuned kernels."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxserve
 from jaxserve.engine import startup
+from jaxserve.kernels.mosaic import gated_matmul
 from jaxserve.kernels.ops import Ops
 from tests.fixtures import (
     ALL_LOGPROBS,
@@ -18,6 +22,7 @@ from tests.fixtures import (
     oracle_logprobs,
     random_prompts,
     randomized,
+    save_llama,
 )
 from tests.models.variants import VARIANTS
 
@@ -59,8 +64,28 @@ def test_interpreted_kernels_on_a_mesh(tmp_path, interpreter, tuning, monkeypatc
             assert_follows_oracle(oracle, prompt, result)
 
 
+@pytest.mark.slow
+def test_the_gated_kernel_in_a_step(tmp_path, interpreter, tuning, monkeypatch):
+    ops = Ops(("gated_dense",), tuning.with_tile("gated_dense", kernel="mosaic", programs=2))
+    monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
+    monkeypatch.setattr(startup, "choose_ops", lambda *_: ops)
+    oracle, [prompt] = save_llama(tmp_path, hidden_size=64, intermediate_size=448), random_prompts([8])
+
+    def interpreted(*arguments, run=gated_matmul.gated_dense, **options):
+        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):  # It holds for one thread.
+            return run(*arguments, **options)
+
+    with (
+        mock.patch.object(gated_matmul, "gated_dense", wraps=interpreted) as kernel,
+        cpu_engine(tmp_path, dtype="float16", **CRAMPED) as engine,
+    ):
+        got = logprobs_of(engine.generate(None, greedy(0), prompt, **ALL_LOGPROBS))
+    assert kernel.called
+    np.testing.assert_allclose(got, oracle_logprobs(oracle, prompt)[np.arange(7), prompt[1:]], atol=0.02, rtol=0)
+
+
 def test_tuned_is_refused_on_a_cpu(tiny):
-    with pytest.raises(ValueError, match="paged_attention: the tuned kernels need an NVIDIA GPU"):
+    with pytest.raises(ValueError, match="gated_dense: the tuned kernels need an NVIDIA GPU"):
         cpu_engine(tiny[0], kernel_backend="tuned")
 
 
@@ -96,7 +121,7 @@ def test_sampling_on_the_gpu_agrees_with_the_cpu(tiny):
     assert ids["cuda"] == ids["cpu"]
 
 
-def bf16_errors(config, folder):
+def bf16_errors(config, chunk, folder):
     """The root-mean-square logprob errors of the tuned engine and of transformers, in bf16 against float32."""
     with torch.device("cuda"):
         model = randomized(config).to(torch.bfloat16)
@@ -105,7 +130,7 @@ def bf16_errors(config, folder):
     options = {
         "kernel_backend": "tuned",
         "max_total_tokens": 4096,
-        "chunked_prefill_size": 512,
+        "chunked_prefill_size": chunk,
         "max_running_requests": 8,
     }
     with jaxserve.Engine(folder, skip_tokenizer_init=True, **options) as engine:
@@ -136,22 +161,23 @@ def bf16_errors(config, folder):
 
 
 WIDE = {"vocab_size": 4096, "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 6}
+GQA = {"num_attention_heads": 8, "num_key_value_heads": 2}
+MLA = {"num_attention_heads": 64, "num_key_value_heads": 64}
 # Every expert is chosen, since a choice that flips between two precisions would swamp the rounding being measured.
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 512}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "config",
+    ("config", "chunk"),
     [
-        transformers.LlamaConfig(**WIDE, num_attention_heads=8, num_key_value_heads=2),
-        transformers.DeepseekV3Config(
-            **WIDE, **EXPERTS, num_attention_heads=64, num_key_value_heads=64, first_k_dense_replace=1
-        ),
+        (transformers.LlamaConfig(**WIDE, **GQA), 512),
+        (transformers.LlamaConfig(**WIDE | {"intermediate_size": 7168}, **GQA), 224),
+        (transformers.DeepseekV3Config(**WIDE, **EXPERTS, **MLA, first_k_dense_replace=1), 512),
     ],
-    ids=["llama", "deepseek v3"],
+    ids=["llama", "llama with the gated kernel", "deepseek v3"],
 )
-def test_bf16_is_as_close_to_float32_as_transformers_is(config, tmp_path):
-    errors = bf16_errors(config, tmp_path)
+def test_bf16_is_as_close_to_float32_as_transformers_is(config, chunk, tmp_path):
+    errors = bf16_errors(config, chunk, tmp_path)
     print(errors)
     assert all(ours < 1.5 * theirs for ours, theirs in errors.values()), errors

@@ -104,6 +104,17 @@ def test_each_device_holds_its_share_of_the_experts_and_of_the_cache(sizes, tmp_
     assert state.pools[0].shard_shape(recipes.state.pools[0].shape) == (65, 4, 48)  # One group's pages.
 
 
+def test_each_device_runs_the_gated_kernel_on_its_share():
+    model = Splitter(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": 1}, jnp.bfloat16).build(Sizes(2))
+    ops, limits = (
+        Ops(("gated_dense",), Tuning.for_architecture("sm_90")),
+        Limits(64, (PoolKind(8),), 512, 512, 256, 256),
+    )
+    traced = Recipes(model, None, ops, Layout.of(Sizes(2)), limits)("trunk", 256).trace()
+    [call] = re.findall("@mosaic_gpu.*", traced.lower(lowering_platforms=("cuda",)).as_text())
+    assert "tensor<14336x4096xbf16>) -> tensor<256x7168xbf16>" in call
+
+
 @pytest.mark.parametrize(
     ("shape", "sizes"),
     [("deepseek-v3", (16, 16, 1)), ("deepseek-v3", (32, 32, 8)), ("hy3", (8, 8, 1)), ("hy3", (16, 16, 2))],
