@@ -20,7 +20,18 @@ from jaxserve.kernels.experts import Sections
 from jaxserve.kernels.ops import Ops
 from tests.checkpoint.test_eight_bit import BLOCK, FP8, IDS, change_tensors, logits_of, oracle_of, pack
 from tests.checkpoint.test_gguf import kinds
-from tests.fixtures import P_IDS, edit_json, oracle_logits
+from tests.fixtures import (
+    ALL_LOGPROBS,
+    CRAMPED,
+    P_IDS,
+    assert_follows_oracle,
+    cpu_engine,
+    edit_json,
+    greedy,
+    oracle_logits,
+    random_prompts,
+    save_llama,
+)
 from tests.kernels.harness import relative_error
 from tests.kernels.test_quantized import random_weight
 from tests.models.variants import replace_weights, save_mixture
@@ -90,6 +101,13 @@ def test_desc_act_stays_packed(save, seed_of, sizes, sections, tmp_path, caplog)
     np.testing.assert_allclose(logits_of(model), oracle_logits(oracle, IDS), atol=1e-4, rtol=0)
     mlp = model.layers[1].mlp
     assert (kinds(mlp.gate_up), kinds(mlp.down), caplog.messages) == (["uint4"] * sections, ["uint4"], [])
+
+
+def test_the_engine_serves_a_gate_and_values_that_are_stored_apart(tmp_path):
+    oracle, [prompt] = save_scattered(tmp_path, save_llama, str), random_prompts([5])
+    with cpu_engine(tmp_path / "packed", **CRAMPED) as engine:
+        assert kinds(engine.model.layers[1].mlp.gate_up) == ["uint4", "uint4"]
+        assert_follows_oracle(oracle, prompt, engine.generate(None, greedy(1), prompt, **ALL_LOGPROBS))
 
 
 def test_uneven_groups_expand_only_their_matrix(tmp_path, caplog):
