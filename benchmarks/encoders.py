@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.compat import allow_older_triton
 from benchmarks.report import print_table
 from benchmarks.runners import dummy_engine
 from benchmarks.shapes import FLOPS_PER_SECOND
@@ -63,10 +62,10 @@ def our_vision(config: Config, pixels: np.ndarray) -> Work:
     import jax
     import jax.numpy as jnp
 
-    from jaxserve.checkpoint.weights import randomize_weights
+    from jaxserve.checkpoint.mapping.weights import randomize_weights
     from jaxserve.kernels.ops import choose_ops
     from jaxserve.models.config import Settings
-    from jaxserve.models.siglip import SiglipTower
+    from jaxserve.models.vision.siglip import SiglipTower
     from jaxserve.sharding.mesh import Layout, Sizes
 
     device = jax.devices()[0]
@@ -176,7 +175,6 @@ def main() -> None:
     arguments = parser.parse_args()
     # The models are small enough for both frameworks to share the GPU, which saves starting a process for each.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.4")
-    allow_older_triton()
 
     rows = []
     for name in arguments.only:

@@ -10,11 +10,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxserve.checkpoint.derived import Derived, read_whole
-from jaxserve.checkpoint.export import write_safetensors
-from jaxserve.checkpoint.safetensors import open_tensors
-from jaxserve.checkpoint.source import open_source
-from jaxserve.kernels.quantized import LEVELS
+from jaxserve.checkpoint.export.safetensors_writer import write_safetensors
+from jaxserve.checkpoint.io.lazy import LazyTensor, read_whole
+from jaxserve.checkpoint.open import open_source, open_tensors
+from jaxserve.kernels.weight_formats import Fp4, Nf4
 
 type Packed = tuple[dict[str, np.ndarray], np.ndarray]
 """A matrix's tensors by the ends of their names, and the weights that they stand for."""
@@ -81,7 +80,7 @@ def compressed_four_bit(matrix: np.ndarray) -> Packed:
 
 
 def nvfp4(matrix: np.ndarray) -> Packed:
-    groups, levels = matrix.reshape(len(matrix), -1, 16), np.array(LEVELS["fp4"], np.float32)
+    groups, levels = matrix.reshape(len(matrix), -1, 16), np.array(Fp4.levels, np.float32)
     factor = np.abs(matrix).max() / np.float32(6 * 448)
     scales = np.clip(np.abs(groups).max(-1) / (6 * factor), 2**-9, 448).astype(FP8)
     codes = _nearest(groups / (each := (scales.astype(np.float32) * factor)[..., None]), levels)
@@ -90,7 +89,7 @@ def nvfp4(matrix: np.ndarray) -> Packed:
 
 
 def nf4(matrix: np.ndarray, double: bool = False) -> Packed:
-    blocks, levels = matrix.reshape(-1, 64), np.array(LEVELS["nf4"], np.float32)
+    blocks, levels = matrix.reshape(-1, 64), np.array(Nf4.levels, np.float32)
     scales = np.abs(blocks).max(1)
     codes = _nearest(blocks / scales[:, None], levels)
     tensors = {"weight": _bytes(codes.reshape(-1, 2)[:, ::-1]), "weight.absmax": scales, "weight.quant_map": levels}
@@ -149,7 +148,7 @@ def write_quantized(
             continue
         parts, dequantized[name] = pack(name, dequantized[name])
         for leaf, part in parts.items():
-            tensors[name.removesuffix("weight") + leaf] = Derived(output, part.dtype, part.shape, part.copy)
+            tensors[name.removesuffix("weight") + leaf] = LazyTensor(output, part.dtype, part.shape, part.copy)
     output.mkdir()
     write_safetensors(output, tensors, lambda _: None)
     config = source.read_json("config.json") | {"quantization_config": settings}

@@ -12,6 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 _ARCHITECTURES = {"llama": "llama", "phi3": "phi3", "gemma3_text": "gemma3"}
+_ARCHITECTURES |= {"mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
 
 
 def write_gguf(
@@ -70,12 +71,20 @@ def byte_pair_keys(tokenizer_json: str, pre: str) -> dict[str, Any]:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
+_FACTORS = {
+    Type.Q4_K: (slice(4), [1 / 260, 7.5 / 260]),
+    Type.Q5_K: (slice(4), [1 / 530, 15.5 / 530]),
+    Type.Q6_K: (slice(208, None), [1 / 1370]),
+}
+"""Where a K-quant's block has its factors, and those that give random codes a mean of 0 and a deviation of 1."""
+
+
 def _quantize(weight: np.ndarray, kind: Type, random: np.random.Generator) -> np.ndarray:
     """The package cannot write K-quants, so those are random blocks with about the same spread as `weight`."""
-    if kind not in (Type.Q4_K, Type.Q6_K):
+    if kind not in _FACTORS:
         return gguf.quantize(np.ascontiguousarray(weight), kind)
     blocks = random.integers(0, 256, (weight.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
-    place, factors = (slice(4), [1 / 260, 7.5 / 260]) if kind == Type.Q4_K else (slice(208, None), [1 / 1370])
+    place, factors = _FACTORS[kind]
     scales = weight.std() * random.uniform(0.8, 1.2, (len(blocks), len(factors))) * factors
     blocks[:, place] = scales.astype(np.float16).view(np.uint8)
     return blocks.reshape(*weight.shape[:-1], -1)
@@ -132,6 +141,9 @@ def _keys(config: Any, architecture: str, split_kv_b: bool) -> dict[str, Any]:
         keys["rope.scaling.attn_factor"] = math.sqrt(1 + math.log(config.max_position_embeddings / original, original))
     if architecture == "gemma3":
         keys["rope.freq_base_swa"] = config.rope_parameters["sliding_attention"]["rope_theta"]
+    if architecture == "qwen3moe":
+        keys |= {"expert_count": config.num_experts, "expert_used_count": config.num_experts_per_tok}
+        keys["expert_feed_forward_length"] = config.moe_intermediate_size
     if architecture != "deepseek2":
         return keys
     lengths = {"key": config.qk_nope_head_dim + config.qk_rope_head_dim, "value": config.v_head_dim}
@@ -149,7 +161,7 @@ def _keys(config: Any, architecture: str, split_kv_b: bool) -> dict[str, Any]:
         "expert_count": config.n_routed_experts,
         "expert_used_count": config.num_experts_per_tok,
         "expert_shared_count": config.n_shared_experts,
-        "expert_group_count": config.n_group if grouped else None,
+        "expert_group_count": config.n_group if grouped else 1,
         "expert_group_used_count": config.topk_group if grouped else None,
         "expert_weights_scale": config.routed_scaling_factor,
         "expert_weights_norm": config.norm_topk_prob or None,

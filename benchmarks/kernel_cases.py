@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.shapes import BYTES_PER_SECOND, FLOPS_PER_SECOND
-from jaxserve.checkpoint.weights import random_values
+from jaxserve.checkpoint.mapping.weights import random_values
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.experts import sort_pairs
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch
-from jaxserve.kernels.quantized import KINDS, Quantized
+from jaxserve.kernels.quantized import Quantized
+from jaxserve.kernels.weight_formats import FORMATS
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.params import parameters
 
@@ -249,9 +250,9 @@ class ExpertsCase:
 def random_quantized(kind: str, group: int | None, *shape: int, seed: int = 0) -> Quantized:
     """Without `group`, a scale for each row."""
     linear = Linear({"_inputs": shape[-1]}, {f"_{axis}": size for axis, size in enumerate(shape[:-1])}, jnp.bfloat16)
-    linear.store_as(kind, group or shape[-1])
+    linear.store_as(FORMATS[kind], group or shape[-1])
     for number, ((name,), param) in enumerate(parameters(linear)):
-        dtype = KINDS.get(kind, param.dtype) if name == "weight" else param.dtype
+        dtype = FORMATS[kind].value_dtype if name == "weight" else param.dtype
         param.set_value(random_values(param.shape, dtype, 8 * seed + number, *param.dummy).view(param.dtype))
     return linear.matrix
 

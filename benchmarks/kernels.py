@@ -9,7 +9,6 @@ import jax
 import torch
 
 from benchmarks import kernel_peers as peers
-from benchmarks.compat import allow_older_triton
 from benchmarks.kernel_cases import (
     LAUNCHES,
     AbsorbedCase,
@@ -62,7 +61,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")  # PyTorch shares the GPU.
-    allow_older_triton()
     device = jax.devices()[0]
     rows = []
     for name in arguments.only:

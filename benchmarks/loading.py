@@ -1,7 +1,11 @@
-"""How long `load_model` takes for safetensors that are in the page cache. It writes them first, at a named shape."""
+"""How long safetensors in the page cache take to load, with and without the hash that an engine takes of them.
+
+It writes them first, at a named shape.
+"""
 
 import argparse
 import functools
+import gc
 import statistics
 import time
 from pathlib import Path
@@ -10,13 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxserve
 from benchmarks.shapes import SHAPES, config_folder
-from jaxserve.checkpoint.derived import Derived
-from jaxserve.checkpoint.export import write_safetensors
-from jaxserve.checkpoint.names import pieces_of
+from jaxserve.checkpoint.export.safetensors_writer import write_safetensors
+from jaxserve.checkpoint.io.lazy import LazyTensor
+from jaxserve.checkpoint.load import Checkpoint
+from jaxserve.checkpoint.mapping.names import pieces_of
 from jaxserve.models.layers.params import parameters, weight_bytes
 from jaxserve.models.splitting import Splitter
+from jaxserve.sharding.hosts import Hosts
+from jaxserve.sharding.mesh import Layout, Sizes
 
 
 def main() -> None:
@@ -33,19 +39,31 @@ def main() -> None:
         return np.ndarray(shape, values.dtype, values, strides=(values.itemsize,) * len(shape))
 
     tensors = {
-        piece.name: Derived(Path(), values.dtype, piece.shape, functools.partial(windows, piece.shape))
+        piece.name: LazyTensor(Path(), values.dtype, piece.shape, functools.partial(windows, piece.shape))
         for path, param in parameters(model)
         for piece in pieces_of(model, path, param.shape)
     }
     with config_folder(SHAPES[arguments.shape]) as folder:
         write_safetensors(Path(folder), tensors, lambda _: None)
-        times = []
+        times: dict[bool, list[float]] = {False: [], True: []}
         for _ in range(arguments.runs):
-            started = time.perf_counter()
-            jax.block_until_ready(jaxserve.load_model(folder, "bfloat16", quantization=arguments.quantization))
-            times.append(time.perf_counter() - started)
-            print(f"{times[-1]:.1f} s", flush=True)
-    print(f"{weight_bytes(model) / 1e9:.1f} GB in {statistics.median(times):.1f} s on {jax.devices()[0].device_kind}")
+            for hashed in times:
+                times[hashed].append(seconds_to_load(folder, arguments.quantization, hashed))
+                print(f"{times[hashed][-1]:.2f} s{', hashed' * hashed}", flush=True)
+    plain, with_hash = map(statistics.median, times.values())
+    print(
+        f"{weight_bytes(model) / 1e9:.1f} GB on {jax.devices()[0].device_kind}: {plain:.2f} s; {with_hash:.2f} s hashed"
+    )
+
+
+def seconds_to_load(folder: str, quantization: str | None, hashed: bool) -> float:
+    gc.collect()
+    started = time.perf_counter()
+    checkpoint, layout = Checkpoint(folder, quantization=quantization), Layout.of(Sizes(), jax.devices()[:1])
+    model = checkpoint.splitter("bfloat16", on_cpu=False).build(Sizes())
+    checkpoint.load(model, layout, identify=Hosts() if hashed else None)
+    jax.block_until_ready(model)
+    return time.perf_counter() - started
 
 
 if __name__ == "__main__":

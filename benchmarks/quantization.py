@@ -20,8 +20,7 @@ import jaxserve
 from benchmarks.formats import FORMATS, write_quantized
 from benchmarks.gguf_writer import write_gguf
 from benchmarks.report import print_table
-from jaxserve.checkpoint.safetensors import open_tensors
-from jaxserve.checkpoint.source import open_source
+from jaxserve.checkpoint.open import open_source, open_tensors
 
 GGUF_TYPES = ("Q8_0", "Q4_0")
 NAMES = (*FORMATS, *(f"GGUF {kind}" for kind in GGUF_TYPES))

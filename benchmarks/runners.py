@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from benchmarks.compat import allow_older_triton
 from benchmarks.shapes import config_folder
 from benchmarks.workloads import Generate
 
@@ -10,7 +9,6 @@ from benchmarks.workloads import Generate
 def dummy_engine(config: dict[str, Any], **options: Any) -> Any:
     import jaxserve
 
-    allow_older_triton()
     with config_folder(config) as folder:
         return jaxserve.Engine(folder, load_format="dummy", skip_tokenizer_init=True, **options)
 

@@ -186,11 +186,11 @@ class Costs:
         import jax
 
         from jaxserve.models.config import Arrangement, Settings
-        from jaxserve.models.layers.moe import MoE
+        from jaxserve.models.layers.contracts import paged_specs
         from jaxserve.models.registry import build_model
 
         model = build_model(Settings(config, arrangement=Arrangement(fuse_shared=False)), jax.numpy.bfloat16)
-        blocks = [layer.mlp for layer in model.layers if isinstance(layer.mlp, MoE)]
+        blocks = [layer.mlp for layer in model.layers if layer.mlp.experts_per_token]
         routed = sum(block.gate_up.weight.size + block.down.weight.size for block in blocks)
         method = config.get("quantization_config", {}).get("quant_method")
         return cls(
@@ -198,7 +198,7 @@ class Costs:
             routed_weights=routed,
             routed_share=blocks[0].routing.top_k / blocks[0].routing.experts if blocks else 0,
             head_weights=model.embed.weight.size,
-            cached_values=sum(math.prod(spec.shape) for spec in model.cache_specs),
+            cached_values=sum(math.prod(spec.shape) for spec in paged_specs(model.cache_specs)),
             weight_bytes={None: 2, "fp8": 1, "awq": 0.5 + 2.5 / 128}[method],
         )
 

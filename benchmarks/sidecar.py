@@ -6,8 +6,8 @@ import json
 import statistics
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from benchmarks import runners
@@ -15,33 +15,38 @@ from benchmarks.report import print_table
 from benchmarks.shapes import SHAPES
 from benchmarks.workloads import Generate, Timer, offline
 from jaxserve.client import Client, request
-from jaxserve.sidecar.options import SidecarOptions
+from jaxserve.service.options import ServerOptions
+from jaxserve.service.service import Front, Service
 from jaxserve.sidecar.server import Sidecar
 
 
 @contextmanager
-def serving(engine: Any, **options: Any) -> Iterator[str]:
+def running(engine: Any, options: ServerOptions, front: Callable[[Service], Front]) -> Iterator[str]:
     """Serves `engine` from a thread of this process, and yields the address."""
 
-    async def start() -> tuple[Sidecar, str]:
-        sidecar = Sidecar(SidecarOptions(port=0, **options))
-        addresses = await sidecar.listen()
-        await sidecar.serve(engine)
-        return sidecar, addresses["address"]
+    async def start() -> tuple[Service, Any]:
+        service = Service(options)
+        addresses = await service.listen(front(service))
+        await service.serve(engine)
+        return service, addresses["address"]
 
     loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="sidecar", daemon=True)
+    thread = threading.Thread(target=loop.run_forever, name="server", daemon=True)
     thread.start()
     try:
-        sidecar, address = asyncio.run_coroutine_threadsafe(start(), loop).result()
+        service, address = asyncio.run_coroutine_threadsafe(start(), loop).result()
         try:
             yield address
         finally:
-            asyncio.run_coroutine_threadsafe(sidecar.drain(), loop).result()
+            asyncio.run_coroutine_threadsafe(service.drain(), loop).result()
     finally:
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+def serving(engine: Any, **options: Any) -> AbstractContextManager[str]:
+    return running(engine, ServerOptions(**options), lambda service: Sidecar(service, 0))
 
 
 @contextmanager

@@ -14,7 +14,6 @@ import jax
 import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
-from benchmarks.compat import allow_older_triton
 from benchmarks.kernel_cases import (
     AbsorbedCase,
     AttentionCase,
@@ -94,7 +93,7 @@ SEARCHES = {name: search for dim in (64, 128, 256) for name, search in attention
     ),
     "mla-prefill": Search(
         "expanded_attention",
-        {"value_bytes": 2},
+        {"value_bytes": 2, "head_dim": 128},
         {"8x896": ExpandedCase([896] * 8, new=896, group=16), "2x4096": ExpandedCase([4096] * 2, new=4096, group=16)},
         grid(block_m=(64,), block_n=(32, 64), warps=(4,), stages=(2, 3))
         + grid(block_m=(128,), block_n=(64, 128), warps=(8,), stages=(2, 3)),
@@ -220,10 +219,9 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=4, help="Processes that compile side by side.")
     arguments = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    allow_older_triton()
     importlib.import_module("jaxserve.kernels.tuned")  # A stored Mosaic kernel needs the runtime that this sets up.
     searches = {name: SEARCHES[name] for name in arguments.only}
-    with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn"), allow_older_triton) as workers:
+    with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as workers:
         jobs = {
             name: [(tile, workers.submit(compile_candidate, search, tile)) for tile in search.candidates]
             for name, search in searches.items()

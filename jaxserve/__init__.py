@@ -3,14 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxserve.errors import CheckpointError, EngineError, InvalidArgumentError, JaxserveError, QueueFullError
+from jaxserve.errors import (
+    AbortedError,
+    CheckpointError,
+    EngineError,
+    InvalidArgumentError,
+    JaxserveError,
+    QueueFullError,
+)
 
 if TYPE_CHECKING:
+    from jaxserve.api.sampling_params import SamplingParams
     from jaxserve.checkpoint.load import load_model
-    from jaxserve.checkpoint.peft import load_lora, save_lora
+    from jaxserve.checkpoint.lora.peft import load_lora, save_lora
     from jaxserve.engine.engine import Engine
     from jaxserve.engine.memory_plan import plan_memory
-    from jaxserve.engine.sampling_params import SamplingParams
     from jaxserve.training.distil import draft_loss
     from jaxserve.training.drafts import init_draft, save_draft
     from jaxserve.training.forward import forward, token_logprobs
@@ -19,6 +26,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AbortedError",
     "CheckpointError",
     "Engine",
     "EngineError",
@@ -42,7 +50,7 @@ __all__ = [
 # Imported on first use, so that `--help` and a bad flag do not wait for JAX.
 _LAZY = {
     "Engine": "jaxserve.engine.engine",
-    "SamplingParams": "jaxserve.engine.sampling_params",
+    "SamplingParams": "jaxserve.api.sampling_params",
     "forward": "jaxserve.training.forward",
     "token_logprobs": "jaxserve.training.forward",
     "init_lora": "jaxserve.training.lora",
@@ -50,8 +58,8 @@ _LAZY = {
     "init_draft": "jaxserve.training.drafts",
     "save_draft": "jaxserve.training.drafts",
     "draft_loss": "jaxserve.training.distil",
-    "load_lora": "jaxserve.checkpoint.peft",
-    "save_lora": "jaxserve.checkpoint.peft",
+    "load_lora": "jaxserve.checkpoint.lora.peft",
+    "save_lora": "jaxserve.checkpoint.lora.peft",
     "load_model": "jaxserve.checkpoint.load",
     "plan_memory": "jaxserve.engine.memory_plan",
 }

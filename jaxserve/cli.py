@@ -3,22 +3,43 @@
 import argparse
 import dataclasses
 import io
+import itertools
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from jaxserve.engine.options import FIXED_OPTIONS, EngineOptions
+import jaxserve
+from jaxserve.api import other_names
+from jaxserve.api.options import FIXED_OPTIONS, EngineOptions
 from jaxserve.errors import EngineError, JaxserveError
+
+VERSION = f"jaxserve {jaxserve.__version__}"
 
 
 class Parser(argparse.ArgumentParser):
     """Reports a bad flag in one line, without the long usage text."""
 
     def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(prog=f"python -m jaxserve.{command}", description=description, allow_abbrev=False)
+        super().__init__(prog=f"jaxserve {command}", description=description, allow_abbrev=False)
+        self.add_argument("--version", action="version", version=VERSION)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Names an unknown flag before a missing one, since it is often that one under another name."""
+        flags = self._option_string_actions
+        for before, word in itertools.pairwise(["", *(sys.argv[1:] if args is None else args)]):
+            if before == "--":
+                break
+            if " " in word and before in flags:  # A value, whatever it starts with.
+                continue
+            if re.fullmatch(r"--\w[\w-]*", flag := word.partition("=")[0]) and flag not in flags:
+                known = [_name(each) for each in flags if each.startswith("--")]
+                hint = other_names.hint(_name(flag), known, _flag)
+                self.exit(2, f"error: Unknown flag {flag}. {hint or 'See --help.'}\n")
+        return super().parse_known_args(args, namespace)
 
     def error(self, message: str) -> Any:
         self.exit(2, f"error: {message}. See --help.\n")
@@ -39,12 +60,12 @@ def add_flags(parser: argparse.ArgumentParser, title: str, declared: Any, **spec
         group.add_argument(_flag(spec.name), *settings.pop("aliases", ()), **settings)
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser, *, needs_model: bool = True) -> None:
     add_flags(
         parser,
         "engine",
         EngineOptions,
-        model_path={"aliases": ["--model"], "required": True, "metavar": "MODEL"},
+        model_path={"aliases": ["--model"], "required": needs_model, "metavar": "MODEL"},
         lora_paths={"nargs": "+", "metavar": "NAME=PATH"},
     )
     for name in FIXED_OPTIONS:  # Known, so that the engine can accept or refuse each with its reason.
@@ -92,6 +113,10 @@ def reserve_stdout() -> None:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _name(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
 
 
 def _literal(text: str) -> Any:

@@ -15,19 +15,20 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--format", choices=("orbax", "safetensors"), default="orbax", help="The default is orbax.")
     parser.add_argument("--quantization", choices=("fp8", "int8"), help="Store the layers' weights in 8 bits.")
     parser.add_argument("--revision", help="A branch, tag or commit of the hub id.")
-    parser.add_argument("--overwrite", action="store_true", help="Replace a checkpoint that is already at --output.")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="Replace the checkpoint at --output. Its other files stay."
+    )
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # Imported here, so that `--help` and a bad flag do not wait for JAX.
-    from jaxserve.checkpoint.blocks import Tensor
-    from jaxserve.checkpoint.export import companion_files, export
+    from jaxserve.checkpoint.export.folder import export
+    from jaxserve.checkpoint.export.output import Output
+    from jaxserve.checkpoint.io.lazy import Tensor
     from jaxserve.checkpoint.load import Checkpoint
-    from jaxserve.checkpoint.output import Output
-    from jaxserve.checkpoint.safetensors import open_tensors
-    from jaxserve.checkpoint.source import is_gguf, open_source
+    from jaxserve.checkpoint.open import is_gguf, open_source, open_tensors
 
     if is_gguf(arguments.model):
         raise InvalidArgumentError(
@@ -42,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
             tensors, config = Checkpoint(
                 arguments.model, source.commit, quantization=arguments.quantization
             ).quantized()
-        export(output, arguments.format, tensors, config, companion_files(source))
+        export(output, arguments.format, tensors, config, source)
     print(f"Wrote {len(tensors):,} tensors to {arguments.output}.", file=sys.stderr)
     return 0
 

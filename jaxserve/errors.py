@@ -1,5 +1,10 @@
 """The exceptions that jaxserve raises on purpose. Each message names the cause and the remedy."""
 
+from typing import Literal
+
+type AbortCode = Literal["cancelled", "shutdown", "memory_released", "not_finite", "grammar", "stop_regex"]
+"""Why a request ended with `abort`."""
+
 
 class JaxserveError(Exception):
     """Base of every error below."""
@@ -19,6 +24,17 @@ class EngineError(JaxserveError, RuntimeError):
 
 class QueueFullError(EngineError):
     """`max_queued_requests` are already waiting. The engine is healthy; try again later."""
+
+
+class AbortedError(EngineError):
+    """A request was aborted in a call that has no `finish_reason` to say so. The engine may well go on."""
+
+    def __init__(self, message: str, code: AbortCode) -> None:
+        super().__init__(message, code)
+        self.code = code
+
+    def __str__(self) -> str:
+        return self.args[0]
 
 
 def gigabytes(size: float) -> str:

@@ -1,9 +1,11 @@
 """Generates text from a checkpoint, and streams it to standard output."""
 
 import argparse
-import codecs
+import contextlib
 import functools
+import io
 import json
+import select
 import sys
 import time
 from pathlib import Path
@@ -11,32 +13,28 @@ from typing import TYPE_CHECKING, Any
 
 import jaxserve
 from jaxserve import cli
-from jaxserve.engine.options import EngineOptions
-from jaxserve.engine.sampling_params import SamplingParams
+from jaxserve.api.options import EngineOptions
+from jaxserve.api.request_options import offered_everywhere
+from jaxserve.api.sampling_params import SamplingParams
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 
 if TYPE_CHECKING:
     from jaxserve.engine.engine import Engine
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_PIPE_WAIT_SECONDS = 1
+_HELP = "Enter sends a turn, and the up arrow recalls one. Ctrl-C drops a turn, and Ctrl-D ends the conversation."
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = cli.Parser("generate", __doc__)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--prompt", metavar="TEXT", help="The prompt. Without this or a file, standard input is read.")
+    source.add_argument("--prompt", metavar="TEXT", help="The prompt. Text piped to standard input follows it.")
     source.add_argument("--prompt-file", metavar="PATH", help="A UTF-8 or UTF-16 file that holds the prompt.")
     source.add_argument("--interactive", action="store_true", help="A conversation: each line that you type is a turn.")
     parser.add_argument("--system", metavar="TEXT", help="A system message.")
     parser.add_argument("--image", action="append", default=[], metavar="PATH", help="A file or URL. May be repeated.")
-    parser.add_argument(
-        "--pan-and-scan", action=argparse.BooleanOptionalAction, help="Also show long images in strips."
-    )
+    for name, option in offered_everywhere().items():
+        parser.add_argument(f"--{name.replace('_', '-')}", action=argparse.BooleanOptionalAction, help=option.help)
     parser.add_argument("--raw", action="store_true", help="Continue the prompt as it is, without the chat template.")
     parser.add_argument("--json", action="store_true", help="Print each result as one line of JSON, not as a stream.")
     cli.add_flags(
@@ -46,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         max_new_tokens={"help": "Most tokens to generate. By default, up to an end token or the context limit."},
         logit_bias={"type": json.loads, "metavar": "JSON"},
         stop={"action": "extend", "nargs": "+"},
+        stop_regex={"action": "extend", "nargs": "+"},
         stop_token_ids={"action": "extend", "nargs": "+", "type": int, "metavar": "ID"},
     )
     cli.add_engine_flags(parser)
@@ -85,13 +84,18 @@ def main(argv: list[str] | None = None) -> int:
             parts = [*({"type": "image", "image": image} for image in arguments.image), {"type": "text", "text": text}]
             first = all(message["role"] == "system" for message in history)
             turn = [*history, {"role": "user", "content": parts if first else text}]
-            images = {"pan_and_scan": arguments.pan_and_scan} | ({} if chats else {"image_data": arguments.image})
-            results = _answer(engine, turn if chats else text, params, images, arguments.json)
+            options = {name: getattr(arguments, name) for name in offered_everywhere()}
+            options |= {} if chats else {"image_data": arguments.image}
+            results = _answer(engine, turn if chats else text, params, options, arguments.json)
             history[:] = [*turn, {"role": "assistant", "content": results[0]["text"]}]
             return all(result["meta_info"]["finish_reason"]["type"] != "abort" for result in results)
 
         if prompt is not None:
+            # Only now, so that the command before the pipe has had the time that the model took to load.
+            if _has_own_prompt(arguments) and (piped := _read_piped()):
+                prompt = f"{prompt}\n\n{piped}"
             return 0 if answer(prompt) else 1
+        print(_HELP, file=sys.stderr)
         while (line := _read_turn()) is not None:
             try:
                 answer(line)
@@ -115,8 +119,6 @@ def _sampling_defaults(config: dict[str, Any], flags: dict[str, Any]) -> dict[st
     }
     names = ("repetition_penalty", *(("temperature", "top_p", "top_k", "min_p") if samples else ()))
     defaults = {name: config[name] for name in names if config.get(name) is not None and name not in flags}
-    if defaults.get("top_k") == 0:  # transformers' spelling of "all".
-        del defaults["top_k"]
     try:
         SamplingParams.parse(defaults)
     except InvalidArgumentError as error:
@@ -125,9 +127,10 @@ def _sampling_defaults(config: dict[str, Any], flags: dict[str, Any]) -> dict[st
 
 
 def _answer(
-    engine: "Engine", prompt: Any, params: dict[str, Any], images: dict[str, Any], as_json: bool
+    engine: "Engine", prompt: Any, params: dict[str, Any], options: dict[str, Any], as_json: bool
 ) -> list[dict[str, Any]]:
-    call = functools.partial(engine.generate if isinstance(prompt, str) else engine.chat, **images)
+    method: Any = engine.generate if isinstance(prompt, str) else engine.chat
+    call = functools.partial(method, **options)
     started = time.perf_counter()
     if as_json or params.get("n", 1) > 1:
         results = call(prompt, params, return_logprob="logprobs_mode" in params)
@@ -151,6 +154,10 @@ def _answer(
     return results
 
 
+def _has_own_prompt(arguments: argparse.Namespace) -> bool:
+    return arguments.prompt is not None or arguments.prompt_file not in (None, "/dev/stdin")
+
+
 def _read_prompt(arguments: argparse.Namespace) -> str:
     if (text := arguments.prompt) is None:
         name = arguments.prompt_file or "Standard input"
@@ -159,20 +166,11 @@ def _read_prompt(arguments: argparse.Namespace) -> str:
                 "There is no prompt. Pass --prompt, --prompt-file or --interactive, or pipe one in."
             )
         try:
-            data = sys.stdin.buffer.read() if arguments.prompt_file is None else Path(name).read_bytes()
-            text = data.decode(next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig"))
+            text = _decode(sys.stdin.buffer.read() if arguments.prompt_file is None else Path(name).read_bytes(), name)
         except OSError as error:
             raise InvalidArgumentError(
                 f"--prompt-file {name} cannot be read: {error.strerror}. Check the path."
             ) from None
-        except UnicodeError as error:
-            raise InvalidArgumentError(f"{name} is not UTF-8 ({error}). Save it as UTF-8.") from None
-        if "\0" in text:
-            raise InvalidArgumentError(
-                f"{name} holds NUL bytes, as binary and unmarked UTF-16 files do. Save it as UTF-8."
-            )
-        # Editors and `echo` end the last line; the model would take that as part of the prompt.
-        text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
     if not text:
         raise InvalidArgumentError(
             "The prompt is empty. Pass --prompt, --prompt-file or --interactive, or pipe one in."
@@ -180,15 +178,49 @@ def _read_prompt(arguments: argparse.Namespace) -> str:
     return text
 
 
+def _read_piped() -> str:
+    """What was piped in beside a prompt. A pipe that a parent process only left open gives nothing."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    try:
+        with contextlib.suppress(io.UnsupportedOperation):  # A stream in memory is always ready.
+            if not select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0]:
+                print("Standard input is open but has sent nothing, so it is not read.", file=sys.stderr)
+                return ""
+        text = _decode(sys.stdin.buffer.read(), "Standard input")
+    except OSError:  # `nohup` leaves one that cannot be read.
+        return ""
+    return text if text.strip() else ""
+
+
+def _decode(data: bytes, name: str) -> str:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise InvalidArgumentError(f"{name} is not UTF-8 ({error}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InvalidArgumentError(f"{name} holds NUL bytes, as binary files do. Save it as UTF-8.")
+    # Editors and `echo` end the last line; the model would take that as part of the prompt.
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+
+
 def _read_turn() -> str | None:
     """The next line that is not blank, or None at the end of input."""
+    if edits := sys.stdin.isatty() and sys.stdout.isatty():
+        import readline  # noqa: F401  # Importing it gives `input` editing and history.
     while True:
-        print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        try:
+            if not edits:  # The prompt must stay out of a file that takes the answers.
+                print("> ", end="", file=sys.stderr, flush=True)
+            if (line := input("> " * edits)).strip():
+                return line.removesuffix("\r")
+        except KeyboardInterrupt:
+            if not edits:
+                raise
+            print()
+        except EOFError:
             print(file=sys.stderr)
             return None
-        if line.strip():
-            return line.rstrip("\r\n")
 
 
 if __name__ == "__main__":

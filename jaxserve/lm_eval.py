@@ -11,7 +11,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from jaxserve.engine import checks
+from jaxserve.api import checks
 from jaxserve.engine.engine import Engine
 from jaxserve.errors import EngineError, InvalidArgumentError
 

@@ -1,6 +1,7 @@
 """Attention in plain XLA: the path for CPUs, TPUs and gradients, and the reference for the tuned kernels.
 
 Queries are `[..., kv_heads, group, dim]`. A pool is `[pages, page_size, kv_heads, 2, dim]`, keys before values.
+A head's *sink* is one more score in each of its softmaxes, which is not scaled and has no value.
 """
 
 import math
@@ -38,6 +39,7 @@ class Keys(NamedTuple):
     prefix_only: bool = False
     """Only the keys from before this step."""
     last_visible: Array | None = None
+    sinks: Float[Array, "kv_heads group"] | None = None
 
 
 def dense_attention(
@@ -50,13 +52,17 @@ def dense_attention(
     *,
     scale: float,
     window: int | None = None,
+    sinks: Float[Array, "kv_heads group"] | None = None,
 ) -> tuple[Float[Array, "batch tokens kv_heads group value_dim"], Float[Array, "batch heads tokens tokens"]]:
     """Causal attention within padded sequences, with no cache, and its weights. Differentiable."""
     queries, keys = positions[:, :, None], positions[:, None, :]
     last = queries if last_visible is None else last_visible[:, :, None]
     visible = present[:, None, :] & (keys <= last) & (keys >= first_visible(queries, window))
     scores = jnp.where(visible[:, None, None], einsum32("bqhgd,bkhd->bhgqk", q, k) * scale, _NO_SCORE)
-    weights = jax.nn.softmax(scores).astype(v.dtype)
+    weights = jax.nn.softmax(scores)
+    if sinks is not None:
+        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks[:, :, None, None])
+    weights = weights.astype(v.dtype)
     v = jnp.where(present[:, :, None, None], v, 0)
     return einsum32("bhgqk,bkhd->bqhgd", weights, v).astype(q.dtype), weights.reshape(len(q), -1, *visible.shape[1:])
 
@@ -68,6 +74,7 @@ def paged_attention(
     *,
     scale: float,
     window: int | None = None,
+    sinks: Float[Array, "kv_heads group"] | None = None,
 ) -> Float[Array, "tokens kv_heads group dim"]:
     """Causal attention of each row's tokens over its pages, which already hold them. Padding tokens give zeros."""
 
@@ -76,7 +83,7 @@ def paged_attention(
         heads = jnp.arange(pool.shape[2])[:, None]  # Gathered head by head, which saves a transposition.
         return from_pool(pool[pages, offsets, heads, 0]), from_pool(pool[pages, offsets, heads, 1])
 
-    keys = Keys(gather, q.shape[-1], window, last_visible=batch.last_visible)
+    keys = Keys(gather, q.shape[-1], window, last_visible=batch.last_visible, sinks=sinks)
     return ragged_attention(q, batch.counts, batch.lengths, keys, scale).out
 
 
@@ -129,7 +136,8 @@ def _attend_tile(q: Array, tile: Tiles, end: Array, keys: Keys, scale: float) ->
         return new_top, total * decay + weights.sum(-1, keepdims=True), acc
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start = (zeros + _NO_SCORE, zeros, jnp.zeros((*q.shape[:-1], keys.value_dim), jnp.float32))
+    top, total = (zeros + _NO_SCORE, zeros) if keys.sinks is None else (zeros + keys.sinks[:, None, :, None], zeros + 1)
+    start = (top, total, jnp.zeros((*q.shape[:-1], keys.value_dim), jnp.float32))
     top, total, acc = jax.lax.fori_loop(0, -(-(end - begin) // _KEY_BLOCK), one_block, start)
     real = (token < tile.size) & (total != 0)
     out, log_sum = jnp.where(real, acc / total, 0), jnp.where(real, (top + jnp.log(total)) / math.log(2), _NO_SCORE)

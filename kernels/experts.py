@@ -4,7 +4,10 @@ The (token, expert) pairs are sorted by expert, and each expert's run is padded 
 needs one expert's weights, and a grouped matmul is a list of ordinary ones.
 """
 
+import functools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -16,6 +19,32 @@ from jaxserve.kernels.matmul import dense
 from jaxserve.kernels.paged import spread
 from jaxserve.kernels.quantized import Quantized, Weight, as_floats
 from jaxserve.kernels.routing import NO_EXPERT
+
+
+@dataclass(frozen=True)
+class Gate:
+    """An expert's activation: `(up + shift) * gate * sigmoid(slope * gate + cubic * gate**3)`. The default is SiLU."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    shift: float = 0.0
+    limit: float | None = None
+    """First, `gate` is cut off above this, and `up` on both sides."""
+
+    def __call__(self, gate: Array, up: Array, sigmoid: Callable[[Array], Array] = jax.nn.sigmoid) -> Array:
+        if self.limit is not None:
+            gate, up = jnp.minimum(gate, self.limit), jnp.maximum(jnp.minimum(up, self.limit), -self.limit)
+        logit = gate * (self.slope + self.cubic * gate * gate if self.cubic else self.slope)
+        return gate * sigmoid(logit) * (up + self.shift if self.shift else up)
+
+
+SILU = Gate()
+TANH_GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
+class Biases(NamedTuple):
+    gate_up: Float[Array, "experts 2 width"]
+    down: Float[Array, "experts hidden"]
 
 
 class Groups(NamedTuple):
@@ -73,16 +102,19 @@ def grouped_matmul(
     groups: Groups,
     *,
     gather: bool,
+    gate: Gate = SILU,
+    bias: Float[Array, "experts 2 outputs"] | None = None,
 ) -> Float[Array, "tiles*tile_rows outputs"]:
     """Each tile times its expert's weights. With `gather`, `x` is in the tokens' order, and not yet in the sorted one.
 
-    Weights `[experts, 2, outputs, inputs]` are a gate and its values, and give `silu(gate) * values`. What a version
-    leaves in padding rows and unused tiles is its own affair.
+    Weights `[experts, 2, outputs, inputs]` are a gate and its values, which get their `bias` and go through `gate`.
+    What a version leaves in padding rows and unused tiles is its own affair.
     """
 
     def multiply(tile: Array, expert: Array) -> Array:
         y = dense(tile[None], as_floats(weights[expert], x.dtype), jnp.float32)[0]
-        return (jax.nn.silu(y[:, 0]) * y[:, 1] if weights.ndim == 4 else y).astype(x.dtype)
+        y = y if bias is None else y + bias[expert]
+        return (gate(y[:, 0], y[:, 1]) if weights.ndim == 4 else y).astype(x.dtype)
 
     def skip(tile: Array, _: Array) -> Array:
         return jnp.zeros((len(tile), weights.shape[-2]), x.dtype)
@@ -100,6 +132,9 @@ def experts(
     chosen: Int[Array, "tokens choices"],
     weights: Float[Array, "tokens choices"],
     sets: int = 1,
+    *,
+    gate: Gate = SILU,
+    biases: Biases | None = None,
 ) -> Float[Array, "tokens hidden"]:
     """The weighted sum of each token's experts. An id outside these experts adds nothing. Differentiable.
 
@@ -107,29 +142,51 @@ def experts(
     """
     # Tiles no taller than the average run keep the padding below the real work.
     tile_rows = min(1 << max(chosen.size // sets // len(down), 1).bit_length() - 1, 256)
-    return run_experts(x, gate_up, down, sort_pairs(chosen, len(down), tile_rows), weights, grouped_matmul)
+    groups = sort_pairs(chosen, len(down), tile_rows)
+    return run_experts(x, gate_up, down, groups, weights, grouped_matmul, gate=gate, biases=biases)
 
 
 def run_experts(
-    x: Array, gate_up: Weight | Sections, down: Weight, groups: Groups, weights: Array, matmul: Callable[..., Array]
+    x: Array,
+    gate_up: Weight | Sections,
+    down: Weight,
+    groups: Groups,
+    weights: Array,
+    matmul: Callable[..., Array],
+    *,
+    gate: Gate,
+    biases: Biases | None,
 ) -> Array:
-    y = matmul(_activations(x, gate_up, groups, matmul), down, groups, gather=False)
+    neurons = _activations(x, gate_up, groups, matmul, gate, biases and biases.gate_up)
+    y, tile_rows = matmul(neurons, down, groups, gather=False), len(groups.rows) // len(groups.tile_experts)
     # A sum of slices is one fused pass, where a reduction over the choices would store them first.
     total = jnp.zeros(x.shape, jnp.float32)
     for places, weight in zip(groups.places.T, weights.T, strict=True):
-        total += jnp.where(places[:, None] >= 0, y[jnp.maximum(places, 0)], 0) * weight[:, None]
+        rows = jnp.maximum(places, 0)
+        own = y[rows]
+        if biases is not None:
+            own += biases.down[groups.tile_experts[rows // tile_rows]].astype(jnp.float32)
+        total += jnp.where(places[:, None] >= 0, own, 0) * weight[:, None]
     return total.astype(x.dtype)
 
 
-def _activations(x: Array, gate_up: Weight | Sections, groups: Groups, matmul: Callable[..., Array]) -> Array:
+def _activations(
+    x: Array, gate_up: Weight | Sections, groups: Groups, matmul: Callable[..., Array], gate: Gate, bias: Array | None
+) -> Array:
     def multiply(weight: Weight, order: Array | None) -> Array:
-        if weight.shape[1] == 1:
+        if one_half := weight.shape[1] == 1:
             weight = jax.tree.map(lambda array: array.squeeze(1), weight)
+        run = matmul if one_half else functools.partial(matmul, gate=gate, bias=bias)
         if order is None:
-            return matmul(x, weight, groups, gather=True)
+            return run(x, weight, groups, gather=True)
         tiles = x[groups.rows].reshape(len(groups.tile_experts), -1, x.shape[1])
         ordered = jnp.take_along_axis(tiles, order[groups.tile_experts][:, None], 2, mode="clip")
-        return matmul(ordered.reshape(-1, x.shape[1]), weight, groups, gather=False)
+        return run(ordered.reshape(-1, x.shape[1]), weight, groups, gather=False)
 
-    gate, *up = map(multiply, *gate_up) if isinstance(gate_up, Sections) else [multiply(gate_up, None)]
-    return (jax.nn.silu(gate.astype(jnp.float32)) * up[0]).astype(x.dtype) if up else gate
+    results = list(map(multiply, *gate_up)) if isinstance(gate_up, Sections) else [multiply(gate_up, None)]
+    if len(results) == 1:
+        return results[0]
+    halves = jnp.stack(results, 1).astype(jnp.float32)
+    if bias is not None:
+        halves += bias[groups.tile_experts].repeat(len(groups.rows) // len(groups.tile_experts), 0)
+    return gate(halves[:, 0], halves[:, 1]).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""Chooses, for each op that a model needs, its tuned kernel or its XLA reference."""
+"""The ops that layers call, and the choice between each one's tuned kernels and its XLA reference."""
 
 import functools
 import importlib
@@ -15,20 +15,88 @@ from jaxserve.kernels.tuning import Tuning
 
 logger = logging.getLogger(__name__)
 
-_REFERENCES: dict[str, Callable[..., Any]] = {
-    "store_heads": store.store_heads,
-    "store_latents": store.store_latents,
-    "paged_attention": attention.paged_attention,
-    "absorbed_attention": latent_attention.absorbed_attention,
-    "expanded_attention": latent_attention.expanded_attention,
-    "full_attention": bidirectional.full_attention,
-    "packed_attention": bidirectional.packed_attention,
-    "route": routing.route,
-    "experts": experts.experts,
-    "gated_dense": matmul.gated_dense,
-    "quantized_dense": quantized.quantized_dense,
-}
 _TUNED = "jaxserve.kernels.tuned"  # Imported on demand: it needs the `cuda` extra.
+
+
+@dataclass(frozen=True)
+class Op:
+    """One operation that layers call by name, with both of its versions.
+
+    `declines` and `library` take the sizes of a `Need`, by keyword.
+    """
+
+    name: str
+    reference: Callable[..., Any]
+    """In plain XLA. It serves CPUs, TPUs and gradients, and the kernels are tested against it."""
+    declines: Callable[..., str | None] = lambda **sizes: None
+    """Why no kernel can run these sizes, if none can."""
+    library: Callable[..., str] = lambda **sizes: "triton"
+    """What runs the tuned version at these sizes, wherever the tuning tables name no Mosaic kernel."""
+
+    @property
+    def tuned(self) -> Callable[..., Any]:
+        """The function of the same name in `tuned.py`. It takes the reference's arguments, and `tuning`."""
+        return getattr(importlib.import_module(_TUNED), self.name)
+
+
+def _declines_wide_heads(head_dim: int, **_: int) -> str | None:
+    return f"head size {head_dim} is above 256" if head_dim > 256 else None
+
+
+def _declines_wide_pages(head_dim: int, value_bytes: int) -> str | None:
+    """A tile of queries, keys and values must fit the shared memory of every GPU."""
+    most = 1024 // value_bytes
+    return f"head size {head_dim} is above {most}" if head_dim > most else None
+
+
+def _declines_odd_latents(**sizes: int) -> str | None:
+    for name, size in sizes.items():
+        most = {"rank": 512, "rope_dim": 128}.get(name, 256)
+        if name == "plain_dim":
+            if size > most or size % 16 or size.bit_count() > 2:
+                return f"{name} is {size}, and not the sum of one or two powers of two from 16, up to {most}"
+        elif not 16 <= size <= most or size & (size - 1):
+            return f"{name} is {size}, and not a power of two from 16 to {most}"
+    return None
+
+
+def _declines_quantized(group: int = 0, nibbles: int = 0, untuned: bool = False) -> str | None:
+    """Sizes are 0 for floats. `group` is also 0 where a scale covers a whole row, and `nibbles` for 8-bit weights."""
+    if untuned:
+        return "the format of its weights names no Triton function that unpacks them"
+    if nibbles % 8:
+        return f"its rows of {nibbles} 4-bit weights are not whole 32-bit words"
+    if group % 16:
+        return f"its quantized weights have a scale for every {group} inputs, which is no multiple of 16"
+    return None
+
+
+def _cudnn_or_triton(**sizes: int) -> str:
+    return "cudnn" if bidirectional.cudnn_accepts(**sizes) else "triton"
+
+
+OPS = {
+    op.name: op
+    for op in (
+        # Rope and the write to the cache, in one launch. For MLA, the latent's norm too.
+        Op("store_heads", store.store_heads),
+        Op("store_latents", store.store_latents, _declines_odd_latents),
+        # Grouped-query attention over pages.
+        Op("paged_attention", attention.paged_attention, _declines_wide_pages),
+        # MLA on the cached latents, and on a step's own keys and values.
+        Op("absorbed_attention", latent_attention.absorbed_attention, _declines_odd_latents),
+        Op("expanded_attention", latent_attention.expanded_attention, _declines_odd_latents),
+        # Bidirectional attention over texts that lie end to end, and over images of one size.
+        Op("packed_attention", bidirectional.packed_attention, _declines_wide_heads),
+        Op("full_attention", bidirectional.full_attention, _declines_wide_heads, library=_cudnn_or_triton),
+        # A dense MLP's first product, with its SiLU.
+        Op("gated_dense", matmul.gated_dense, library=lambda: "xla"),
+        Op("quantized_dense", quantized.quantized_dense, _declines_quantized),
+        # A mixture's scores, group limits and top k; and its grouped products, with the activation between them.
+        Op("route", routing.route),
+        Op("experts", experts.experts, _declines_quantized),
+    )
+}
 
 
 class Need(NamedTuple):
@@ -51,24 +119,26 @@ class Ops:
 
     def __getitem__(self, op: str) -> Callable[..., Any]:
         if op not in self.tuned:
-            return _REFERENCES[op]
-        return functools.partial(getattr(importlib.import_module(_TUNED), op), tuning=self.tuning)
+            return OPS[op].reference
+        return functools.partial(OPS[op].tuned, tuning=self.tuning)
 
     def report(self, needs: Iterable[Need]) -> dict[str, str]:
         """A version that ends in `+mosaic` is an op that takes a Mosaic kernel at the sizes where that is faster."""
-        mosaic = {name.split(".")[0] for name, table in self.tuning.tables.items() if any("kernel" in e for e in table)}
 
         def version(need: Need) -> str:
             if need.op not in self.tuned:
                 return "xla"
-            if need.op == "full_attention" and bidirectional.cudnn_accepts(**dict(need.shape)):
-                return "cudnn"
-            return ("xla" if need.op == "gated_dense" else "triton") + "+mosaic" * (need.op in mosaic)
+            return OPS[need.op].library(**dict(need.shape)) + ("+mosaic" if self.tuning.has_mosaic(need.op) else "")
 
         return {need.op: version(need) for need in sorted(needs)}
 
     def compiler_options(self, tokens: int, trunk: bool = False) -> dict[str, Any]:
-        """XLA's options for a program that multiplies this many rows."""
+        """XLA's options for a program that multiplies this many rows.
+
+        Dense products other than `gated_dense` stay with XLA and cuBLAS. The `xla` table turns XLA's autotuning off for
+        65 to 224 rows, where on an H100 it did no better than cuBLAS's own first choice, and mostly worse. It is also
+        off above 256.
+        """
         if not self.tuning.tables:
             return {}
         # XLA would join the products of one input, and copy their weights and results in every step to do so.
@@ -106,7 +176,7 @@ def device_declines(device: jax.Device) -> str | None:
 
 def _kernel_declines(need: Need) -> str | None:
     try:
-        module = importlib.import_module(_TUNED)
+        importlib.import_module(_TUNED)
     except ImportError as error:
         return f"{error}; install jaxserve with its `cuda` extra"
-    return module.declines(need.op, **dict(need.shape))
+    return OPS[need.op].declines(**dict(need.shape))

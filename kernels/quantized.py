@@ -1,7 +1,4 @@
-"""Quantized weights and caches, and their products in plain XLA.
-
-FP8 is held as uint8. On a CPU a scatter into a float8 pool copies the pool, and Triton refuses the type before Ada.
-"""
+"""Quantized weights and caches, and their products in plain XLA. `weight_formats.py` has the formats."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,49 +9,23 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped, UInt8
 
 from jaxserve.kernels.matmul import dense
-
-KINDS: dict[str, DTypeLike] = {"fp8": jnp.float8_e4m3fn, "fp8_fnuz": jnp.float8_e4m3fnuz, "int8": jnp.int8}
-FP8_MAX = 448.0
-_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-LEVELS: dict[str, tuple[float, ...]] = {
-    "uint4": tuple(map(float, range(16))),
-    "fp4": (*_FP4, *(-level for level in _FP4)),
-    "nf4": (
-        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
-        *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
-        *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
-    ),
-}
-"""What each code of a 4-bit kind stands for."""
-NIBBLES = (*LEVELS, "q4_k", "q6_k")
-"""The kinds whose `values` hold two codes a byte, the first in its low half."""
+from jaxserve.kernels.weight_formats import FP8_MAX, Fp8, WeightFormat
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Quantized:
-    """Each row is cut into equal groups, with a scale for each. Scales by tensor, channel or block all become this.
-
-    Some kinds also cut the row into longer runs, with factors for each in `outer`.
-
-    | Kind | A weight | `extra` |
-    |---|---|---|
-    | fp8, fp8_fnuz, int8, nf4 | number * scale | |
-    | uint4 | (code - zero) * scale | Each group's zero |
-    | fp4 | number * scale * factor, and the scale is the byte of an FP8 number | |
-    | q4_k | code * scale * first factor - offset * second factor | Each group's offset |
-    | q6_k | (code - 32) * scale * factor | Each code's top two bits: four a byte, the first lowest |
-    """
+    """The arrays of a weight, which its `format` gives a meaning. `values` is the one that it calls `weight`."""
 
     values: UInt8[Array, "*outputs inputs"]
     scales: Shaped[Array, "*outputs groups"]
-    kind: str = field(metadata={"static": True})
+    format: WeightFormat = field(metadata={"static": True})
     extra: UInt8[Array, "*outputs extra"] | None = None
     outer: Float[Array, "*outputs factors"] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.values.shape[:-1], self.values.shape[-1] * (2 if self.kind in NIBBLES else 1))
+        return (*self.values.shape[:-1], self.values.shape[-1] * 8 // self.format.bits)
 
     @property
     def ndim(self) -> int:
@@ -62,11 +33,13 @@ class Quantized:
 
     @property
     def group(self) -> int:
+        """The inputs that share a scale."""
         return self.shape[-1] // self.scales.shape[-1]
 
     @property
     def run(self) -> int:
-        return self.shape[-1] // (1 if self.outer is None else self.outer.shape[-1] // (1 + (self.kind == "q4_k")))
+        """The inputs that share the factors in `outer`."""
+        return self.shape[-1] // (1 if self.outer is None else self.outer.shape[-1] // self.format.factors_per_run)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -78,33 +51,8 @@ class Quantized:
         return jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), self)
 
     def expand(self, dtype: DTypeLike) -> Float[Array, "*outputs inputs"]:
-        numbers = self._numbers().reshape(*self.scales.shape, -1)
-        scales = (from_pool(self.scales) if self.kind == "fp4" else self.scales).astype(jnp.float32)
-        if self.outer is not None:
-            factors = self.outer.astype(jnp.float32).reshape(*self.shape[:-1], self.shape[-1] // self.run, -1)
-            factors = factors.repeat(self.run // self.group, -2)
-            scales *= factors[..., 0]
-        if self.extra is not None and self.kind == "uint4":
-            numbers -= self.extra[..., None]
-        numbers *= scales[..., None]
-        if self.extra is not None and self.kind == "q4_k":
-            numbers -= (self.extra * factors[..., 1])[..., None]
-        return numbers.reshape(self.shape).astype(dtype)
-
-    def _numbers(self) -> Array:
-        if self.kind in KINDS:
-            return self.values.view(KINDS[self.kind]).astype(jnp.float32)
-        codes = _fields(self.values, 4)
-        if self.extra is not None and self.kind == "q6_k":
-            return (codes | _fields(self.extra, 2) << 4).astype(jnp.float32) - 32
-        if self.kind in ("fp4", "nf4"):
-            return jnp.array(LEVELS[self.kind], jnp.float32)[codes]
-        return codes.astype(jnp.float32)
-
-
-def _fields(packed: UInt8[Array, "*any bytes"], bits: int) -> UInt8[Array, "*any fields"]:
-    fields = packed[..., None] >> jnp.arange(0, 8, bits, jnp.uint8) & 2**bits - 1
-    return fields.reshape(*packed.shape[:-1], -1)
+        floats = self.format.dequantize(self.values, self.scales, self.extra, self.outer)
+        return floats.reshape(self.shape).astype(dtype)
 
 
 type Weight = Array | Quantized
@@ -146,7 +94,7 @@ def quantize_rows(x: Float[Array, "rows inputs"], group: int) -> Quantized:
     """Activations for the FP8 tensor cores."""
     wide = x.astype(jnp.float32).reshape(len(x), -1, group)
     scales = jnp.maximum(jnp.abs(wide).max(-1), 1e-30) / FP8_MAX
-    return Quantized(to_fp8(wide / scales[..., None]).reshape(x.shape), scales, "fp8")
+    return Quantized(to_fp8(wide / scales[..., None]).reshape(x.shape), scales, Fp8())
 
 
 def fp8_dense(x: Float[Array, "batch tokens *inputs"], weight: Quantized) -> Float[Array, "batch tokens *outputs"]:

@@ -42,7 +42,12 @@ class Tuning:
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         return json.loads(self.text)
 
-    def tile(self, table: str, mosaic: bool = False, **problem: int) -> dict[str, Any]:
+    def has_mosaic(self, op: str) -> bool:
+        """Whether any entry in the op's tables, such as `op` and `op.decode`, names a Mosaic kernel."""
+        tables = (table for name, table in self.tables.items() if name.split(".")[0] == op)
+        return any("kernel" in entry for table in tables for entry in table)
+
+    def tile(self, table: str, *, mosaic: bool = False, **problem: int) -> dict[str, Any]:
         """The settings for a problem of this size. Entries for a Mosaic kernel count only with `mosaic`."""
         for entry in self.tables[table]:
             if "kernel" in entry and not mosaic:

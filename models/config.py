@@ -24,11 +24,19 @@ class Arrangement(NamedTuple):
     fp8_cache: bool = False
 
 
+def whole_numbers(value: Any) -> Any:
+    """JSON has one kind of number, so some tools write 32 as 32.0. An object's entries are left to its own reader."""
+    if isinstance(value, list):
+        return [each if isinstance(each, list) else whole_numbers(each) for each in value]
+    return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+
+
 class Settings:
     """One JSON object of a config. A null counts as absent; a key with no default is required."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "", arrangement: Arrangement | None = None) -> None:
         self._values = {key: value for key, value in values.items() if value is not None}
+        self._nulls = values.keys() - self._values.keys()
         self._prefix = prefix
         self.arrangement = arrangement or Arrangement()
         self.read: set[str] = set()
@@ -36,7 +44,7 @@ class Settings:
 
     def get(self, key: str, default: Any = None) -> Any:
         self.read.add(self._prefix + key)
-        return self._values.get(key, default)
+        return whole_numbers(self._values.get(key, default))
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
@@ -50,6 +58,10 @@ class Settings:
         if type(value) is not int or not minimum <= value <= maximum:
             raise self.refuse(key, f"an integer from {minimum} to {maximum}")
         return value
+
+    def integer_or_null(self, key: str, default: int | None) -> int | None:
+        """For a key whose null means none, though its absence means `default`."""
+        return None if key not in self and (default is None or key in self._nulls) else self.integer(key, default)
 
     def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
         value: Any = self.get(key, default)
@@ -68,6 +80,13 @@ class Settings:
         if not isinstance(value, str) or value not in supported:
             raise self.refuse(key, f"one of {', '.join(supported)}")
         return value
+
+    def by_layer(self, key: str, supported: tuple[str, ...], default: list[str]) -> list[str]:
+        """One choice for each layer, as `default` has."""
+        kinds = self.get(key, default)
+        if not isinstance(kinds, list) or len(kinds) != len(default) or any(kind not in supported for kind in kinds):
+            raise self.refuse(key, f"a list of {' or '.join(supported)} for each of the {len(default)} layers")
+        return kinds
 
     def expect(self, **only: Any) -> None:
         """Refuses any of these keys that is there with another value than the one supported."""
@@ -90,5 +109,5 @@ class Settings:
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         settings = Settings({**defaults, **self._values}, self._prefix, self.arrangement)
-        settings.read = self.read
+        settings.read, settings._nulls = self.read, self._nulls
         return settings

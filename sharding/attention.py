@@ -18,18 +18,28 @@ def store_and_attend(
     pool: Float[Array, "groups*pages page_size kv_heads 2 dim"],
     batch: PagedBatch,
     scales: Float[Array, "2"] | None,
+    sinks: Float[Array, "kv_heads group"] | None,
     *,
     interleaved: bool,
+    stores: bool,
     **options: Any,
-) -> tuple[Array, Array]:
-    """Rotates, writes the step's keys and values into the pool, and attends. Returns the result and the pool."""
+) -> tuple[Array, Array | None]:
+    """Rotates, writes the step's keys and values into the pool, and attends. Returns the result and the new pool.
 
-    def on_device(qkv: Array, pool: Array, step: tuple[Rotation, PagedBatch], scales: Any) -> tuple[Array, Array]:
+    Unless it `stores`, `qkv` holds only queries, another layer has filled the pool, and there is no new one.
+    """
+
+    def on_device(qkv: Array, pool: Array, step: Any, scales: Any, sinks: Any) -> tuple[Array, Array | None]:
         qkv, (rotation, batch) = for_one_group(qkv, step)
-        q, pool = ops["store_heads"](qkv, rotation, pool, batch, scales=scales, interleaved=interleaved)
+        if stores:
+            q, pool = ops["store_heads"](qkv, rotation, pool, batch, scales=scales, interleaved=interleaved)
+        else:
+            q = rotation.of(qkv, interleaved)
         # An FP8 pool's scale for the keys moves onto the queries, and that for the values onto the result.
-        mixed = ops["paged_attention"](q if scales is None else (q * scales[0]).astype(q.dtype), pool, batch, **options)
-        return (mixed if scales is None else (mixed * scales[1]).astype(q.dtype))[None], pool
+        q = q if scales is None else (q * scales[0]).astype(q.dtype)
+        mixed = ops["paged_attention"](q, pool, batch, sinks=sinks, **options)
+        return (mixed if scales is None else (mixed * scales[1]).astype(q.dtype))[None], pool if stores else None
 
     by_heads = ("groups", None, "heads")
-    return layout.map(on_device, (by_heads, by_heads, ("groups",), ()), by_heads)(qkv, pool, (rotation, batch), scales)
+    run = layout.map(on_device, (by_heads, by_heads, ("groups",), (), ("heads",)), by_heads)
+    return run(qkv, pool, (rotation, batch), scales, sinks)

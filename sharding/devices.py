@@ -16,13 +16,15 @@ from jaxserve.errors import InvalidArgumentError
 _FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
-class Memory(NamedTuple):
+class DeviceMemory(NamedTuple):
+    """Of one device, in bytes."""
+
     total: int
     free: int
     """What JAX can still allocate."""
 
     @classmethod
-    def least(cls, memories: Iterable[Sequence[int]]) -> "Memory":
+    def least(cls, memories: Iterable[Sequence[int]]) -> "DeviceMemory":
         return cls(*map(min, zip(*memories, strict=True)))
 
 
@@ -62,14 +64,14 @@ def find_devices(name: str | None, count: int = 1, hosts: int = 1, gpu_share: fl
     return [device for devices in by_host for device in devices[first : first + each]]
 
 
-def memory_of(devices: Sequence[jax.Device]) -> Memory:
+def memory_of(devices: Sequence[jax.Device]) -> DeviceMemory:
     """The least that any of this host's `devices` has. CPU devices share the host's memory."""
     if devices[0].platform == "cpu":
-        return Memory(*(size // len(devices) for size in _host_memory()))
-    return Memory.least(map(_device_memory, devices))
+        return DeviceMemory(*(size // len(devices) for size in _host_memory()))
+    return DeviceMemory.least(map(_device_memory, devices))
 
 
-def _device_memory(device: jax.Device) -> Memory:
+def _device_memory(device: jax.Device) -> DeviceMemory:
     jax.device_put(0, device).block_until_ready()  # The allocator takes its region at the first allocation.
     if not (stats := device.memory_stats()) or not stats.get("bytes_limit"):
         raise InvalidArgumentError(
@@ -79,16 +81,16 @@ def _device_memory(device: jax.Device) -> Memory:
     if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "true").lower() not in ("false", "0"):
         # Beside other processes, the region that JAX got can be smaller than the limit that it asked for.
         limit = min(limit, stats.get("pool_bytes") or limit)
-    return Memory(_cuda_total(device) or limit, limit - stats["bytes_in_use"])
+    return DeviceMemory(_cuda_total(device) or limit, limit - stats["bytes_in_use"])
 
 
-def _host_memory() -> Memory:
+def _host_memory() -> DeviceMemory:
     memory = psutil.virtual_memory()
     try:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
     except (OSError, ValueError):  # No container, or one whose limit is "max".
-        return Memory(memory.total, memory.available)
-    return Memory(min(memory.total, limit), min(memory.available, limit - psutil.Process().memory_info().rss))
+        return DeviceMemory(memory.total, memory.available)
+    return DeviceMemory(min(memory.total, limit), min(memory.available, limit - psutil.Process().memory_info().rss))
 
 
 def trim_heap() -> None:

@@ -5,13 +5,14 @@ the communication. `ragged_all_to_all` would move fewer bytes between many devic
 nothing could test it.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxserve.kernels.experts import Sections
+from jaxserve.kernels.experts import Biases, Gate, Sections
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.quantized import Weight
 from jaxserve.kernels.routing import Routing
@@ -20,16 +21,21 @@ from jaxserve.sharding.mesh import Layout
 
 class ExpertWeights(NamedTuple):
     bias: Array | None
+    """Added to each expert's score, for the choice alone."""
+    factors: Array | None
+    """What multiplies each expert's result."""
     gate_up: tuple[Weight, ...]
     orders: tuple[Array | None, ...]
     """These two are the fields of `Sections`."""
     down: Weight
+    biases: Biases | None
 
 
 def mix_experts(
     layout: Layout | None,
     ops: Ops,
     routing: Routing,
+    gate: Gate,
     weights: ExpertWeights,
     x: Float[Array, "batch tokens hidden"],
     logits: Array,
@@ -41,33 +47,41 @@ def mix_experts(
     `shared` is the shared MLP's result before its all-reduce, which it then has in common with the experts.
     """
 
-    def on_device(x: Array, logits: Array, present: Array, shared: Array | None, *held: Any) -> tuple[Array, Array]:
-        bias, matrices, orders, down = held
+    def on_device(x: Array, logits: Array, present: Array, shared: Array | None, *weights: Any) -> tuple[Array, Array]:
+        bias, factors, matrices, orders, down, up_bias, down_bias = weights
         gate_up = matrices[0] if len(matrices) == 1 and orders[0] is None else Sections(matrices, orders)
-        chosen, shares = ops["route"](logits.reshape(present.size, -1), bias, present.ravel(), routing)
+        chosen, gains = ops["route"](logits.reshape(present.size, -1), bias, present.ravel(), routing)
+        gains = gains if factors is None else gains * factors[chosen]
         rows = x.reshape(present.size, -1)
         own = None if shared is None else shared.reshape(rows.shape)
+        # The devices that split an expert's width each add their share of its last bias.
+        shares = 1 if layout is None else layout.shares("expert_mlp")
+        biases = None if up_bias is None else Biases(up_bias, down_bias.astype(jnp.float32) / shares)
+        experts = functools.partial(ops["experts"], gate=gate, biases=biases)
         if layout is None:
-            y = ops["experts"](rows, gate_up, down, chosen, shares) + (0 if own is None else own)
+            y = experts(rows, gate_up, down, chosen, gains) + (0 if own is None else own)
         else:
-            rows, local, shares = _dispatch(layout, rows, chosen, shares, len(down))
-            y = _combine(layout, ops["experts"](rows, gate_up, down, local, shares, layout.shares("experts")), own)
+            rows, local, gains = _dispatch(layout, rows, chosen, gains, len(down))
+            y = _combine(layout, experts(rows, gate_up, down, local, gains, layout.shares("experts")), own)
         return y.reshape(x.shape), chosen[:, : routing.top_k].reshape(*present.shape, -1)
 
     tokens, stack = ("groups",), ("experts", None, "expert_mlp")
-    inputs = (tokens, tokens, tokens, ("mlp", "groups"), (), stack, ("experts",), stack)
+    inputs = (tokens, tokens, tokens, ("mlp", "groups"), (), (), stack, ("experts",), stack, stack, ("experts",))
     run = on_device if layout is None else layout.map(on_device, inputs, tokens)
-    return run(x, logits, present, shared, *weights)
+    return run(x, logits, present, shared, *weights[:-1], *weights.biases or (None, None))
 
 
-def _dispatch(layout: Layout, x: Array, chosen: Array, shares: Array, own_experts: int) -> tuple[Array, Array, Array]:
-    """All groups' tokens, with this device's experts numbered from 0. Any other number is then no work."""
+def _dispatch(layout: Layout, x: Array, chosen: Array, gains: Array, own_experts: int) -> tuple[Array, Array, Array]:
+    """All groups' tokens, with this device's experts numbered from 0. Any other number is then no work.
+
+    `gains` are what the router multiplies each chosen expert's result by.
+    """
     if groups := layout.mesh_axes("groups"):
-        x, choices = jax.lax.all_gather((x, jnp.stack((chosen, shares.view(jnp.int32)), -1)), groups, tiled=True)
-        chosen, shares = choices[..., 0], choices[..., 1].view(jnp.float32)
+        x, choices = jax.lax.all_gather((x, jnp.stack((chosen, gains.view(jnp.int32)), -1)), groups, tiled=True)
+        chosen, gains = choices[..., 0], choices[..., 1].view(jnp.float32)
     if sets := layout.mesh_axes("experts"):
         chosen -= jax.lax.axis_index(sets) * own_experts
-    return x, chosen, shares
+    return x, chosen, gains
 
 
 def _combine(layout: Layout, y: Array, shared: Array | None) -> Array:

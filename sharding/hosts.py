@@ -16,9 +16,9 @@ from typing import Any
 
 import jax
 from flax.serialization import msgpack_restore, msgpack_serialize
-from jax._src import distributed, xla_bridge
 
 from jaxserve.errors import EngineError, InvalidArgumentError
+from jaxserve.jax_internals import backends_are_initialized, distributed_state
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Cluster(Hosts):
         _join(count, rank, address, timeout)
         # Collectives pair up by their program's fingerprint, which would include each rank's own call stack.
         jax.config.update("jax_traceback_in_locations_limit", 0)
-        self._store: Any = distributed.global_state.client
+        self._store: Any = distributed_state().client
         self._prefix = f"jaxserve/{next(_engine_numbers)}"
         self._timeout = timeout
         self._exchanges, self._messages = itertools.count(), itertools.count()
@@ -167,13 +167,14 @@ class Cluster(Hosts):
 
 def _join(count: int, rank: int, address: str, timeout: int) -> None:
     if jax.distributed.is_initialized():
-        if (joined := (distributed.global_state.num_processes, distributed.global_state.process_id)) != (count, rank):
+        state = distributed_state()
+        if (joined := (state.num_processes, state.process_id)) != (count, rank):
             raise InvalidArgumentError(
                 f"nnodes={count} and node_rank={rank}, but this process has joined jax.distributed as rank "
                 f"{joined[1]} of {joined[0]}. Pass those, or start a new process."
             )
         return
-    if xla_bridge.backends_are_initialized():
+    if backends_are_initialized():
         raise InvalidArgumentError(
             "nnodes above 1 must be set before JAX first uses a device. Create the engine first, or call "
             "jax.distributed.initialize at the start of the program."
@@ -198,7 +199,7 @@ def _join(count: int, rank: int, address: str, timeout: int) -> None:
 
 def _outlive_the_others(count: int) -> None:
     """JAX aborts a process that finds rank 0 gone, even one that is exiting too."""
-    exiting, client = threading.Event(), distributed.global_state.client
+    exiting, client = threading.Event(), distributed_state().client
 
     def wait() -> None:
         exiting.wait()

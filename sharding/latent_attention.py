@@ -8,20 +8,30 @@ from jaxtyping import Array
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.store import Rotation
 from jaxserve.sharding.mesh import Layout, for_one_group
 
 _WHOLE, _BY_HEADS = ("groups",), ("groups", None, "heads")
 
 
-def store(layout: Layout, ops: Ops, q: Array, pool: Array, step: Any, held: Any, **options: Any) -> tuple[Array, ...]:
-    """`store_latents`. `step` is its entry, rotation and batch, and `held` its weight and scales."""
+def store(
+    layout: Layout,
+    ops: Ops,
+    q: Array,
+    pool: Array,
+    by_group: tuple[Array, Rotation, PagedBatch],
+    parameters: tuple[Array, Array | None],
+    **options: Any,
+) -> tuple[Array, ...]:
+    """`store_latents`. `by_group` is its entry, rotation and batch, and `parameters` its norm's weight and scales."""
 
-    def on_device(q: Array, pool: Array, step: Any, held: Any) -> tuple[Array, ...]:
-        (q, (entry, rotation, batch)), (weight, scales) = for_one_group(q, step), held
+    def on_device(q: Array, pool: Array, by_group: Any, parameters: Any) -> tuple[Array, ...]:
+        (q, (entry, rotation, batch)), (weight, scales) = for_one_group(q, by_group), parameters
         *parts, pool = ops["store_latents"](q, entry, weight, rotation, pool, batch, scales=scales, **options)
         return *(part[None] for part in parts), pool
 
-    return layout.map(on_device, (_BY_HEADS, _WHOLE, _WHOLE, ()), [_BY_HEADS, *[_WHOLE] * 3])(q, pool, step, held)
+    run = layout.map(on_device, (_BY_HEADS, _WHOLE, _WHOLE, ()), [_BY_HEADS, *[_WHOLE] * 3])
+    return run(q, pool, by_group, parameters)
 
 
 def absorbed(

@@ -1,10 +1,13 @@
-"""How the tests compile. XLA takes most of their time, and a tiny model runs fast enough without its optimizations."""
+"""How the tests compile. XLA takes most of their time, so they ask for fewer and cheaper programs than users get."""
 
 import contextlib
 import os
+from unittest import mock
 
 import jax
 import pytest
+
+from jaxserve.engine import limits
 
 
 @contextlib.contextmanager
@@ -20,19 +23,36 @@ def jax_setting(name, value):
         jax.config.update(name, before)
 
 
+def two_buckets():
+    """Engines in this process pad a step to 8 tokens or rows, or else to their largest bucket."""
+    return mock.patch.object(limits, "_up_to", lambda largest, _: sorted({min(8, largest), largest}))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """A GPU, the shared SmolLM2 engine and tests marked `optimized` get the programs that users get."""
-    optimized = jax.default_backend() != "cpu" or "smol" in item.fixturenames or item.get_closest_marker("optimized")
-    with jax_setting("jax_disable_most_optimizations", not optimized):
+    """On a CPU, XLA's optimizations are off and an engine has two buckets, unless a test's marks ask for more.
+
+    SmolLM2 would run too slowly without the optimizations. `twin` and `caller` share their programs with a server
+    process, which has every bucket.
+    """
+    on_cpu, fixtures = jax.default_backend() == "cpu", item.fixturenames
+    optimized = not on_cpu or "smol" in fixtures or item.get_closest_marker("optimized")
+    every_bucket = not on_cpu or {"twin", "caller"} & set(fixtures) or item.get_closest_marker("every_bucket")
+    with (
+        jax_setting("jax_disable_most_optimizations", not optimized),
+        contextlib.nullcontext() if every_bucket else two_buckets(),
+    ):
         return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_compile_cache(tmp_path_factory):
-    """Empty at the start of a run, and shared by its workers."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "programs"
+def _own_compile_cache(pytestconfig, tmp_path_factory):
+    """Shared by the workers, and kept for the next run unless that has `--cache-clear`."""
+    if cache := getattr(pytestconfig, "cache", None):
+        folder = cache.mkdir("programs")
+    else:
+        base = tmp_path_factory.getbasetemp()
+        folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "programs"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXSERVE_CACHE_DIR", str(folder))
         yield

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -8,26 +9,54 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads of NumPy and PyTorch wou
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
+import pytest
 
-from benchmarks.compat import allow_older_triton
+# Imports and tracing make millions of objects, and at its usual threshold the collector keeps walking over them.
+gc.set_threshold(50_000)
 
-allow_older_triton()
-pytest_plugins = ["tests.compiling", "tests.fixtures", "tests.kernels.harness", "tests.sidecar.harness"]
+pytest_plugins = ["tests.compiling", "tests.fixtures"]
+pytest_plugins += [f"tests.{room}.harness" for room in ("kernels", "sidecar", "serve")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(obj):
+    """Under `quick_for(name=values)`, the cases with any other value of that parameter are `slow`."""
+    items = yield
+    for mark in getattr(obj, "pytestmark", ()) if isinstance(items, list) else ():
+        for name, values in mark.kwargs.items() if mark.name == "quick_for" else ():
+            cases = [item.callspec.params[name] for item in items]
+            assert all(value in cases for value in values), f"{obj.__name__} lacks a case that quick_for names."
+            for item, case in zip(items, cases, strict=True):
+                if case not in values:
+                    item.add_marker("slow")
+    return items
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported stays, so no collection needs to look at it.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton's bindings report leaks at exit.
 
 
 def pytest_collection_modifyitems(config, items):
     """Tests that need a GPU or grpcurl are left out where there is none, and are listed as deselected.
 
-    CI always runs those of grpcurl.
+    CI always runs those of grpcurl. Those with large models wait for `--large`.
     """
     present = {"gpu": jax.default_backend() == "gpu", "grpcurl": os.environ.get("CI") or shutil.which("grpcurl")}
+    present["large"] = config.getoption("large")
     for marker in (marker for marker, found in present.items() if not found):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
         items[:] = [item for item in items if not item.get_closest_marker(marker)]
+    # Each worker takes a run of neighbours. With these together, only one loads and compiles SmolLM2.
+    items.sort(key=lambda item: "smol" not in item.fixturenames)
 
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=1, help="Random combinations of features to test.")
+    parser.addoption("--large", action="store_true", help="Also run the tests that download gigabytes.")
 
 
 def pytest_generate_tests(metafunc):

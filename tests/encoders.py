@@ -3,9 +3,9 @@
 import torch
 import transformers
 
+from jaxserve.api.options import EngineOptions
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.engine.encoder import Encoder
-from jaxserve.engine.options import EngineOptions
+from jaxserve.engine.encoder.encoder import Encoder
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyzABC"]
 TINY_BERT = {
@@ -33,9 +33,13 @@ def save_bert(folder, kind=transformers.BertModel, **changes):
     """With a tokenizer whose words are single letters, and which keeps their case."""
     model = randomize(kind(transformers.BertConfig(**TINY_BERT | changes)))
     model.save_pretrained(folder)
-    vocabulary = {word: index for index, word in enumerate(WORDS)}
-    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(folder)
+    save_letters(folder)
     return model
+
+
+def save_letters(folder, more=(), **settings):
+    vocabulary = {word: index for index, word in enumerate([*WORDS, *more])}
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False, **settings).save_pretrained(folder)
 
 
 def open_encoder(folder, **keywords):

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 import jaxserve
-from jaxserve.engine.runner import Runner
+from jaxserve.engine.step.runner import Runner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 P = "one, two, three,"
@@ -54,6 +54,10 @@ def randomize(model, seed=0):
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             tensor.normal_(float("norm" in name), 0.2 if tensor.ndim == 1 else 1.5 * tensor.shape[-1] ** -0.5)
+        # Gemma 4 leaves the scale of its scores to the norms. Without one, transformers' own float32 is off by 2e-4.
+        for module in model.modules():
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+                module.q_norm.weight *= module.head_dim**-0.5
     return model
 
 
@@ -127,9 +131,15 @@ def engine(tiny):
         yield engine
 
 
+def download(name):
+    """The commit comes from a file, as the engine's does: a mirror's API may name one that it does not hold."""
+    commit = Path(hf_hub_download(name, "config.json")).parent.name
+    return Path(snapshot_download(name, revision=commit, allow_patterns=["*.json", "vocab.txt", "model.safetensors"]))
+
+
 @pytest.fixture(scope="session")
 def smol_folder():
-    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+    return download(SMOL)
 
 
 @pytest.fixture

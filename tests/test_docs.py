@@ -30,11 +30,11 @@ import jaxserve
 from benchmarks.gguf_writer import byte_pair_keys, write_gguf
 from benchmarks.plot import throughputs
 from jaxserve import cli, client
-from jaxserve.engine.intake import _PER_PROMPT
-from jaxserve.engine.options import FIXED_OPTIONS, EngineOptions
+from jaxserve.api.options import FIXED_OPTIONS, REASONING_PARSERS, TOOL_CALL_PARSERS, EngineOptions
+from jaxserve.api.request_options import ChatOptions, EncodeOptions, declared_options
 from jaxserve.jobs import ray_data
-from jaxserve.models.bert import ENCODERS
-from jaxserve.models.registry import FAMILIES
+from jaxserve.models.registry import ENCODERS, FAMILIES
+from jaxserve.openai.requests import KEYS
 from tests.encoders import save_bert
 from tests.fixtures import SMOL, TINY, assert_follows_oracle, cpu_engine, greedy, random_prompts, randomized, save_llama
 from tests.models.gemma import picture, save_gemma
@@ -47,7 +47,8 @@ PAGES = {
 MANUAL = "\n".join(text for page, text in PAGES.items() if page.startswith("docs/"))
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```\n", re.M | re.S)
 SAID_TO_PRINT = re.compile(r'^ *print\(.*\)  # (?:"(.*)"|(\[.*\]))$', re.M)
-ADDRESS = "127.0.0.1:50051"
+ADDRESS = re.compile(r"127\.0\.0\.1:(?:50051|30000)")
+SERVERS = ("jaxserve.sidecar", "jaxserve.serve")
 
 ONLY_PARSED = {
     "--nnodes": "It needs several hosts.",
@@ -62,7 +63,7 @@ SMALL |= {"num_attention_heads": 3, "num_key_value_heads": 3, "intermediate_size
 """Stands in for SmolLM2, with its tokenizer. Three devices divide it too."""
 LAYERS = {"docs/research.md": 5, "docs/training.md": 7}
 """For the pages whose examples need more than one."""
-HEAVY = {"README.md", *LAYERS, *(f"docs/{name}.md" for name in ("evaluation", "python", "scaling", "sidecar"))}
+QUICK = {f"docs/{name}.md" for name in ("architecture", "batch", "embeddings", "gguf")}
 
 
 class Command(NamedTuple):
@@ -104,7 +105,7 @@ def parser_of(module):
         raise Built(parser)
 
     with mock.patch.object(argparse.ArgumentParser, "parse_args", stop), pytest.raises(Built) as caught:
-        importlib.import_module(f"{module}.__main__" if module == "jaxserve.sidecar" else module).main()
+        importlib.import_module(f"{module}.__main__" if module in SERVERS else module).main()
     return caught.value.args[0]
 
 
@@ -115,8 +116,8 @@ class Reader:
         self.names, self._stack, self._address = {"__name__": "example"}, stack, None
 
     def python(self, source):
-        if ADDRESS in source:
-            source = source.replace(ADDRESS, self._address)
+        if ADDRESS.search(source):
+            source = ADDRESS.sub(self._address, source)
         with (
             mock.patch.object(ray_data, "run_on_ray", autospec=True, return_value=[]) as run_on_ray,
             contextlib.redirect_stdout(printed := io.StringIO()),
@@ -136,8 +137,8 @@ class Reader:
                     arguments = parser_of(module).parse_args(flags)
                     if module.startswith("jaxserve."):
                         EngineOptions.parse(cli.given(arguments, EngineOptions))
-                case ["python", "-m", "jaxserve.sidecar", *flags]:
-                    self._serve(flags)
+                case ["python", "-m", module, *flags] if module in SERVERS:
+                    self._serve(module, flags)
                 case ["python", "-m", "jaxserve.lm_eval", *flags]:
                     with (
                         mock.patch("sys.argv", ["lm_eval", *flags]),
@@ -152,17 +153,18 @@ class Reader:
                     with mock.patch("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode()))):
                         assert importlib.import_module(module).main(flags) == 0
                 case ["grpcurl", *flags]:
-                    command = ["grpcurl", *(flag.replace(ADDRESS, self._address) for flag in flags)]
+                    command = ["grpcurl", *(ADDRESS.sub(self._address, flag) for flag in flags)]
                     assert b"FINISH_REASON_" in subprocess.check_output(command)
                 case [program, *_]:
                     assert program in OTHER_PROGRAMS
 
-    def _serve(self, flags):
+    def _serve(self, module, flags):
         """On a free port, which then stands for the default one."""
-        command = [sys.executable, "-m", "jaxserve.sidecar", *flags, "--port=0"]
-        server = self._stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+        command = [sys.executable, "-m", module, *flags, "--port=0"]
+        server = self._stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
         self._stack.callback(server.kill)
         self._address = json.loads(server.stdout.readline())["address"]
+        assert any(line.startswith(b"Serving") for line in server.stderr)
 
 
 @pytest.fixture(scope="module")
@@ -212,8 +214,10 @@ def follow(stand_ins, smol_folder, tmp_path, monkeypatch):
         with contextlib.ExitStack() as stack:
             reader = Reader(stack)
             for language, source in FENCED.findall(PAGES[page]):
+                if language == "text":  # A diagram.
+                    continue
                 with contextlib.chdir(real if language == "python" and SAID_TO_PRINT.search(PAGES[page]) else "."):
-                    {"python": reader.python, "sh": reader.sh}[language](source)
+                    {"python": reader.python, "sh": reader.sh, "toml": tomllib.loads}[language](source)
         if "engine" in reader.names:
             reader.names["engine"].shutdown()
         return reader.names
@@ -222,7 +226,9 @@ def follow(stand_ins, smol_folder, tmp_path, monkeypatch):
 
 
 def marks_of(page):
-    return [pytest.mark.slow] * (page in HEAVY) + [pytest.mark.grpcurl] * ("\ngrpcurl " in PAGES[page])
+    real_weights = SAID_TO_PRINT.search(PAGES[page])  # They would take long over a step that is mostly padding.
+    wanted = {"slow": page not in QUICK, "grpcurl": "\ngrpcurl " in PAGES[page], "every_bucket": real_weights}
+    return [getattr(pytest.mark, name) for name, holds in wanted.items() if holds]
 
 
 @pytest.mark.parametrize(
@@ -268,12 +274,6 @@ def test_the_readme_leads_to_every_page():
     assert [page for page in PAGES if page != "README.md" and f"]({page})" not in PAGES["README.md"]] == []
 
 
-def test_the_readmes_speeds_are_those_of_the_performance_page():
-    rows = re.findall(r"(?m)^\|[^|]*\| (\d.*)", PAGES["README.md"].split("## Speed")[1].split("\n## ")[0])
-    figures = set(re.findall(r"\d[\d.,]*", " ".join(rows)))
-    assert figures and figures <= set(re.findall(r"\d[\d.,]*", PAGES["docs/performance.md"]))
-
-
 def test_the_plot_reads_tokens_a_second_from_the_llama_table():
     page = """### Llama-3.1-8B
 | Workload | jaxserve | Limit | mini-SGLang |
@@ -291,7 +291,7 @@ def test_the_plot_reads_tokens_a_second_from_the_llama_table():
 def names_of(declared):
     if dataclasses.is_dataclass(declared):
         return [field.name for field in dataclasses.fields(declared)]
-    return [name for name in vars(declared) if not name.startswith("_")]
+    return [name for name in dir(declared) if not name.startswith("_")]
 
 
 def keywords_of(*functions):
@@ -301,13 +301,15 @@ def keywords_of(*functions):
 
 def own_flags(command):
     """Without those that are an engine's keywords or sampling parameters."""
-    shared = {"help", *names_of(EngineOptions), *FIXED_OPTIONS, *names_of(jaxserve.SamplingParams)}
+    shared = {"help", "version", *names_of(EngineOptions), *FIXED_OPTIONS, *names_of(jaxserve.SamplingParams)}
     actions = parser_of(f"jaxserve.{command}")._actions
     return [flag for action in actions if action.dest not in shared for flag in action.option_strings]
 
 
 def public_functions():
-    values = [getattr(jaxserve, name) for name in jaxserve.__all__] + list(vars(jaxserve.Engine).values())
+    values = [getattr(jaxserve, name) for name in jaxserve.__all__] + [
+        getattr(jaxserve.Engine, name) for name in names_of(jaxserve.Engine)
+    ]
     return [value for value in values if inspect.isfunction(value) and not value.__name__.startswith("_")]
 
 
@@ -318,19 +320,28 @@ def public_functions():
         pytest.param(None, lambda: names_of(EngineOptions), id="engine keywords"),
         pytest.param("sglang", lambda: FIXED_OPTIONS, id="SGLang's keywords"),
         pytest.param("python", lambda: names_of(jaxserve.SamplingParams), id="sampling parameters"),
-        pytest.param("python", lambda: _PER_PROMPT, id="request options"),
+        pytest.param("python", lambda: declared_options(ChatOptions), id="request options"),
+        pytest.param("embeddings", lambda: declared_options(EncodeOptions), id="encode's options"),
         pytest.param(None, lambda: names_of(jaxserve.Engine), id="engine methods"),
         pytest.param(None, lambda: keywords_of(*public_functions()), id="arguments"),
         pytest.param("sidecar", lambda: names_of(client.Client), id="client methods"),
         pytest.param("models", lambda: [*FAMILIES, *ENCODERS], id="architectures"),
         pytest.param("commands", lambda: own_flags("generate"), id="generate's flags"),
-        *(
-            pytest.param(name, lambda name=name: own_flags(name), id=f"{name}'s flags")
-            for name in ("batch", "convert", "sidecar")
+        *(pytest.param(name, lambda name=name: own_flags(name), id=f"{name}'s flags") for name in ("batch", "convert")),
+        pytest.param("servers", lambda: own_flags("sidecar"), id="both servers' flags"),
+        pytest.param("http", lambda: set(own_flags("serve")) - set(own_flags("sidecar")), id="serve's flags"),
+        pytest.param(
+            "requests", lambda: set().union(*KEYS.values()) - set(names_of(jaxserve.SamplingParams)), id="keys"
         ),
+        pytest.param("chat", lambda: [*TOOL_CALL_PARSERS, *REASONING_PARSERS], id="parsers"),
     ],
 )
 def test_everything_public_is_documented(page, names):
     prose = FENCED.sub("", MANUAL if page is None else PAGES[f"docs/{page}.md"])
     documented = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", prose))))
     assert names() and set(names()) - documented == set()
+
+
+def test_the_readme_has_the_test_command_that_ci_runs():
+    command = re.search(r"^python .* pytest -n \d+", (ROOT / ".ci/run").read_text(), re.MULTILINE)[0]
+    assert command in (ROOT / "README.md").read_text().splitlines()

@@ -9,14 +9,17 @@ import pytest
 from jax.interpreters import partial_eval
 
 from benchmarks.shapes import SHAPES, config_folder
+from jaxserve.api.options import EngineOptions
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.engine.memory_plan import fit_model, open_draft
-from jaxserve.engine.options import EngineOptions
-from jaxserve.engine.recipes import Recipes
+from jaxserve.engine.step.catalogue import to_warm_up
+from jaxserve.engine.step.state import Shapes
+from jaxserve.engine.step.trunk import TRUNK
+from jaxserve.engine.step.variants import ENCODE_IMAGES
 from jaxserve.kernels import triton as triton_kernels
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuning import Tuning
-from jaxserve.sharding.devices import Memory
+from jaxserve.sharding.devices import DeviceMemory
 from jaxserve.sharding.mesh import Layout
 from tests.encoders import save_bert
 from tests.sharding.layouts import WIDE, keywords
@@ -25,16 +28,16 @@ SIZES = {"max_total_tokens": 256, "max_running_requests": 4, "chunked_prefill_si
 
 
 def planned(folder, architecture=None, **given):
-    """An accelerator's recipes, on the references or on the kernels for an `architecture`."""
+    """An accelerator's shapes, on the references or on the kernels for an `architecture`."""
     options = EngineOptions.parse({"model_path": folder, "load_format": "dummy", **SIZES | given})
     checkpoint = Checkpoint(folder, quantization=options.quantization)
     model, drafter, limits = fit_model(
-        checkpoint, open_draft(checkpoint, options), options, Memory(2**37, 2**37), False
+        checkpoint, open_draft(checkpoint, options), options, DeviceMemory(2**37, 2**37), on_cpu=False
     )
     ops = Ops()
     if architecture:
         ops = Ops(tuple({need.op for need in model.kernel_needs}), Tuning.for_architecture(architecture))
-    return Recipes(model, drafter, ops, Layout.of(options.sizes), limits), limits
+    return Shapes(model, drafter, ops, Layout.of(options.sizes), limits), limits
 
 
 @pytest.mark.parametrize(
@@ -46,15 +49,15 @@ def planned(folder, architecture=None, **given):
     ],
     ids=str,
 )
+@pytest.mark.quick_for(family=["llama"])
 def test_a_step_lowers_for_a_tpu(family, options, tmp_path):
     WIDE[family](tmp_path)
-    recipes, _ = planned(tmp_path, **options)
-    keys = recipes.keys()
-    largest = {name: max(size for other, size in keys if other == name) for name, _ in keys}
+    shapes, _ = planned(tmp_path, **options)
+    largest = {program: max(program.sizes(shapes)) for program, _ in to_warm_up(shapes)}
     # The head's programs are the same for every family.
-    for name in largest if options else largest.keys() & {"trunk", "logits", "encode_images"}:
-        text = recipes(name, largest[name]).trace().lower(lowering_platforms=("tpu",)).as_text()
-        assert not any(call in text for call in ("callback", "triton", "mosaic_gpu", "cudnn")), name
+    for program in (each for each in largest if options or each.weights):
+        text = program.sized(shapes, largest[program]).trace().lower(lowering_platforms=("tpu",)).as_text()
+        assert not any(call in text for call in ("callback", "triton", "mosaic_gpu", "cudnn")), program.name
 
 
 def test_an_encoders_step_lowers_for_a_tpu(tmp_path):
@@ -67,8 +70,8 @@ def test_an_encoders_step_lowers_for_a_tpu(tmp_path):
 def test_a_step_with_triton_kernels_can_be_pruned():
     """JAX prunes every program before it lowers it, by a rule that jax-triton gives for its calls."""
     with config_folder(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": 1}) as folder:
-        recipes, _ = planned(folder, "sm_80")
-    whole = recipes("trunk", 1).trace().jaxpr.jaxpr
+        shapes, _ = planned(folder, "sm_80")
+    whole = TRUNK.sized(shapes, 1).trace().jaxpr.jaxpr
     pruned, used = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars))
     assert all(used) and str(pruned).count("triton_kernel_call") == str(whole).count("triton_kernel_call") > 0
 
@@ -86,10 +89,10 @@ def test_every_triton_kernel_compiles_for_ampere_at_published_widths(compile_for
     ]:
         config = SHAPES[shape] if "gemma" in shape else SHAPES[shape] | {"num_hidden_layers": 2}
         with config_folder(config) as folder:
-            recipes, limits = planned(folder, "sm_80", **options, chunked_prefill_size=512, max_total_tokens=512)
-        for key in [("trunk", 1), ("trunk", limits.chunk), *[("encode_images", 1)] * ("gemma" in shape)]:
-            recipe = recipes(*key)
-            built |= {kernel.name for kernel in compile_for(80, recipe.function, *recipe.arguments)}
+            shapes, limits = planned(folder, "sm_80", **options, chunked_prefill_size=512, max_total_tokens=512)
+        for program, size in [(TRUNK, 1), (TRUNK, limits.chunk), *[(ENCODE_IMAGES, 1)] * ("gemma" in shape)]:
+            sized = program.sized(shapes, size)
+            built |= {kernel.name for kernel in compile_for(80, sized.function, *sized.arguments)}
     names = [module.name for module in pkgutil.iter_modules(triton_kernels.__path__)]
     modules = [importlib.import_module(f"{triton_kernels.__name__}.{name}") for name in names]
     assert built == {name for module in modules for name in vars(module) if name.endswith("_kernel")}

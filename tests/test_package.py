@@ -60,10 +60,11 @@ def test_the_wheel_holds_one_whole_package(checkout):
     assert {name.split("/")[0] for name in packed} == {"jaxserve"}
 
 
-@pytest.mark.parametrize("file", ["kernels/paged.py", "kernels/triton/splits.py", "models/llama.py"])
+@pytest.mark.parametrize("file", ["kernels/paged.py", "kernels/triton/splits.py", "models/decoders/llama.py"])
+@pytest.mark.quick_for(file=["kernels/paged.py"])
 def test_the_import_check_catches_a_planted_import(checkout, file):
     with (checkout / file).open("a") as source:
-        source.write("import jaxserve.engine.pages\n")
+        source.write("import jaxserve.engine.scheduling.pages\n")
     checked = python("-c", "from importlinter.cli import lint_imports_command; lint_imports_command()", cwd=checkout)
     assert checked.returncode == 1
     assert "is not allowed to import jaxserve.engine" in checked.stdout

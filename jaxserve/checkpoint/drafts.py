@@ -9,40 +9,32 @@ from pathlib import Path
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.checkpoint.cache_scales import with_cache_scales
-from jaxserve.checkpoint.derived import Derived, Tensor, read_whole
+from jaxserve.checkpoint.io.lazy import LazyTensor, Tensor, read_whole
+from jaxserve.checkpoint.io.streaming import blocks_of
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.checkpoint.names import published_names
-from jaxserve.checkpoint.packing import decode_quantized, plan_quantized
-from jaxserve.checkpoint.safetensors import INDEX, MANIFEST, SINGLE, StoredTensor, open_tensors
-from jaxserve.checkpoint.torch_files import TORCH_INDEX, TORCH_SINGLE, open_torch_tensors
-from jaxserve.checkpoint.weights import load_weights, randomize_weights
+from jaxserve.checkpoint.mapping.cache_scales import SCALE_ENDING, with_cache_scales
+from jaxserve.checkpoint.mapping.stacked import published_names
+from jaxserve.checkpoint.mapping.weights import load_weights, randomize_weights
+from jaxserve.checkpoint.open import open_tensors
+from jaxserve.checkpoint.quant.loading import decode_quantized, plan_quantized
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.models.config import Arrangement, Settings
-from jaxserve.models.deepseek import DeepseekV2, DeepseekV3
-from jaxserve.models.eagle import Eagle, Eagle3
-from jaxserve.models.hunyuan import HunyuanV3
-from jaxserve.models.layers.decoder import Decoder
-from jaxserve.models.layers.draft import Draft
+from jaxserve.models.drafts.base import Draft
+from jaxserve.models.drafts.eagle import EAGLE_ARCHITECTURES, Eagle, Eagle3
+from jaxserve.models.drafts.nextn import NextN
+from jaxserve.models.layers.decoder import Decoder, DecoderWithNextN
 from jaxserve.models.layers.linear import Embedding
-from jaxserve.models.llama import Llama
-from jaxserve.models.nextn import Family, NextN
-from jaxserve.models.registry import FAMILIES
+from jaxserve.models.registry import architectures_with_draft, decoder_family
 from jaxserve.models.splitting import Splitter
 from jaxserve.sharding.mesh import Layout, Sizes
 
 logger = logging.getLogger(__name__)
 
-_WITH_NEXTN = (DeepseekV2, DeepseekV3, HunyuanV3)
-_EAGLES = {  # None where the name does not say which.
-    "LlamaForCausalLM": None,
-    "LlamaForCausalLMEagle": "EAGLE",
-    "LlamaForCausalLMEagle3": "EAGLE3",
-}
-_CACHE_SCALE = re.compile(r"^(?:model\.)?layers\.(\d+)(\..*\.(?:k|v|kv|q|prob)_scale)$")
-_COMPARED_ROWS = 512
+_ALGORITHMS = ("NEXTN", "EAGLE", "EAGLE3")
+_CACHE_SCALE = re.compile(rf"^(?:model\.)?layers\.(\d+)({SCALE_ENDING})$")
 _ROUNDING = 0.01  # Of a row's length. Rounding to bfloat16 moves it by at most 0.004.
 
 
@@ -89,7 +81,7 @@ class DraftCheckpoint:
             randomize_weights(draft, layout)
             return
         with self._named():
-            tensors: dict[str, Tensor] = dict(published_names(draft, self._open()))
+            tensors: dict[str, Tensor] = dict(published_names(draft, open_tensors(self.source)))
             if isinstance(draft, NextN):
                 tensors = _nextn_layer(draft, tensors)
             else:
@@ -108,18 +100,19 @@ class DraftCheckpoint:
         fitting = [
             name
             for name in names
-            if (FAMILIES.get(name.removesuffix("NextN")) is type(target) if nextn else name in _EAGLES)
+            if (decoder_family(name.removesuffix("NextN")) is type(target) if nextn else name in EAGLE_ARCHITECTURES)
         ]
         if not fitting:
-            wanted = "one of the target's own family" if nextn else f"one of {', '.join(_EAGLES)}"
+            wanted = "one of the target's own family" if nextn else f"one of {', '.join(EAGLE_ARCHITECTURES)}"
             raise CheckpointError(
                 f"It does not fit the target: its architecture is {', '.join(names) or 'not given'}, and "
                 f"{self.algorithm} for a {type(target).__name__} needs {wanted}."
             )
         if nextn:
             alone = self._separate and Settings(self.config).integer("num_hidden_layers") == 1
-            return functools.partial(NextN, family=cast(Family, type(target)), alone=alone)
-        self._expect("EAGLE3" if "draft_vocab_size" in self.config else _EAGLES[fitting[0]] or "EAGLE", "config")
+            return functools.partial(NextN, family=cast(type[DecoderWithNextN], type(target)), alone=alone)
+        named = EAGLE_ARCHITECTURES[fitting[0]] or "EAGLE"
+        self._expect("EAGLE3" if "draft_vocab_size" in self.config else named, "config")
         return Eagle3 if self.algorithm == "EAGLE3" else Eagle
 
     def _expect(self, found: str, evidence: str) -> None:
@@ -128,12 +121,6 @@ class DraftCheckpoint:
                 f"By its {evidence} it is a draft for {found}, not {self.algorithm}. "
                 f"Pass speculative_algorithm='{found}', or another draft."
             )
-
-    def _open(self) -> dict[str, StoredTensor]:
-        has = self.source.has
-        if not any(map(has, (SINGLE, INDEX, MANIFEST))) and any(map(has, (TORCH_SINGLE, TORCH_INDEX))):
-            return open_torch_tensors(self.source)
-        return open_tensors(self.source)
 
     @contextmanager
     def _named(self) -> Iterator[None]:
@@ -153,18 +140,18 @@ def _architectures(config: Mapping[str, Any]) -> list[str]:
 
 
 def _resolve(algorithm: str, target: Checkpoint) -> str:
-    if algorithm not in ("NEXTN", "EAGLE", "EAGLE3"):
+    if algorithm not in _ALGORITHMS:
         raise InvalidArgumentError(f"A draft model's algorithm is {algorithm!r}, but must be NEXTN, EAGLE or EAGLE3.")
     names = _architectures(target.config)
-    family = next((FAMILIES[name] for name in names if name in FAMILIES), None)
-    if family in _WITH_NEXTN and algorithm != "EAGLE3":
-        return "NEXTN"
-    if family is Llama and algorithm != "NEXTN":
+    drafts = next((family.drafts for family in map(decoder_family, names) if family), ())
+    if algorithm in drafts:
         return algorithm
+    if algorithm == "EAGLE" and "NEXTN" in drafts:  # SGLang takes either name for a NextN layer.
+        return "NEXTN"
     problem = "has no NextN layer" if algorithm == "NEXTN" else f"does not fit an {algorithm} draft"
+    uses = "".join(f"{each} is for {architectures_with_draft(each)}, " for each in _ALGORITHMS)
     raise InvalidArgumentError(
-        f"{target.source.name} is a {', '.join(names)}, which {problem}. NEXTN is for DeepSeek and Hunyuan V3, "
-        "EAGLE and EAGLE3 are for Llama, and NGRAM is for any decoder."
+        f"{target.source.name} is a {', '.join(names)}, which {problem}. {uses}and NGRAM is for any decoder."
     )
 
 
@@ -189,8 +176,8 @@ def _scales_from_zero(draft: Draft, tensors: Mapping[str, Tensor]) -> dict[str, 
 def _eagle_extras(draft: Draft, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Zeros for what may be left out, and `d2t` once it is checked."""
 
-    def given(values: np.ndarray) -> Derived:
-        return Derived(tensors["d2t"].path if "d2t" in tensors else Path(), values.dtype, values.shape, values.copy)
+    def given(values: np.ndarray) -> LazyTensor:
+        return LazyTensor(tensors["d2t"].path if "d2t" in tensors else Path(), values.dtype, values.shape, values.copy)
 
     if isinstance(draft, Eagle) and draft.fc.bias is not None and "fc.bias" not in tensors:
         return {"fc.bias": given(np.zeros(draft.fc.bias.shape))}
@@ -233,20 +220,20 @@ def _share_tables(draft: Draft, target: Decoder, tensors: dict[str, Tensor], lay
         else:
             logger.warning(
                 "The draft's %s is not a copy of the target's, so it may have been trained for another model. "
-                "It keeps its own, which takes %d MB that the memory plan did not count.",
+                "It keeps its own, which takes %d MB more.",
                 *(name, table.weight.size * draft.dtype.itemsize // 10**6),
             )
             setattr(draft, role, draft.table(shape[0]))
 
 
 def _is_copy(stored: Tensor, table: Embedding, layout: Layout) -> bool:
-    """Compares rows from all over the vocabulary, allowing for a copy in another float type."""
-    ids = np.unique(np.linspace(0, stored.shape[0] - 1, _COMPARED_ROWS).astype(np.int32))
-    rows = np.empty((len(ids), 1, stored.shape[1]), np.float32)
-    for row, index in zip(rows, ids.tolist(), strict=True):
-        for read in stored.reads(row, stored.shape, (index, 0)):
-            read()
-    look_up = jax.jit(lambda table: table(ids[:, None]), out_shardings=layout.sharding())
-    held = np.asarray(look_up(table).addressable_data(0), np.float32)
+    """Compares every row, allowing for a copy in another float type."""
     floor = 1e-7 * stored.shape[1] ** 0.5  # Rows of unused tokens can be smaller than float16 can hold.
-    return bool((np.linalg.norm(rows - held, axis=-1) <= _ROUNDING * np.linalg.norm(held, axis=-1) + floor).all())
+
+    @functools.partial(jax.jit, out_shardings=layout.sharding())
+    def close(table: Embedding, first: int, rows: jax.Array) -> jax.Array:
+        held = table(first + jnp.arange(len(rows))[None])[0].astype(jnp.float32)
+        distance = jnp.linalg.norm(rows.astype(jnp.float32) - held, axis=-1)
+        return (distance <= _ROUNDING * jnp.linalg.norm(held, axis=-1) + floor).all()
+
+    return all(close(table, place[0].start, rows).addressable_data(0) for place, rows in blocks_of(stored))

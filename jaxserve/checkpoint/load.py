@@ -1,36 +1,48 @@
 """From a hub id or a folder to a model on the device."""
 
+import contextlib
 import functools
+import logging
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxserve.checkpoint.cache_scales import with_cache_scales
-from jaxserve.checkpoint.derived import Tensor
-from jaxserve.checkpoint.fused import split_fused
-from jaxserve.checkpoint.names import published_names
+from jaxserve.checkpoint.fingerprint import LocalFiles
+from jaxserve.checkpoint.io.file_names import INDEX
+from jaxserve.checkpoint.io.lazy import Tensor
+from jaxserve.checkpoint.io.source import Source
+from jaxserve.checkpoint.io.stored import StoredTensor
+from jaxserve.checkpoint.mapping.cache_scales import with_cache_scales
+from jaxserve.checkpoint.mapping.fused import split_fused
+from jaxserve.checkpoint.mapping.stacked import published_names
+from jaxserve.checkpoint.mapping.tied import untie, with_one_table
+from jaxserve.checkpoint.mapping.weights import load_weights, randomize_weights
+from jaxserve.checkpoint.open import open_source, open_tensors, stored_format
 from jaxserve.checkpoint.overrides import apply_overrides, check_overrides, parse_overrides
-from jaxserve.checkpoint.packing import decode_quantized, plan_quantized, quantizable_modules
-from jaxserve.checkpoint.quantize import as_compressed_tensors
-from jaxserve.checkpoint.safetensors import MANIFEST, open_tensors
-from jaxserve.checkpoint.schemes import read_scheme
-from jaxserve.checkpoint.source import open_source
-from jaxserve.checkpoint.weights import load_weights, randomize_weights
+from jaxserve.checkpoint.quant.loading import decode_quantized, plan_quantized, quantizable_modules
+from jaxserve.checkpoint.quant.quantize import as_compressed_tensors
+from jaxserve.checkpoint.quant.schemes import read_scheme
+from jaxserve.checkpoint.sentence_files import ACTIVATION_KEYS, scores_by_answer
 from jaxserve.errors import CheckpointError, InvalidArgumentError
-from jaxserve.models.bert import ENCODERS, BertModel, encoder_family
 from jaxserve.models.config import Arrangement, Settings
+from jaxserve.models.encoders.base import EncoderModel
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.model import Model
+from jaxserve.models.registry import ENCODERS, encoder_family
 from jaxserve.models.splitting import Splitter, weight_bytes_each, weights_need
 from jaxserve.sharding.devices import find_devices, memory_of
+from jaxserve.sharding.hosts import Hosts
 from jaxserve.sharding.mesh import Layout, Sizes
 
 if TYPE_CHECKING:
     from jaxserve.checkpoint.gguf.source import GgufSource
+
+logger = logging.getLogger(__name__)
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -46,8 +58,13 @@ class Checkpoint:
         quantization: str | None = None,
     ) -> None:
         self._changes = parse_overrides(overrides)
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgumentError(f"The model's path is {path!r}, but must be a hub id or a folder.")
+        self.files = LocalFiles(path)
         self.source = open_source(path, revision)
-        self.config = apply_overrides(self.source.read_json("config.json"), self._changes)
+        # One repository may hold several GGUF files.
+        self._commit = self.source.commit and " ".join(["commit", self.source.commit, *Path(path).parts[2:]])
+        self.config = apply_overrides(_stored_config(self.source), self._changes)
         self.scheme = read_scheme(self.config, self.source, quantization)
         self._gguf = cast("GgufSource", self.source).weights if self.source.is_gguf else None
 
@@ -67,7 +84,7 @@ class Checkpoint:
     def is_encoder(self) -> bool:
         return encoder_family(self.config) is not None
 
-    def build_encoder(self, dtype: DTypeLike | None, on_cpu: bool) -> BertModel:
+    def build_encoder(self, dtype: DTypeLike | None, on_cpu: bool) -> EncoderModel:
         """The model with shapes in place of weights."""
         if self.scheme is not None:
             raise InvalidArgumentError("An encoder runs only in floats. Use a float checkpoint, without quantization.")
@@ -87,6 +104,7 @@ class Checkpoint:
         finish: Callable[[Decoder, Layout], None] | None
         finish = None if scheme is None else functools.partial(plan_quantized, scheme)
         if self._gguf is not None:
+            self._gguf.check_routing(self.config)
             finish, fuse_shared = self._gguf.plan, fuse_shared and self._gguf.experts_are_alike
         arrangement = Arrangement(fuse_shared=fuse_shared, fp8_cache=fp8_cache)
         try:
@@ -95,42 +113,91 @@ class Checkpoint:
             if self._gguf is None:
                 raise
             raise CheckpointError(f"The metadata of {self.source.name}, read as a {error}") from None
-        check_overrides(self._changes, splitter.keys_read)
+        scores = ACTIVATION_KEYS & self._changes.keys() and scores_by_answer(self.source)
+        check_overrides(self._changes, splitter.keys_read | ACTIVATION_KEYS if scores else splitter.keys_read)
         return splitter
 
     def quantized(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The tensors and the config of a checkpoint that holds what `quantization` would make while loading."""
-        if self.scheme is None or not self.scheme.on_load or self.is_encoder:
+        if self.scheme is None or self.scheme.on_load is None or self.is_encoder:
             raise InvalidArgumentError(f"quantization needs a decoder in floats, which {self.source.name} is not.")
         model = self.splitter("float32", True).whole
         tensors, settings = as_compressed_tensors(
-            model, open_tensors(self.source), quantizable_modules(model), self.scheme.kind
+            model, open_tensors(self.source), quantizable_modules(model), self.scheme.on_load
         )
         return tensors, self.config | {"quantization_config": settings}
 
     def load(
-        self, model: Model, layout: Layout, load_format: str = "auto", cache_scales: list[float] | None = None
-    ) -> None:
+        self,
+        model: Model,
+        layout: Layout,
+        load_format: str = "auto",
+        cache_scales: list[float] | None = None,
+        *,
+        identify: Hosts | None = None,
+    ) -> str | None:
+        """With hosts to `identify` it, returns the fingerprint of what was loaded: a commit, or a hash of files."""
         if load_format not in ("auto", "safetensors", "gguf", "dummy"):
             raise InvalidArgumentError(f"load_format is {load_format!r}, but must be auto, safetensors, gguf or dummy.")
-        stored = "GGUF" if self._gguf else "Orbax" if self.source.has(MANIFEST) else "safetensors"
+        stored = stored_format(self.source)
         if load_format not in ("auto", "dummy", stored.lower()):
             raise InvalidArgumentError(
                 f"load_format is {load_format!r}, but {self.source.name} is {stored}. Pass 'auto'."
             )
-        if load_format == "dummy":
+        opened = {} if load_format == "dummy" or self._gguf is not None else open_tensors(self.source)
+        if not self.source.commit:
+            self.files.uses(tensor.path for tensor in opened.values())
+        # A rank that names a commit speaks for all: their folders are copies of it.
+        commit = next(filter(None, identify.exchange(self._commit)), None) if identify else None
+        with self.files.hashing(identify) if identify and not commit else contextlib.nullcontext() as result:
+            try:
+                self._fill(model, layout, None if load_format == "dummy" else opened, cache_scales)
+                fingerprint = result() if result else commit
+            finally:
+                self.files.check_unchanged()
+        return fingerprint
+
+    def _fill(
+        self, model: Model, layout: Layout, opened: dict[str, StoredTensor] | None, cache_scales: list[float] | None
+    ) -> None:
+        if opened is None:
             randomize_weights(model, layout)
             return
         tensors: Mapping[str, Tensor]
         if self._gguf is not None and isinstance(model, Decoder):
             tensors = with_cache_scales(model, self._gguf.decode(model, layout), cache_scales)
         else:
-            tensors = published_names(model, open_tensors(self.source))
+            tensors = published_names(model, opened)
             if isinstance(model, Decoder):
                 tensors = with_cache_scales(model, tensors, cache_scales)
                 if self.scheme is not None:
                     tensors = decode_quantized(self.scheme, model, layout, tensors)
+        if isinstance(model, Decoder):
+            tensors = self._settle_head(model, tensors)
         load_weights(model, split_fused(model, tensors), layout)
+
+    def _settle_head(self, model: Decoder, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """As in transformers, a stored head that differs from the embedding wins over a config that ties them."""
+        tensors, head = with_one_table(model, stored), f"{model.tensor_names['head']}.weight"
+        if model.config.tied_head and head in tensors:
+            if "tie_word_embeddings" in {**self._changes, **(self._changes.get("text_config") or {})}:
+                raise InvalidArgumentError(
+                    f"json_model_override_args ties the head to the embedding, but {head} differs from it. "
+                    "Leave tie_word_embeddings out."
+                )
+            logger.warning("config.json ties the head to the embedding, but %s differs from it, and is used.", head)
+            untie(model)
+        return tensors
+
+
+def _stored_config(source: Source) -> dict[str, Any]:
+    """Qwen3-Embedding-8B names the architecture with a head, but holds the body alone."""
+    config = source.read_json("config.json")
+    if config.get("architectures") == ["Qwen3ForCausalLM"] and source.has("modules.json") and source.has(INDEX):
+        names = source.read_json(INDEX).get("weight_map")
+        if isinstance(names, dict) and "lm_head.weight" not in names and not config.get("tie_word_embeddings"):
+            return config | {"architectures": ["Qwen3Model"]}
+    return config
 
 
 def load_model(

@@ -7,7 +7,8 @@ from typing import Any
 
 from jaxserve.errors import InvalidArgumentError
 
-_READ_OUTSIDE_THE_MODEL = ("eos_token_id", "quantization_config")
+_READ_OUTSIDE_THE_MODEL: tuple[str, ...] = ("eos_token_id", "quantization_config", "compression_config")
+_READ_OUTSIDE_THE_MODEL += ("text_config.quantization_config", "text_config.compression_config")
 _MODEL_SECTIONS = ("text_config", "vision_config")  # Their keys are replaced one by one.
 _ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")

@@ -1,15 +1,28 @@
 """What a checkpoint's sentence-transformers files declare. A setting that is not built is refused, not ignored."""
 
+import hashlib
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxserve.checkpoint.sentence_modules import read_modules
-from jaxserve.checkpoint.source import Source
-from jaxserve.errors import CheckpointError
-from jaxserve.models.bert import BertForSequenceClassification, BertModel
-from jaxserve.models.pooling import MODES, SCORE_ACTIVATIONS, Pooling
+import numpy as np
 
+from jaxserve.checkpoint.io.lazy import read_whole
+from jaxserve.checkpoint.io.safetensors import read_header
+from jaxserve.checkpoint.io.source import Source
+from jaxserve.checkpoint.io.torch_files import read_torch_file
+from jaxserve.checkpoint.sentence_modules import Module, read_modules
+from jaxserve.errors import CheckpointError
+from jaxserve.models.classifier import DecoderClassifier
+from jaxserve.models.config import Settings
+from jaxserve.models.encoders.base import CrossEncoder, EncoderModel
+from jaxserve.models.encoders.pooling import DENSE_ACTIVATIONS, MODES, SCORE_ACTIVATIONS, Dense, Pooling, normalize
+from jaxserve.models.labels import Labels, named_activation
+from jaxserve.models.layers.decoder import Decoder
+
+ACTIVATION_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
+"""Of `config.json`."""
 _MODEL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
 _MODE_FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 """The older spelling of `MODES`, one flag for each."""
@@ -23,12 +36,18 @@ _UNSUPPORTED = (
 class Declared:
     pooling: Pooling
     activation: str | None
-    """What a classifier's logits go through; None for any other model."""
+    """What a classifier's or a reranker's logits go through; None for any other model."""
     max_length: int
     lower_case: bool
     cut_left: bool
     prompts: Mapping[str, str]
     default_prompt: str | None
+    message_format: str | None
+    """`flat` or `structured` if a text goes through the chat template, as a string or as a part."""
+    answers: tuple[int, int] | None
+    """The ids of yes and no, for a reranker whose logit is the difference of theirs."""
+    template: str | None = None
+    """For pairs, in place of the checkpoint's chat template."""
 
 
 class _File:
@@ -62,28 +81,66 @@ class _File:
         )
 
 
-def read_declared(source: Source, model: BertModel, overridden: Collection[str] = ()) -> Declared:
-    """`overridden` are the keys of `config.json` that the caller replaced, which come before any file."""
+def read_for_decoder(source: Source, model: Decoder, overridden: Collection[str] = ()) -> Declared | None:
+    """None if the checkpoint lists no modules."""
+    return None if source.is_gguf or not source.has("modules.json") else read_declared(source, model, overridden)
+
+
+def scores_by_answer(source: Source) -> bool:
+    """Whether the checkpoint is a reranker that compares the logits of two tokens."""
+    return not source.is_gguf and any(module.kind == "LogitScore" for module in read_modules(source) or ())
+
+
+def read_declared(
+    source: Source,
+    model: EncoderModel | Decoder,
+    overridden: Collection[str] = (),
+    answers: tuple[int, int] | None = None,
+) -> Declared:
+    """`overridden` are the keys of `config.json` that the caller replaced, which come before any file.
+
+    `answers` make a reranker of a decoder that lists no modules.
+    """
+    if isinstance(model, Decoder) and not model.headless and scores_by_answer(source):
+        answers = _answers(source, model.config.vocab_size)
     whole, transformer = _File(source, _MODEL_FILE), _File(source, _TRANSFORMER_FILE)
     tokenizer = _File(source, "tokenizer_config.json")
     for key in _UNSUPPORTED:
         if transformer.get(key):
             raise transformer.refuse(key, "absent, since it is not supported")
-    transformer.choice("transformer_task", ("feature-extraction", "sequence-classification"))
+    tasks = ("text-generation",) if answers else ("feature-extraction", "sequence-classification")
+    transformer.choice("transformer_task", tasks)
     prompts = whole.get("prompts", dict, {})
     if not all(isinstance(text, str | None) for text in prompts.values()):
         raise whole.refuse("prompts", "an object of strings")
 
-    if isinstance(model, BertForSequenceClassification):
-        _module_folders(source, [["Transformer"]])
-        pooling, activation = Pooling(("cls",)), _activation(whole, model, overridden)
+    message_format = _message_format(transformer)
+    if isinstance(model, CrossEncoder | DecoderClassifier) or answers is not None:
+        if answers is None:
+            _later_modules(source, ["Transformer"])
+        if message_format is not None and isinstance(model, CrossEncoder):
+            raise transformer.refuse("modality_config", "without 'message', which is not supported for this model")
+        if message_format == "structured":
+            raise transformer.refuse("modality_config", "one whose message has the format flat, for pairs")
+        if message_format and transformer.get("do_lower_case"):
+            raise transformer.refuse("do_lower_case", "false for pairs that go through a chat template")
+        labels = model.labels if isinstance(model, CrossEncoder | DecoderClassifier) else _one_label(model)
+        pooling = Pooling((model.pooling if isinstance(model, CrossEncoder) else "lasttoken",), labels.count)
+        activation = _activation(whole, labels, overridden)
     else:
-        pooling, activation = _pooling(source, whole.count("truncate_dim"), any(prompts.values())), None
-    limit = transformer.count("max_seq_length") or tokenizer.count("model_max_length") or model.max_length
+        has_prefixes = any(prompts.values()) and message_format is None
+        pooling, activation = (
+            _pooling(source, model.config.hidden_size, whole.count("truncate_dim"), has_prefixes),
+            None,
+        )
+    positions = model.max_length if isinstance(model, EncoderModel) else model.config.rope.max_length
+    limit = transformer.count("max_seq_length") or tokenizer.count("model_max_length") or positions
     return Declared(
         pooling=pooling,
         activation=activation,
-        max_length=min(limit, model.max_length),
+        max_length=min(limit, positions),
+        message_format=message_format,
+        answers=answers,
         lower_case=transformer.get("do_lower_case", bool, False),
         cut_left=tokenizer.choice("truncation_side", ("left", "right")) == "left",
         prompts={name: text or "" for name, text in prompts.items()},
@@ -91,28 +148,36 @@ def read_declared(source: Source, model: BertModel, overridden: Collection[str] 
     )
 
 
-def _module_folders(source: Source, supported: list[list[str]]) -> dict[str, str]:
-    """The folder of each module in `modules.json`, whose kinds must be one of the `supported` sequences."""
+def _message_format(transformer: _File) -> str | None:
+    if (message := transformer.get("modality_config", dict, {}).get("message")) is None:
+        return None
+    if not isinstance(message, dict) or message.get("format") not in ("flat", "structured"):
+        raise transformer.refuse("modality_config", "an object whose message has the format flat or structured")
+    return message["format"]
+
+
+def _later_modules(source: Source, first: list[str], later: tuple[str, ...] = ()) -> list[Module]:
+    """Those of `modules.json` that follow the Transformer. It must list `first`, and then any of `later`."""
     if (modules := read_modules(source)) is None:
-        return {}
-    if (kinds := [module.kind for module in modules]) not in supported:
+        return []
+    kinds, rest = [module.kind for module in modules], f", then any of {' and '.join(later)}," * bool(later)
+    if kinds[: len(first)] != first or set(kinds[len(first) :]).difference(later):
         raise CheckpointError(
             f"{source.name}: modules.json lists {', '.join(kinds) or 'nothing'}, but for this architecture only "
-            f"{' or '.join(', '.join(sequence) for sequence in supported)} is supported. Choose another checkpoint."
+            f"{', '.join(first)}{rest} is supported. Choose another checkpoint."
         )
     if (folder := modules[0].folder) != ".":
         raise CheckpointError(
             f"{source.name}: modules.json puts the Transformer in {folder}, but it must be beside that file. "
             "Save the model again with a current sentence-transformers."
         )
-    return dict(modules)
+    return modules[1:]
 
 
-def _pooling(source: Source, dimensions: int | None, has_prompts: bool) -> Pooling:
-    folders = _module_folders(source, [["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]])
-    if not folders:
-        return Pooling(dimensions=dimensions)
-    file = _File(source, f"{folders['Pooling']}/config.json", required=True)
+def _pooling(source: Source, hidden_size: int, dimensions: int | None, has_prompts: bool) -> Pooling:
+    if not (modules := _later_modules(source, ["Transformer", "Pooling"], ("Dense", "Normalize"))):
+        return Pooling(("mean",), hidden_size, dimensions=dimensions)
+    file = _File(source, f"{modules[0].folder}/config.json", required=True)
     flagged = [mode for mode, flag in zip(MODES, _MODE_FLAGS, strict=True) if file.get(f"pooling_mode_{flag}", bool)]
     named = file.get("pooling_mode", default=flagged)
     modes = named if isinstance(named, list) else [named]
@@ -120,18 +185,72 @@ def _pooling(source: Source, dimensions: int | None, has_prompts: bool) -> Pooli
         raise file.refuse("pooling_mode", f"one or more of {', '.join(MODES)}")
     if has_prompts and not file.get("include_prompt", bool, True):
         raise file.refuse("include_prompt", "true, since leaving a prompt out of the pooling is not supported")
-    if "Normalize" in folders:
+    size, steps = len(modes) * hidden_size, list[Any]()
+    for kind, folder in modules[1:]:
+        file = _File(source, f"{folder}/config.json", required=kind == "Dense")
         for key in ("module_input_name", "module_output_name"):
-            _File(source, f"{folders['Normalize']}/config.json").choice(key, ("sentence_embedding",))
-    return Pooling(tuple(modes), "Normalize" in folders, dimensions)
+            file.choice(key, ("sentence_embedding",))
+        steps.append(_dense(source, folder, file, size) if kind == "Dense" else normalize)
+        size = len(steps[-1].weight) if kind == "Dense" else size
+    return Pooling(tuple(modes), size, tuple(steps), dimensions)
 
 
-def _activation(whole: _File, model: BertForSequenceClassification, overridden: Collection[str]) -> str:
-    path = model.score_activation
-    if not {"sentence_transformers", "sbert_ce_default_activation_function"} & set(overridden):
+def _dense(source: Source, folder: str, file: _File, inputs: int) -> Dense:
+    if file.count("in_features") != inputs:
+        raise file.refuse("in_features", f"{inputs}, which the module before it gives")
+    if (outputs := file.count("out_features")) is None:
+        raise file.refuse("out_features", "a positive integer")
+    path, adds_input = file.get("activation_function", str, "torch.nn.Tanh"), file.get("use_residual", bool, False)
+    if not path.startswith("torch.") or (activation := path.rpartition(".")[2]) not in DENSE_ACTIVATIONS:
+        raise file.refuse("activation_function", f"one of {', '.join(DENSE_ACTIVATIONS)} of torch.nn")
+    shapes: dict[str, tuple[int, ...]] = {"linear.weight": (outputs, inputs)}
+    shapes |= {"linear.bias": (outputs,)} if file.get("bias", bool, True) else {}
+    shapes |= {"residual.weight": (outputs, inputs)} if adds_input and outputs != inputs else {}
+
+    name, older = f"{folder}/model.safetensors", f"{folder}/pytorch_model.bin"
+    name, read = (older, read_torch_file) if source.has(older) and not source.has(name) else (name, read_header)
+    stored = read(source.fetch([name])[0])
+    if (found := {key: tensor.shape for key, tensor in stored.items()}) != shapes:
+        raise CheckpointError(
+            f"{source.name}: {name} holds {found}, but its config.json implies {shapes}. Download it again."
+        )
+    arrays = {key: read_whole(stored[key]).astype(np.float32) for key in shapes}
+    if not all(np.isfinite(array).all() for array in arrays.values()) or not arrays["linear.weight"].any():
+        raise CheckpointError(
+            f"{source.name}: {name} holds NaN, infinity or a matrix of only zeros. Download it again."
+        )
+    digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).hexdigest()
+    return Dense(
+        activation,
+        adds_input,
+        digest,
+        arrays["linear.weight"],
+        arrays.get("linear.bias"),
+        arrays.get("residual.weight"),
+    )
+
+
+def _answers(source: Source, vocab_size: int) -> tuple[int, int]:
+    [module] = _later_modules(source, ["Transformer", "LogitScore"])
+    file = _File(source, f"{module.folder}/config.json", required=True)
+    file.choice("module_input_name", ("causal_logits",))
+    for key in ("true_token_id", "false_token_id"):
+        if type(token := file.get(key)) is not int or not 0 <= token < vocab_size:
+            raise file.refuse(key, f"an id below {vocab_size}")
+    return file.get("true_token_id"), file.get("false_token_id")
+
+
+def _one_label(model: Any) -> Labels:
+    """Of a decoder with a head, which does not read them from its config."""
+    return Labels(1, named_activation(Settings(json.loads(model.config_json))))
+
+
+def _activation(whole: _File, labels: Labels, overridden: Collection[str]) -> str:
+    path = labels.activation
+    if not ACTIVATION_KEYS & set(overridden):
         path = whole.get("activation_fn", str, path)
     if path is None:
-        return "Sigmoid" if model.labels == 1 else "Identity"
+        return "Sigmoid" if labels.count == 1 else "Identity"
     if not path.startswith("torch.") or (name := path.rpartition(".")[2]) not in SCORE_ACTIVATIONS:
         raise CheckpointError(
             f"The activation {path} is not supported, only {', '.join(SCORE_ACTIVATIONS)} of torch.nn. For the logits, "

@@ -4,7 +4,7 @@ import json
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from jaxserve.checkpoint.source import Source, is_inside
+from jaxserve.checkpoint.io.source import Source, is_inside
 from jaxserve.errors import CheckpointError
 
 

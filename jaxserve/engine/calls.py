@@ -6,13 +6,16 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
-from jaxserve.engine.request import Progress, Request
+from jaxserve.api.results import GenerateResult
+from jaxserve.engine.requests.collector import Collector, Progress
+from jaxserve.engine.requests.reader import Reader
 from jaxserve.errors import EngineError
 from jaxserve.progress import progress_bar
 
-type Result = dict[str, Any]
+type News = list[tuple[int, Progress]]
+"""Each request that has moved on, by its place in the call."""
 
 
 class Mailbox:
@@ -39,7 +42,7 @@ class Mailbox:
             self._error = error
             self._wake()
 
-    def take(self, waker: Callable[[], object]) -> list[tuple[int, Progress]] | None:
+    def take(self, waker: Callable[[], object]) -> News | None:
         """The news, which is empty once all is read.
 
         None if there is none yet; `waker` is then called when there is.
@@ -59,31 +62,53 @@ class Mailbox:
                 self._wakers.pop()()
 
 
+class _Wakeups:
+    """Wakes an event loop once for all the streams that a step has moved on, since each waking is a system call."""
+
+    def __init__(self) -> None:
+        self._lock, self._events = threading.Lock(), list[asyncio.Event]()
+
+    def add(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+        with self._lock:
+            if not self._events:
+                loop.call_soon_threadsafe(self._set)
+            self._events.append(event)
+
+    def _set(self) -> None:
+        with self._lock:
+            events, self._events = self._events, []
+        for event in events:
+            event.set()
+
+
+_wakeups: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Wakeups]" = weakref.WeakKeyDictionary()
+
+
 class Call:
     """The requests of one `generate` or `chat`. Interrupting, cancelling or dropping it aborts those still running."""
 
-    def __init__(self, requests: list[Request], *, single: bool, streams: bool, owner: object) -> None:
-        self.requests, self.streams = requests, streams
-        self.mailbox = Mailbox(len(requests), eager=streams)
+    def __init__(self, collectors: list[Collector], *, single: bool, streams: bool) -> None:
+        self.collectors, self.streams = collectors, streams
+        self.readers = list(map(Reader, collectors))
+        self.mailbox = Mailbox(len(collectors), eager=streams)
         self._single = single
-        self._owner = owner  # A stream keeps its engine alive.
         self._abort: Callable[[], object] = lambda: None
-        for index, request in enumerate(requests):
-            request.publish = functools.partial(self.mailbox.put, index)
 
-    def on_drop(self, abort: Callable[[list[Request]], None]) -> None:
-        self._abort = weakref.finalize(self, abort, self.requests)
+    def belong_to(self, engine: object, abort: Callable[[list[Collector]], None]) -> None:
+        self._engine = engine  # A stream keeps its engine alive.
+        self._abort = weakref.finalize(self, abort, self.collectors)
 
     def close(self) -> None:
         self._abort()
 
-    def wait(self) -> list[tuple[int, Progress]]:
-        bar = None if self._single or self.streams else progress_bar(len(self.requests), "Generating", unit=" requests")
+    def wait(self) -> News:
+        count = len(self.collectors)
+        bar = None if self._single or self.streams else progress_bar(count, "Generating", unit=" requests")
         try:
             while (news := self.mailbox.take((ready := threading.Event()).set)) is None:
                 while not ready.wait(0.25):  # A timed wait can be interrupted in a notebook, on every platform.
                     if bar is not None:
-                        bar.update(len(self.requests) - self.mailbox.unfinished - bar.n)
+                        bar.update(count - self.mailbox.unfinished - bar.n)
         except BaseException:
             self.close()
             raise
@@ -92,10 +117,11 @@ class Call:
                 bar.close()
         return news
 
-    async def async_wait(self) -> list[tuple[int, Progress]]:
+    async def async_wait(self) -> News:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        wake = functools.partial(_wakeups.setdefault(loop, _Wakeups()).add, loop, ready)
         try:
-            while (news := self.mailbox.take(functools.partial(loop.call_soon_threadsafe, ready.set))) is None:
+            while (news := self.mailbox.take(wake)) is None:
                 await ready.wait()
                 ready.clear()
         except BaseException:
@@ -103,12 +129,13 @@ class Call:
             raise
         return news
 
-    def results(self, news: list[tuple[int, Progress]]) -> Result | list[Result]:
-        results = [self.requests[index].result(progress) for index, progress in news]
+    def results(self, news: News) -> GenerateResult | list[GenerateResult]:
+        results = [self.readers[index].so_far(progress) for index, progress in news]
         return results[0] if self._single else results
 
-    def chunk(self, index: int, progress: Progress) -> Result:
-        result = self.requests[index].result(progress)
+    def chunk(self, index: int, progress: Progress, *, only_new: bool) -> GenerateResult:
+        reader = self.readers[index]
+        result = reader.new(progress) if only_new else reader.so_far(progress)
         if not self._single:
             result["index"] = index
         return result
@@ -119,25 +146,41 @@ class Stream:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._unread: list[tuple[int, Progress]] = []
+        self._unread: News = []
+        self._only_new = False
+
+    @property
+    def caught_up(self) -> bool:
+        """Whether the next chunk has to come from the engine."""
+        return not self._unread
+
+    @property
+    def ended(self) -> bool:
+        """Whether every request has, even if its last chunk is unread."""
+        return not self._call.mailbox.unfinished
+
+    def deltas(self) -> Self:
+        """The same stream, with only what is new in each text and list from here on. Counts stay cumulative."""
+        self._only_new = True
+        return self
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Result:
+    def __next__(self) -> GenerateResult:
         self._unread = self._unread or self._call.wait()[::-1]
         if not self._unread:
             raise StopIteration
-        return self._call.chunk(*self._unread.pop())
+        return self._call.chunk(*self._unread.pop(), only_new=self._only_new)
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Result:
+    async def __anext__(self) -> GenerateResult:
         self._unread = self._unread or (await self._call.async_wait())[::-1]
         if not self._unread:
             raise StopAsyncIteration
-        return self._call.chunk(*self._unread.pop())
+        return self._call.chunk(*self._unread.pop(), only_new=self._only_new)
 
     def close(self) -> None:
         """Aborts the requests that are still running. Their last chunks can still be read."""

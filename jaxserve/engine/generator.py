@@ -1,48 +1,63 @@
 """Serves a decoder: what `Engine` delegates to for a model that generates."""
 
+import asyncio
 import atexit
 import dataclasses
 import time
 import weakref
-from collections.abc import Mapping
+from functools import partialmethod
 from typing import Any, cast
 
-from jaxserve.engine import checks
-from jaxserve.engine.adapters import Adapters
+from jaxserve.api.options import EngineOptions
+from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.engine.calls import Call
-from jaxserve.engine.groups import Groups
-from jaxserve.engine.intake import Intake, Prompts
-from jaxserve.engine.options import EngineOptions
-from jaxserve.engine.packing import Packer
-from jaxserve.engine.pages import PageCache
-from jaxserve.engine.scheduler import Drafting
+from jaxserve.engine.encoder.intake import Method
+from jaxserve.engine.preparer import Preparer
+from jaxserve.engine.requests.sample import Sample
+from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
+from jaxserve.engine.scheduling.pages import PageCache
+from jaxserve.engine.scheduling.scheduler import Drafting
 from jaxserve.engine.startup import Started
-from jaxserve.engine.updates import Updates
+from jaxserve.engine.step.inputs import Packer
+from jaxserve.engine.weight_updates import Updates
 from jaxserve.engine.worker import Worker
-from jaxserve.errors import EngineError, InvalidArgumentError
+from jaxserve.errors import EngineError
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.sharding.hosts import Hosts
 
 
 class Generator:
-    def __init__(self, started: Started, options: EngineOptions, hosts: Hosts) -> None:
+    def __init__(self, checkpoint: Checkpoint, started: Started, options: EngineOptions, hosts: Hosts) -> None:
         draft, runner, limits, tokenizer, eos_ids, processor, self._facts = started
-        model, self.adapters = runner.module(), Adapters(options.max_lora_rank)
+        model = runner.weights.module()
         self._options, self._limits, self.vocab_size = options, limits, model.config.vocab_size
         self.tokenizer = None if tokenizer is None else tokenizer.pretrained
-        self.intake = Intake(model, limits, tokenizer, processor, eos_ids, self.adapters, options)
+        self.prepare = prepare = Preparer(checkpoint, model, limits, tokenizer, eos_ids, processor, options)
+        self.adapters, self.capabilities, declared = prepare.adapters, prepare.capabilities, prepare.declared
+        self.files = checkpoint.files
+        self.files.check_unchanged()
+        self._facts["parsers"] = prepare.reader.markup and prepare.reader.markup.names
+        self._facts["embedding_length"] = prepare.text_length
         reuse = not options.disable_radix_cache
         caches = [PageCache(limits.kinds, limits.page_size, reuse, runner.looks_ahead) for _ in range(options.dp_size)]
         drafting = Drafting(limits.drafts, limits.max_drafting)
-        groups: Groups[Any] = Groups(
-            caches, limits.max_running, limits.chunk, limits.step_tokens, drafting, limits.lora_slots
+        scheduler = DataParallelScheduler[Sample](
+            caches,
+            limits.max_running,
+            limits.chunk,
+            limits.step_tokens,
+            drafting,
+            limits.lora_slots,
+            self.adapters.pinned,
         )
         self._packer = Packer(limits, model.config.vocab_size, self.adapters)
-        self.worker = Worker(groups, self._packer, runner, hosts, self.intake.grammars, options.max_queued_requests)
+        self.worker = Worker(
+            scheduler, self._packer, runner, hosts, prepare.intake.grammars, options.max_queued_requests
+        )
         self._stop = weakref.finalize(self, self.worker.stop)  # Also runs at exit.
         if hosts.count > 1:
             atexit.register(self._stop)  # Registered last, so that it runs while the hosts are still connected.
-        self.updates = Updates(self.worker, self.adapters, options, draft)
+        self.updates = Updates(self.worker, self.adapters, options, draft, declared)
         try:
             for name, path in cast(dict[str, str], options.lora_paths or {}).items():
                 self.updates.load_adapter(name, path)
@@ -50,27 +65,24 @@ class Generator:
             self._stop()
             raise
 
-    def prepare(self, prompts: Prompts, stream: bool, options: Mapping[str, Any]) -> Call:
-        requests = self.intake.requests(prompts, checks.flag("stream", stream), options)
-        return Call(requests, single=prompts.single and len(requests) == 1, streams=stream, owner=self)
-
     def submit(self, call: Call) -> Call:
-        call.on_drop(self.worker.drop)
-        self.worker.submit(call.requests, call.mailbox)
+        call.belong_to(self, self.worker.drop)
+        self.worker.submit(call.collectors, call.mailbox)
         return call
 
-    def encode(self, prompt: Any = None, input_ids: Any = None, **options: Any) -> Any:
-        """The last token's final hidden state, normalised."""
-        if unknown := options.keys() - {"image_data", "pan_and_scan", "priority", "rid", "lora_path"}:
-            raise InvalidArgumentError(f"encode on a decoder does not take {min(unknown)}. Leave it out.")
-        prompts = dataclasses.replace(self.intake.plain(prompt, input_ids), max_new_tokens=0, embeds=True)
-        call = self.submit(self.prepare(prompts, False, options))
-        return call.results(call.wait())
+    def _read_out(self, method: Method, prompt: Any = None, input_ids: Any = None, /, **options: Any) -> Any:
+        call, results = self.prepare.readout(method, prompt, input_ids, options)
+        return results(self.submit(call).wait())
 
-    def rerank(self, *_: Any, **__: Any) -> Any:
-        raise InvalidArgumentError(
-            "rerank needs a cross-encoder (BertForSequenceClassification), and this is a decoder."
-        )
+    async def _async_read_out(
+        self, method: Method, prompt: Any = None, input_ids: Any = None, /, **options: Any
+    ) -> Any:
+        call, results = await asyncio.to_thread(self.prepare.readout, method, prompt, input_ids, options)
+        return await asyncio.to_thread(results, await self.submit(call).async_wait())
+
+    encode, async_encode = partialmethod(_read_out, "encode"), partialmethod(_async_read_out, "encode")
+    rerank, async_rerank = partialmethod(_read_out, "rerank"), partialmethod(_async_read_out, "rerank")
+    classify, async_classify = partialmethod(_read_out, "classify"), partialmethod(_async_read_out, "classify")
 
     def warmup(self) -> dict[str, Any]:
         started = time.perf_counter()
@@ -78,26 +90,30 @@ class Generator:
         return {"programs": len(self.worker.runner.programs), "seconds": time.perf_counter() - started}
 
     def info(self) -> dict[str, Any]:
-        limits, groups, programs = self._limits, self.worker.groups, self.worker.runner.programs
-        pools = [pool for scheduler in groups.schedulers for pool in scheduler.cache.pools]
+        limits, scheduler, programs = self._limits, self.worker.scheduler, self.worker.runner.programs
+        pools = [pool for group in scheduler.schedulers for pool in group.cache.pools]
         return {
             **dataclasses.asdict(self._options),
             **self._facts,
             "context_length": limits.context_length,
             "max_total_tokens": limits.total_tokens,
-            "max_running_requests": limits.max_running * len(groups.schedulers),
-            "chunked_prefill_size": limits.chunk * len(groups.schedulers),
+            "max_running_requests": limits.max_running * len(scheduler.schedulers),
+            "chunked_prefill_size": limits.chunk * len(scheduler.schedulers),
             "page_size": limits.page_size,
             "pages_total": sum(pool.size for pool in pools),
             "pages_in_use": sum(pool.size - pool.available for pool in pools),
             "pages_cached": sum(len(pool.evictable) for pool in pools),
-            "running_requests": groups.running,
+            "running_requests": scheduler.running,
             "queued_requests": self.worker.queued,
+            **self.worker.timings.report(),
             "steps": self.worker.steps,
-            "preemptions": sum(scheduler.preemptions for scheduler in groups.schedulers),
+            "preemptions": sum(group.preemptions for group in scheduler.schedulers),
             "images_encoded": self._packer.images.encoded,
             "lora_adapters": self.adapters.digests,
             "weight_version": self.worker.weight_version,
+            "weight_updates": self.updates.count,
+            "update_fingerprint": self.updates.fingerprint,
+            "failure": self.worker.failure,
             "memory_released": self.worker.runner.released,
             "programs": len(programs),
             "compilations": programs.compilations,
@@ -113,4 +129,4 @@ class Generator:
     def module(self, draft: bool) -> Any:
         if self._options.nnodes > 1:
             raise EngineError("With nnodes above 1 the weights lie on several hosts, so there is no model to return.")
-        return self.worker.runner.module(draft)
+        return self.worker.runner.weights.module(draft)

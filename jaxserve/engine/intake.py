@@ -1,65 +1,40 @@
-"""From the arguments of `generate` and `chat` to checked requests. Runs on the caller's thread."""
+"""From a call's prompts and options to requests that fit the model. Runs on the caller's thread."""
 
 import functools
+import hashlib
 import random
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxserve.checkpoint.tokenizer import Tokenizer
-from jaxserve.engine import checks
-from jaxserve.engine.adapters import Adapters
-from jaxserve.engine.grammars import Grammars
-from jaxserve.engine.image_prompts import ImagePrompts, images_per_prompt
-from jaxserve.engine.images import ImageProcessor
-from jaxserve.engine.limits import Limits
-from jaxserve.engine.looking import Looking, PerToken, Steering
-from jaxserve.engine.messages import for_template
-from jaxserve.engine.options import EngineOptions
-from jaxserve.engine.pages import ImageSpan
-from jaxserve.engine.reasoning import Reasoning
-from jaxserve.engine.request import LogprobOptions, Request
-from jaxserve.engine.sampling import MAX_TOP_LOGPROBS, pack_settings
-from jaxserve.engine.sampling_params import SamplingParams
-from jaxserve.engine.text import TextStream
-from jaxserve.errors import InvalidArgumentError
-from jaxserve.models.layers.decoder import Decoder
-
-_PER_PROMPT = (
-    "sampling_params",
-    "return_logprob",
-    "logprob_start_len",
-    "top_logprobs_num",
-    "token_ids_logprob",
-    "return_routed_experts",
-    "pan_and_scan",
-    "return_hidden_states",
-    "return_logits",
-    "lora_path",
-    "steering",
-    "steering_positions",
-    "priority",
-    "rid",
+from jaxserve.api import checks
+from jaxserve.api.options import EngineOptions
+from jaxserve.api.request_options import (
+    MAX_LOGPROBS,
+    PerPrompt,
+    RequestOptions,
+    check_names,
+    declared_options,
+    for_each_prompt,
 )
-_TEXT_ONLY = "this model reads only text. Leave it out, or use a model with a vision tower."
-_LISTS = ("token_ids_logprob", "return_hidden_states", "return_logits", "steering_positions")
-"""Their one value may itself be a list of integers."""
-
-
-@dataclass(frozen=True)
-class Prompts:
-    """A call's prompts, and how to turn one into a text or ids, and the images that it names."""
-
-    items: list[Any]
-    single: bool
-    render: Callable[[Any], tuple[str | list[int] | np.ndarray, list[Any]]]
-    max_new_tokens: int | None = SamplingParams.max_new_tokens
-    templated: bool = False
-    embeds: bool = False
+from jaxserve.api.sampling_params import SamplingParams
+from jaxserve.checkpoint.tokenizer.tokenizer import Tokenizer
+from jaxserve.engine.adapters import Adapters
+from jaxserve.engine.limits import Limits
+from jaxserve.engine.prompts import PromptReader, Prompts, Tokenized
+from jaxserve.engine.requests.answers import Answer, Answers
+from jaxserve.engine.requests.captures import CapturedStates, PerToken
+from jaxserve.engine.requests.collector import Collector
+from jaxserve.engine.requests.request import LogprobOptions, Request
+from jaxserve.engine.requests.steering import Steering
+from jaxserve.engine.step.sampling import MAX_TOP_LOGPROBS, pack_settings
+from jaxserve.errors import InvalidArgumentError
+from jaxserve.images.prompts import images_per_prompt
+from jaxserve.models.layers.decoder import Decoder
+from jaxserve.text.grammars import Grammars
 
 
 class Intake:
@@ -67,152 +42,104 @@ class Intake:
         self,
         model: Decoder,
         limits: Limits,
+        reader: PromptReader,
         tokenizer: Tokenizer | None,
-        processor: ImageProcessor | None,
         eos_ids: frozenset[int],
         adapters: Adapters,
         options: EngineOptions,
     ) -> None:
-        self._config, self._limits, self._tokenizer, self._eos_ids = model.config, limits, tokenizer, eos_ids
-        self._experts_per_token = model.experts_per_token
-        self._processor, self._image_tokens = processor, None if model.vision is None else model.vision.tokens
+        self._config, self._experts_per_token = model.config, model.experts_per_token
+        self._limits, self._reader, self._tokenizer, self._eos_ids = limits, reader, tokenizer, eos_ids
         self._seeds = random.Random(options.random_seed)
         self._adapters, self._one_host = adapters, options.nnodes == 1
-        self._reasons = options.reasoning_parser is not None
         self.grammars = None if tokenizer is None else Grammars(tokenizer, model.config.vocab_size, eos_ids)
 
-    def plain(self, prompt: Any, input_ids: Any, input_embeds: Any = None) -> Prompts:
-        if sum(form is not None for form in (prompt, input_ids, input_embeds)) != 1:
-            raise InvalidArgumentError("Pass exactly one of prompt and input_ids, or else input_embeds.")
-        if input_embeds is not None:
-            several = _depth(input_embeds) > 2
-            return Prompts(list(input_embeds) if several else [input_embeds], not several, self._check_embeds)
-        if prompt is not None:
-            texts = [prompt] if isinstance(prompt, str) else checks.as_list(prompt)
-            if not isinstance(texts, list):
-                raise checks.refuse("prompt", prompt, "a string or a list of strings")
-            return Prompts(texts, isinstance(prompt, str), lambda text: (_checked_text(text), []))
-        ids = checks.as_list(input_ids)
-        nested = isinstance(ids, list) and bool(ids) and isinstance(checks.as_list(ids[0]), list)
-        return Prompts(ids if nested else [ids], not nested, lambda ids: (self._check_ids(ids), []))  # type: ignore[arg-type]
-
-    def chat(self, messages: Any, tools: Any, variables: Any) -> Prompts:
-        tokenizer = self._need_tokenizer("chat")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise checks.refuse("messages", messages, "a list of messages, or a list of such lists")
-        if not isinstance(variables, Mapping | None):
-            raise checks.refuse("chat_template_kwargs", variables, "a dict")
-        single = not isinstance(messages[0], list | tuple)
-
-        def render(conversation: Any) -> tuple[str, list[Any]]:
-            turns, images = for_template(conversation)
-            if images and self._image_tokens is None:
-                raise InvalidArgumentError(f"A part of messages is an image, but {_TEXT_ONLY}")
-            return tokenizer.render_chat(turns, tools, variables or {}), images
-
-        return Prompts([messages] if single else list(messages), single, render, None, templated=True)
-
-    def requests(self, prompts: Prompts, streams: bool, options: Mapping[str, Any]) -> list[Request]:
-        """Ordered by prompt, then sample. Raises before any of them exists for the engine."""
-        for name in options:
-            if name not in (*_PER_PROMPT, "image_data"):
-                raise checks.unknown("argument", name, (*_PER_PROMPT, "image_data", "stream"))
+    def requests(
+        self, prompts: Prompts, streams: bool, sampling_params: Any, image_data: Any, options: Mapping[str, Any]
+    ) -> list[Collector]:
+        """Each request in its collector, ordered by prompt, then sample. Raises before the engine has any of them."""
+        check_names(options, (*declared_options(RequestOptions), "sampling_params", "image_data", "stream"))
         count = len(prompts.items)
-        columns = {name: _per_prompt(name, options.get(name), count) for name in _PER_PROMPT}
+        sampling, per_prompt = for_each_prompt("sampling_params", sampling_params, count), PerPrompt(options, count)
         if isinstance(rid := options.get("rid"), str) and count > 1:
             raise checks.refuse("rid", rid, f"a list of {count} different strings, one for each prompt")
 
-        image_data = images_per_prompt(options.get("image_data"), count, prompts.single)
-        images = None
-        if self._image_tokens is not None and self._processor is not None:
-            images = ImagePrompts(self._image_tokens, self._processor, self._tokenizer)
-        checked: dict[int, SamplingParams] = {}  # By identity: one dict usually serves every prompt.
-        requests: list[Request] = []
-        rids: set[str] = set()
+        sources, images = images_per_prompt(image_data, count, prompts.single), self._reader.image_prompts()
+        answers, caller = Answers(prompts, self._tokenizer, self._reader.markup, self.grammars), object()
+        checked: dict[int, tuple[SamplingParams, frozenset[int]]] = {}  # By identity: one dict usually serves all.
+        collectors: list[Collector] = []
+        taken: set[str] = set()
         for index, item in enumerate(prompts.items):
             with _naming_item(None if prompts.single else index):
-                given = {name: column[index] for name, column in columns.items()}
-                if (key := id(given["sampling_params"])) not in checked:
-                    checked[key] = self._check_params(given["sampling_params"], prompts.max_new_tokens)
-                rid = uuid.uuid4().hex if given["rid"] is None else given["rid"]
-                names = {rid, *_result_ids(rid, checked[key].n)} if isinstance(rid, str) and rid else None
-                if not names or names & rids:
-                    raise checks.refuse("rid", rid, "a string that is not empty and that no other prompt or sample has")
-                rids |= names
-                prompt, named = prompts.render(item)
-                if isinstance(prompt, np.ndarray):
-                    if image_data[index] or given["logprob_start_len"] not in (None, -1):
-                        raise InvalidArgumentError("input_embeds has no ids, so it takes no images or prompt logprobs.")
-                    given["input_embeds"], ids, spans = (
-                        prompt,
-                        [self._config.vocab_size] * len(prompt),
-                        list[ImageSpan](),
-                    )
-                else:
-                    encode = functools.partial(self._encode, templated=prompts.templated)
-                    ids, spans = _tokenize(prompt, named, image_data[index], given["pan_and_scan"], encode, images)
-                self._check_length(ids, checked[key])
-                for request in self._samples(ids, checked[key], rid, given, streams, prompts.templated):
-                    request.images, request.embeds = spans, prompts.embeds
-                    requests.append(request)
-        # An explicit False switches them off: SGLang's callers pass it along with these options.
-        if requests and all(value is None for value in columns["return_logprob"]):
-            for name in ("logprob_start_len", "top_logprobs_num", "token_ids_logprob"):
-                if any(value not in (None, -1 if name == "logprob_start_len" else 0) for value in columns[name]):
-                    raise InvalidArgumentError(f"{name} has no effect without return_logprob=True. Pass that too.")
-        return requests
+                if (key := id(sampling[index])) not in checked:
+                    params = self._check_params(sampling[index], prompts.max_new_tokens)
+                    checked[key] = params, self._stop_ids(params)
+                given, (params, stop_ids) = per_prompt[index], checked[key]
+                rid, rendered = _take_rid(given["rid"], params.n, taken), prompts.render(item)
+                prompt = self._reader.tokenize(rendered, sources[index], given["pan_and_scan"], images)
+                if prompt.embeds is not None and (sources[index] or given["logprob_start_len"] not in (None, -1)):
+                    raise InvalidArgumentError("input_embeds has no ids, so it takes no images or prompt logprobs.")
+                self._check_length(prompt.ids, params)
+                request = functools.partial(
+                    Request,
+                    rid=rid,
+                    caller=caller if given["caller"] is None else given["caller"],
+                    stop_ids=stop_ids,
+                    streams=streams,
+                    returns_embedding=prompts.returns_embedding,
+                    **self._of_prompt(prompt, params, given),
+                )
+                seed = params.seed if params.sampling_seed is None else params.sampling_seed
+                seed = self._seeds.getrandbits(64) if seed is None else seed
+                answer = answers.after(prompt, rendered.begun, params)
+                for sample, result_id in enumerate(_result_ids(rid, params.n)):
+                    own = request(result_id=result_id, settings=pack_settings(params, seed, sample, len(prompt.ids)))
+                    collectors.append(self._collector(own, given, answer()))
+        _check_logprobs_are_on(per_prompt)
+        return collectors
 
-    def _samples(
-        self, ids: list[int], params: SamplingParams, rid: str, given: Mapping[str, Any], streams: bool, chats: bool
-    ) -> Iterator[Request]:
-        logprobs, routed = self._logprob_options(given, len(ids)), given["return_routed_experts"]
-        if routed is not None and checks.flag("return_routed_experts", routed) and not self._experts_per_token:
-            raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
-        seed = params.seed if params.sampling_seed is None else params.sampling_seed
-        seed = self._seeds.getrandbits(64) if seed is None else seed
-        context, rope = self._limits.context_length, self._config.rope
-        restart_at = rope.recomputes_at if len(ids) <= (rope.recomputes_at or 0) else None
-        priority = 0 if given["priority"] is None else checks.integer("priority", given["priority"], -(2**31))
-        reasoning = Reasoning.after(ids, self._tokenizer) if self._reasons and self._tokenizer else None
-        most = context if params.max_new_tokens is None else min(len(ids) + params.max_new_tokens, context)
+    def _of_prompt(self, prompt: Tokenized, params: SamplingParams, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of `Request` that follow from a prompt and its options."""
+        length, context = len(prompt.ids), self._limits.context_length
+        max_length = context if params.max_new_tokens is None else min(length + params.max_new_tokens, context)
+        if (logprobs := self._logprob_options(given, length)) is not None:
+            max_length = _within_logprobs(logprobs, params, length, max_length, given["max_logprobs"] or MAX_LOGPROBS)
         adapter = None if given["lora_path"] is None else self._adapters[given["lora_path"]]
-        steering = Steering.parse(given["steering"], given["steering_positions"], len(ids), most, self._config)
-        embeds = given.get("input_embeds")
+        steering = Steering.parse(given["steering"], given["steering_positions"], length, max_length, self._config)
         salt = b"".join(part.digest for part in (adapter, steering) if part)
-        salt += b"" if embeds is None else uuid.uuid4().bytes
-        if not self._one_host and not any(given["return_logits"] is off for off in (None, False)):
+        salt += b"" if prompt.embeds is None else uuid.uuid4().bytes
+        images = prompt.images
+        if given["cache_salt"]:
+            own = b"salt" + hashlib.sha256(given["cache_salt"].encode(errors="surrogatepass")).digest()
+            salt += own
+            images = [image._replace(digest=image.digest + own) for image in images]  # Their encodings are cached too.
+        return {
+            "prompt": prompt.ids,
+            "images": images,
+            "input_embeds": prompt.embeds,
+            "max_length": max_length,
+            "priority": given["priority"] or 0,
+            "params": params,
+            "logprobs": logprobs,
+            "adapter": adapter,
+            "steering": steering,
+            "salt": salt,
+            "rope": self._config.rope,
+        }
+
+    def _collector(self, request: Request, given: Mapping[str, Any], answer: Answer) -> Collector:
+        config, routed, logits = self._config, given["return_routed_experts"], given["return_logits"]
+        if routed and not self._experts_per_token:
+            raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
+        if not self._one_host and logits is not None and logits is not False:
             raise InvalidArgumentError("return_logits needs nnodes=1. Use top_logprobs_num or token_ids_logprob.")
-        for sample, result_id in enumerate(_result_ids(rid, params.n)):
-            constraint = None
-            if params.grammar is not None and self.grammars is not None:
-                constraint = self.grammars.start(params.grammar, reasoning is not None and reasoning.open)
-            yield Request(
-                priority=priority,
-                constraint=constraint,
-                reasoning=reasoning if chats else None,
-                tokens=list(ids),
-                salt=salt + b"%d" % rope.regime(len(ids)),
-                restart_at=restart_at,
-                later_salt=salt + b"%d" % rope.regime((restart_at or 0) + 1),
-                max_length=most,
-                adapter=adapter,
-                steering=steering,
-                input_embeds=embeds,
-                looking=Looking.parse(given["return_hidden_states"], given["return_logits"], len(ids), self._config),
-                rid=rid,
-                result_id=result_id,
-                params=params,
-                settings=pack_settings(params, seed, sample, len(ids)),
-                prompt_length=len(ids),
-                stop_ids=self._stop_ids(params),
-                text=None
-                if self._tokenizer is None
-                else TextStream(self._tokenizer, ids if embeds is None else [], params),
-                streams=streams,
-                speculates=self._limits.drafts > 0,
-                logprobs=logprobs,
-                routed=PerToken((self._config.num_layers, self._experts_per_token), np.int32) if routed else None,
-            )
+        return Collector(
+            request,
+            answer,
+            captures=CapturedStates.parse(given["return_hidden_states"], logits, len(request.prompt), config),
+            routed=PerToken((config.num_layers, self._experts_per_token), np.int32) if routed else None,
+            speculates=self._limits.drafts > 0,
+        )
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         return frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._eos_ids)
@@ -228,9 +155,11 @@ class Intake:
                 "stop_token_ids holds every token, so min_new_tokens cannot be met. Leave some out."
             )
         if params.stop:
-            self._need_tokenizer("stop")
+            self._reader.need_tokenizer("stop")
+        if params.stop_regex:
+            self._reader.need_tokenizer("stop_regex")
         if params.grammar is not None:
-            self._need_tokenizer(params.grammar.kind)
+            self._reader.need_tokenizer(params.grammar.kind)
         return params
 
     def _check_length(self, ids: list[int], params: SamplingParams) -> None:
@@ -251,97 +180,45 @@ class Intake:
 
     def _logprob_options(self, given: Mapping[str, Any], length: int) -> LogprobOptions | None:
         start, top, ids = given["logprob_start_len"], given["top_logprobs_num"], given["token_ids_logprob"]
+        vocab_size = self._config.vocab_size
         start = -1 if start is None else checks.integer("logprob_start_len", start, -1, length)
-        top = (
-            0
-            if top is None
-            else checks.integer("top_logprobs_num", top, 0, min(MAX_TOP_LOGPROBS, self._config.vocab_size))
-        )
-        if ids is not None and not (ids := checks.token_ids("token_ids_logprob", ids, self._config.vocab_size)):
+        top = 0 if top is None else checks.integer("top_logprobs_num", top, 0, min(MAX_TOP_LOGPROBS, vocab_size))
+        if ids is not None and not (ids := checks.token_ids("token_ids_logprob", ids, vocab_size)):
             raise checks.refuse("token_ids_logprob", ids, "None or a list of at least one token id")
-        if given["return_logprob"] is not None and checks.flag("return_logprob", given["return_logprob"]):
-            return LogprobOptions(length if start == -1 else start, top, ids or [])
-        return None
-
-    def _encode(self, text: str, templated: bool) -> list[int]:
-        ids = self._need_tokenizer("prompt").encode(text, templated=templated)
-        return self._prompt_ids("The tokenized prompt", ids)
-
-    def _check_embeds(self, value: object) -> tuple[np.ndarray, list[Any]]:
-        return checks.floats("input_embeds", value, None, self._config.hidden_size), []
-
-    def _check_ids(self, value: object) -> list[int]:
-        if not (ids := self._prompt_ids("input_ids", value)):
-            raise checks.refuse("input_ids", value, "a list of at least one token id")
-        return ids
-
-    def _prompt_ids(self, name: str, value: object) -> list[int]:
-        """The image placeholder may lie outside the vocabulary."""
-        size, tokens = self._config.vocab_size, self._image_tokens
-        if tokens is None or tokens.placeholder < size:
-            return checks.token_ids(name, value, size)
-        ids = checks.token_ids(name, value, tokens.placeholder + 1)
-        checks.token_ids(name, [0 if token == tokens.placeholder else token for token in ids], size)
-        return ids
-
-    def _need_tokenizer(self, feature: str) -> Tokenizer:
-        if self._tokenizer is None:
-            raise InvalidArgumentError(f"{feature} needs a tokenizer, but skip_tokenizer_init is set. Use token ids.")
-        return self._tokenizer
+        return LogprobOptions(length if start == -1 else start, top, ids or []) if given["return_logprob"] else None
 
 
-def _tokenize(
-    prompt: str | list[int],
-    named: list[Any],
-    sources: list[Any],
-    crops: bool | None,
-    encode: Callable[[str], list[int]],
-    images: ImagePrompts | None,
-) -> tuple[list[int], list[ImageSpan]]:
-    """`named` are the images of chat messages, and `sources` those of `image_data`."""
-    if images is None:
-        if sources or crops:
-            raise InvalidArgumentError(f"{'image_data' if sources else 'pan_and_scan'} is given, but {_TEXT_ONLY}")
-        return encode(prompt) if isinstance(prompt, str) else prompt, []
-    spare = iter(sources)  # Image parts that name no source take these, in order.
-    merged = [next(spare, None) if source is None else source for source in named] + list(spare)
-    if len(merged) > len(named) and any(source is not None for source in named):
+def _within_logprobs(asked: LogprobOptions, params: SamplingParams, length: int, max_length: int, most: int) -> int:
+    """The length at which to end. An output that has no limit of its own ends once it has `most` logprobs."""
+    for_a_token, scored = params.n * (1 + asked.top + len(asked.ids)), length - asked.start
+    open_ended = params.max_new_tokens is None
+    tokens = scored + (1 if open_ended else max_length - length)
+    if tokens * for_a_token > most:
         raise InvalidArgumentError(
-            "image_data has more images than there are image parts without a source, so their order among the "
-            "messages' own images is unclear. Give each image a part."
+            f"The request asks for {tokens * for_a_token:,} logprobs, {for_a_token:,} for each of {tokens:,} tokens, "
+            f"but the limit is {most:,}. Ask for fewer tokens, samples or logprobs at a time."
         )
-    return images.build(prompt, [source for source in merged if source is not None], crops, encode)
+    return min(max_length, length + most // for_a_token - scored)
+
+
+def _take_rid(given: object, samples: int, taken: set[str]) -> str:
+    rid = uuid.uuid4().hex if given is None else given
+    if not isinstance(rid, str) or not rid or (names := {rid, *_result_ids(rid, samples)}) & taken:
+        raise checks.refuse("rid", rid, "a string that is not empty and that no other prompt or sample has")
+    taken |= names
+    return rid
 
 
 def _result_ids(rid: str, samples: int) -> list[str]:
     return [rid] if samples == 1 else [f"{rid}_{sample}" for sample in range(samples)]
 
 
-def _checked_text(text: object) -> str:
-    if not isinstance(text, str):
-        raise checks.refuse("prompt", text, "a string (pass token ids as input_ids)")
-    return text
-
-
-def _depth(value: object) -> int:
-    """Of arrays and lists, by their first entries."""
-    return 1 + _depth(value[0]) if isinstance(value, list | tuple) and value else getattr(value, "ndim", 0)
-
-
-def _per_prompt(name: str, value: object, count: int) -> Sequence[Any]:
-    """One value for all prompts, or a list with one for each."""
-    values = checks.as_list(value)
-    if not isinstance(values, list):
-        return [values] * count
-    if name in _LISTS and all(
-        isinstance(item, int | float | np.number) and not isinstance(item, bool) for item in values
-    ):
-        return [values] * count
-    if len(values) != count:
-        raise InvalidArgumentError(
-            f"{name} has {len(values)} entries for {count} prompts. Pass one value, or one for each."
-        )
-    return values
+def _check_logprobs_are_on(options: PerPrompt) -> None:
+    """An explicit False is no mistake: SGLang's callers pass it along with these options."""
+    if all(value is None for value in options.column("return_logprob")):
+        for name, off in (("logprob_start_len", -1), ("top_logprobs_num", 0), ("token_ids_logprob", 0)):
+            if any(value not in (None, off) for value in options.column(name)):
+                raise InvalidArgumentError(f"{name} has no effect without return_logprob=True. Pass that too.")
 
 
 @contextmanager

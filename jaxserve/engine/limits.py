@@ -3,18 +3,20 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jaxserve.engine.drafters import Drafter
-from jaxserve.engine.image_bank import BATCH_SIZES
-from jaxserve.engine.options import EngineOptions
-from jaxserve.engine.pages import PoolKind, window_pages
+from jaxserve.api.options import EngineOptions
+from jaxserve.engine.scheduling.pages import PoolKind, window_pages
+from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.errors import CheckpointError, InvalidArgumentError, gigabytes
+from jaxserve.models.layers.contracts import paged_specs
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.splitting import weight_bytes_each, weights_need
-from jaxserve.sharding.devices import Memory
+from jaxserve.sharding.devices import DeviceMemory
 from jaxserve.sharding.mesh import Layout
 
 DEFAULT_FRACTION = 0.85
 IMAGES_KEPT = 128
+IMAGE_BATCH_SIZES = (8, 4, 2, 1)
+"""Any number of images is a sum of these, so the tower never runs on padding."""
 CPU_CACHE_BYTES = 2 * 10**9
 
 
@@ -89,7 +91,7 @@ class NoRoomError(CheckpointError):
 
 
 def plan_limits(
-    model: Decoder, drafter: Drafter | None, layout: Layout, options: EngineOptions, memory: Memory, on_cpu: bool
+    model: Decoder, drafter: Drafter | None, layout: Layout, options: EngineOptions, memory: DeviceMemory, on_cpu: bool
 ) -> Limits:
     """`memory` is one device's, and the limits are one data-parallel group's."""
     declared, groups = model.config.rope.max_length, layout.groups
@@ -101,7 +103,7 @@ def plan_limits(
         )
     page_size = options.page_size or (16 if on_cpu else 64)
     max_running = (options.max_running_requests or 0) // groups or (64 if on_cpu else 256)
-    image_tokens = 0 if model.vision is None else model.vision.tokens.length
+    image_tokens = 0 if model.vision is None else model.vision.tokens_per_image
     chunk = max((options.chunked_prefill_size or (512 if on_cpu else 8192)) // groups, image_tokens, 1)
 
     drafts = options.speculative_num_steps or 0
@@ -113,7 +115,7 @@ def plan_limits(
         def most(window: int) -> int:
             return windows_for * window_pages(window, 1 + 2 * drafts, page_size) + 2 * -(-chunk // page_size)
 
-        windows = dict.fromkeys(spec.window for spec in model.cache_specs)
+        windows = dict.fromkeys(spec.window for spec in paged_specs(model.cache_specs))
         return tuple(PoolKind(pages if window is None else min(pages, most(window)), window) for window in windows)
 
     def size_of(pages: int) -> int:
@@ -159,7 +161,7 @@ def cache_bytes(
     pages = {kind.window: kind.pages + 1 for kind in kinds}
     return page_size * sum(
         pages[spec.window] * layout.values_each(spec.shape, spec.axes) * spec.dtype(model.dtype).itemsize
-        for spec in model.cache_specs + ([] if drafter is None else drafter.cache_specs)
+        for spec in paged_specs([model.cache_specs, drafter and drafter.cache_specs])
     )
 
 
@@ -170,17 +172,19 @@ def step_bytes(model: Decoder, drafter: Drafter | None, layout: Layout, chunk: i
         each = max(each + drafter.feature_size, drafter.values_per_token(layout.groups))
     values = 2 * max(chunk, rows) * each
     if (vision := model.vision) is not None:
-        values = max(values, 2 * max(BATCH_SIZES) * vision.values_per_image)
-        values += _image_slots(model, layout, chunk) * vision.tokens.length * model.config.hidden_size
+        values = max(values, 2 * max(IMAGE_BATCH_SIZES) * vision.values_per_image)
+        values += _image_slots(model, layout, chunk) * vision.tokens_per_image * model.config.hidden_size
     return values * model.dtype.itemsize + 10 * max(rows, 32) * model.config.vocab_size * 4
 
 
 def _image_slots(model: Decoder, layout: Layout, chunk: int) -> int:
     """At least all that one step can hold."""
-    return 0 if model.vision is None else max(IMAGES_KEPT, layout.groups * (chunk // model.vision.tokens.length))
+    return 0 if model.vision is None else max(IMAGES_KEPT, layout.groups * (chunk // model.vision.tokens_per_image))
 
 
-def _cache_budget(options: EngineOptions, memory: Memory, weights: int, step: int, cpu_default: float | None) -> float:
+def _cache_budget(
+    options: EngineOptions, memory: DeviceMemory, weights: int, step: int, cpu_default: float | None
+) -> float:
     most = memory.free - weights - step
     if (fraction := options.mem_fraction_static) is None:
         if options.max_total_tokens is not None:

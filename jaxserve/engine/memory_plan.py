@@ -5,23 +5,25 @@ import math
 import os
 from typing import Any, NamedTuple
 
+from jaxserve.api import checks
+from jaxserve.api.options import EngineOptions
 from jaxserve.checkpoint.drafts import DraftCheckpoint
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.engine import checks
-from jaxserve.engine.drafters import Drafter, ModelDrafter, NGramDrafter
 from jaxserve.engine.limits import Limits, NoRoomError, cache_bytes, gpu_share, plan_limits, step_bytes
-from jaxserve.engine.options import EngineOptions
+from jaxserve.engine.speculation.drafter import Drafter
+from jaxserve.engine.speculation.model import ModelDrafter
+from jaxserve.engine.speculation.ngram import NGramDrafter
 from jaxserve.errors import CheckpointError, InvalidArgumentError, JaxserveError
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.splitting import weight_bytes_each
-from jaxserve.sharding.devices import Memory
+from jaxserve.sharding.devices import DeviceMemory
 from jaxserve.sharding.mesh import Layout
 
 _USEFUL_CONTEXT = 4096
 
 
-class Plan(NamedTuple):
-    """The modules have shapes in place of weights."""
+class FittedModel(NamedTuple):
+    """A model and its drafter, with shapes in place of weights, and the limits that the devices leave for them."""
 
     model: Decoder
     drafter: Drafter | None
@@ -37,8 +39,8 @@ def open_draft(checkpoint: Checkpoint, options: EngineOptions) -> DraftCheckpoin
 
 
 def fit_model(
-    checkpoint: Checkpoint, draft: DraftCheckpoint | None, options: EngineOptions, memory: Memory, on_cpu: bool
-) -> Plan:
+    checkpoint: Checkpoint, draft: DraftCheckpoint | None, options: EngineOptions, memory: DeviceMemory, *, on_cpu: bool
+) -> FittedModel:
     """A refusal names a layout that would fit."""
     arrangement = options.arrangement
     splitter = checkpoint.splitter(options.dtype, on_cpu, *arrangement)
@@ -48,7 +50,9 @@ def fit_model(
             NGramDrafter(model) if draft is None else ModelDrafter(draft.build(model, options.sizes, *arrangement))
         )
     try:
-        return Plan(model, drafter, plan_limits(model, drafter, Layout.of(options.sizes), options, memory, on_cpu))
+        return FittedModel(
+            model, drafter, plan_limits(model, drafter, Layout.of(options.sizes), options, memory, on_cpu)
+        )
     except NoRoomError as error:
         problem = f"{checkpoint.source.name} {error}"
 
@@ -67,6 +71,18 @@ def fit_model(
     raise CheckpointError(f"{problem} {splitter.what_fits(options.sizes, fits)}{default}")
 
 
+def refit(
+    model: Decoder, drafter: Drafter | None, options: EngineOptions, memory: DeviceMemory, *, on_cpu: bool
+) -> Limits:
+    """The limits for loaded modules, given the memory before loading. The tensors can take more than the config
+    foretold: a head that is not tied after all, a draft's own table, or a matrix that could not stay packed.
+    """
+    try:
+        return plan_limits(model, drafter, Layout.of(options.sizes), options, memory, on_cpu)
+    except NoRoomError as error:
+        raise CheckpointError(f"With the tensors that it turned out to hold, {options.model_path} {error}") from None
+
+
 def plan_memory(model_path: str | os.PathLike[str], device_bytes: float, **keywords: Any) -> dict[str, int]:
     """What `Engine(model_path, **keywords)` would put on each GPU of `device_bytes`. It needs only `config.json`.
 
@@ -79,8 +95,8 @@ def plan_memory(model_path: str | os.PathLike[str], device_bytes: float, **keywo
     )
     if checkpoint.is_encoder:
         raise InvalidArgumentError("plan_memory is for decoders. An encoder has no cache, and runs on one device.")
-    memory = Memory(int(total), math.floor(total * gpu_share(options)))
-    model, drafter, limits = fit_model(checkpoint, open_draft(checkpoint, options), options, memory, False)
+    memory = DeviceMemory(int(total), math.floor(total * gpu_share(options)))
+    model, drafter, limits = fit_model(checkpoint, open_draft(checkpoint, options), options, memory, on_cpu=False)
     layout = Layout.of(options.sizes)
     return {
         "weight_bytes": sum(weight_bytes_each(module, layout) for module in (model, drafter) if module is not None),

@@ -1,20 +1,20 @@
 """`Engine.score`, as the arguments and the results of one call to `generate`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxserve.engine import checks
-from jaxserve.errors import EngineError, InvalidArgumentError
-
-_OPTIONS = ("image_data", "pan_and_scan", "lora_path", "steering", "steering_positions", "priority", "rid")
+from jaxserve.api import checks
+from jaxserve.api.request_options import ScoreOptions, check_names, declared_options
+from jaxserve.api.results import GenerateResult, Scores
+from jaxserve.errors import AbortedError, InvalidArgumentError
 
 
 def as_generate(
-    query: Any, items: Any, label_token_ids: Any, item_first: bool, options: dict[str, Any], vocab_size: int
+    query: Any, items: Any, label_token_ids: Any, item_first: bool, options: Mapping[str, Any], vocab_size: int
 ) -> dict[str, Any]:
-    for name in sorted(options.keys() - _OPTIONS):
-        raise checks.unknown("argument of score", name, _OPTIONS)
+    check_names(options, declared_options(ScoreOptions), "argument of score")
     if not (labels := checks.token_ids("label_token_ids", label_token_ids, vocab_size)):
         raise checks.refuse("label_token_ids", label_token_ids, "a list of at least one token id")
     entries = [items] if isinstance(items, str) else checks.as_list(items)
@@ -37,9 +37,12 @@ def as_generate(
     }
 
 
-def probabilities(results: list[dict[str, Any]], apply_softmax: bool) -> list[list[float]]:
+def probabilities(results: list[GenerateResult], apply_softmax: bool) -> Scores:
     for index, result in enumerate(results):
-        if (reason := result["meta_info"]["finish_reason"])["type"] == "abort":
-            raise EngineError(f"Item {index} could not be scored: {reason['message']}")
+        if (reason := result["meta_info"]["finish_reason"]) and reason["type"] == "abort":
+            raise AbortedError(f"Item {index} could not be scored: {reason['message']}", reason["code"])
     logprobs = np.array([[entry[0] for entry in r["meta_info"]["output_token_ids_logprobs"][0]] for r in results])
-    return np.exp(logprobs - (np.logaddexp.reduce(logprobs, 1, keepdims=True) if apply_softmax else 0)).tolist()
+    totals = np.logaddexp.reduce(logprobs, 1, keepdims=True) if apply_softmax else 0
+    scores = Scores(np.exp(logprobs - totals).tolist())
+    scores.prompt_tokens = sum(result["meta_info"]["prompt_tokens"] for result in results)
+    return scores

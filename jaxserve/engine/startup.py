@@ -8,21 +8,22 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxserve
-from jaxserve.checkpoint.cache_scales import read_scale_file
+from jaxserve.api.options import EngineOptions
 from jaxserve.checkpoint.drafts import DraftCheckpoint
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.checkpoint.source import open_source
-from jaxserve.checkpoint.tokenizer import TOKENIZER_FILES, Tokenizer
-from jaxserve.engine.drafters import ModelDrafter
-from jaxserve.engine.images import ImageProcessor
+from jaxserve.checkpoint.mapping.cache_scales import read_scale_file
+from jaxserve.checkpoint.open import open_source
+from jaxserve.checkpoint.tokenizer.tokenizer import TOKENIZER_FILES, Tokenizer
 from jaxserve.engine.limits import Limits, gpu_share
-from jaxserve.engine.memory_plan import fit_model, open_draft
-from jaxserve.engine.options import EngineOptions
-from jaxserve.engine.runner import Runner
+from jaxserve.engine.memory_plan import fit_model, open_draft, refit
+from jaxserve.engine.speculation.model import ModelDrafter
+from jaxserve.engine.step.runner import Runner
 from jaxserve.errors import CheckpointError, InvalidArgumentError
+from jaxserve.images.prompts import ImageProcessor
 from jaxserve.kernels.ops import choose_ops
+from jaxserve.models.config import whole_numbers
 from jaxserve.models.layers.decoder import Decoder
-from jaxserve.sharding.devices import Memory, find_devices, memory_of
+from jaxserve.sharding.devices import DeviceMemory, find_devices, memory_of
 from jaxserve.sharding.hosts import Hosts
 from jaxserve.sharding.mesh import Layout
 
@@ -36,6 +37,8 @@ _OWN_TO_EACH_HOST = {
         "skip_tokenizer_init",
         "chat_template",
         "reasoning_parser",
+        "tool_call_parser",
+        "served_model_name",
         "random_seed",
         "max_queued_requests",
     ),
@@ -43,6 +46,8 @@ _OWN_TO_EACH_HOST = {
 
 
 class Started(NamedTuple):
+    """All that a decoder's engine is made of, once its weights are on the devices."""
+
     draft: DraftCheckpoint | None
     runner: Runner
     limits: Limits
@@ -58,11 +63,12 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
     _check_agreement(options, checkpoint, hosts)
     layout = Layout.of(options.sizes, find_devices(options.device, options.tp_size, hosts.count, gpu_share(options)))
     device = layout.local_devices[0]
-    memory = Memory.least(hosts.exchange(list(memory_of(layout.local_devices))))
+    on_cpu = device.platform == "cpu"
+    memory = DeviceMemory.least(hosts.exchange(list(memory_of(layout.local_devices))))
     draft = open_draft(checkpoint, options)
-    model, drafter, limits = fit_model(checkpoint, draft, options, memory, device.platform == "cpu")
+    model, drafter, limits = fit_model(checkpoint, draft, options, memory, on_cpu=on_cpu)
     if limits.context_length < (context := options.context_length or model.config.rope.max_length):
-        by_choice = options.max_total_tokens is not None or device.platform == "cpu"
+        by_choice = options.max_total_tokens is not None or on_cpu
         logger.log(
             logging.WARNING if options.max_total_tokens is None else logging.INFO,
             "The cache holds %d tokens, so the context is cut from %d to that. Raise %s for more.",
@@ -70,16 +76,14 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
         )
     needs = model.kernel_needs | (set() if drafter is None else drafter.kernel_needs)
     ops = choose_ops(needs, device, options.kernel_backend)
-    tokenizer = load_tokenizer(checkpoint, options) if hosts.rank == 0 else None
-    generation = checkpoint.generation_config()
-    eos_ids = _eos_ids(generation, checkpoint.config, tokenizer, model.config.vocab_size)
-    processor = None
-    if model.vision is not None:
-        processor = ImageProcessor.from_config(checkpoint.preprocessor_config(), model.vision.tower.image_size)
+    tokenizer, eos_ids, processor = load_text_side(checkpoint, model, options)
 
-    load_target(checkpoint, model, layout, options, options.load_format)
+    path = options.quantization_param_path
+    scales = None if path is None else read_scale_file(path, len(model.layers))
+    fingerprint = checkpoint.load(model, layout, options.load_format, scales, identify=hosts)
     if draft is not None and isinstance(drafter, ModelDrafter):
         draft.load(drafter.draft, model, layout)
+    limits = refit(model, drafter, options, memory, on_cpu=on_cpu)
     hosts.exchange("loaded")
     facts = {
         "dtype": str(model.dtype),
@@ -87,18 +91,15 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
         "speculative_algorithm": options.speculative_algorithm if draft is None else draft.algorithm,
         "speculative_max_batch_size": limits.max_drafting or None,
         "commit": checkpoint.source.commit,
+        "fingerprint": fingerprint,
+        "cache_scales": scales,
         "kernels": ops.report(needs),
-        "generation_config": generation,
+        "generation_config": checkpoint.generation_config(),
         "device": f"{device.platform}:{device.id}",
         "device_kind": device.device_kind,
     }
     runner = Runner(model, drafter, ops, layout, limits, processor)
     return Started(draft, runner, limits, tokenizer, eos_ids, processor, facts)
-
-
-def load_target(checkpoint: Checkpoint, model: Decoder, layout: Layout, options: EngineOptions, form: str) -> None:
-    path = options.quantization_param_path
-    checkpoint.load(model, layout, form, None if path is None else read_scale_file(path, len(model.layers)))
 
 
 def _check_agreement(options: EngineOptions, checkpoint: Checkpoint, hosts: Hosts) -> None:
@@ -120,6 +121,19 @@ def _check_agreement(options: EngineOptions, checkpoint: Checkpoint, hosts: Host
                 )
 
 
+def load_text_side(
+    checkpoint: Checkpoint, model: Decoder, options: EngineOptions
+) -> tuple[Tokenizer | None, frozenset[int], ImageProcessor | None]:
+    """The tokenizer, the end tokens and the image processor."""
+    tokenizer = None if options.node_rank else load_tokenizer(checkpoint, options)
+    eos_ids = _eos_ids(checkpoint.generation_config(), checkpoint.config, tokenizer, model.config.vocab_size)
+    return (
+        tokenizer,
+        eos_ids,
+        None if model.vision is None else model.vision.processor(checkpoint.preprocessor_config()),
+    )
+
+
 def load_tokenizer(checkpoint: Checkpoint, options: EngineOptions) -> Tokenizer | None:
     if options.skip_tokenizer_init:
         return None
@@ -134,7 +148,7 @@ def _eos_ids(
     """Every end token that the checkpoint names anywhere. One outside the vocabulary can never be drawn."""
     ids = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
     for file, settings in (("generation_config.json", generation), ("config.json", config)):
-        value = settings.get("eos_token_id")
+        value = whole_numbers(settings.get("eos_token_id"))
         ids += [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in ids):
             raise CheckpointError(f"{file}: eos_token_id is {value!r}, but must be an id or a list of ids. Correct it.")

@@ -5,61 +5,68 @@ import functools
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
+from jaxserve.api.results import FinishReason, aborted
 from jaxserve.engine.calls import Mailbox
-from jaxserve.engine.follower import STOP, WARM_UP
-from jaxserve.engine.grammars import Grammars
-from jaxserve.engine.groups import Groups
-from jaxserve.engine.packing import PackedStep, Packer
-from jaxserve.engine.reading import QueuedStep
-from jaxserve.engine.request import Request
-from jaxserve.engine.runner import Runner
-from jaxserve.engine.sampling import NOT_FINITE
+from jaxserve.engine.requests.collector import Collector
+from jaxserve.engine.requests.sample import Sample
+from jaxserve.engine.requests.timings import Timings
+from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
+from jaxserve.engine.step.follower import STOP, WARM_UP
+from jaxserve.engine.step.inputs import PackedStep, Packer
+from jaxserve.engine.step.outputs import QueuedStep
+from jaxserve.engine.step.runner import Runner
+from jaxserve.engine.step.sampling import NOT_FINITE
 from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError, QueueFullError
 from jaxserve.sharding.devices import trim_heap
 from jaxserve.sharding.hosts import Hosts
+from jaxserve.text.grammars import Grammars
 
 logger = logging.getLogger(__name__)
 
 TRIM_AFTER = 1.0
-"""Idle seconds after which freed memory goes back to the system."""
+"""Idle seconds after which freed memory goes back to the system. glibc keeps what compilations and bursts freed."""
 _RELEASED = "The engine's memory is released. Call resume_memory_occupation() first."
-_SHUT_DOWN = "The engine was shut down."
-INTERRUPTIONS = (_RELEASED, _SHUT_DOWN)
-"""The messages of aborts that are no fault of the request."""
-NOT_FINITE_LOGITS = "The model's logits are not finite. Check the weights; with float16, try bfloat16 or float32."
+_NOT_FINITE = "The model's logits are not finite. Check the weights; with float16, try bfloat16 or float32."
 
 
 class Worker:
-    """The public methods are for callers' threads. Only the worker's own thread touches the groups and runner."""
+    """The public methods are for callers' threads. Only the worker's own thread touches the scheduler and runner."""
 
     def __init__(
         self,
-        groups: Groups[Request],
+        scheduler: DataParallelScheduler[Sample],
         packer: Packer,
         runner: Runner,
         hosts: Hosts,
         grammars: Grammars | None,
         max_queued: int | None,
     ) -> None:
-        self.groups, self.runner = groups, runner
+        self.scheduler, self.runner = scheduler, runner
         self._packer, self._hosts, self._grammars = packer, hosts, grammars
         self._in_flight: QueuedStep | None = None
         self.steps, self.weight_version = 0, "default"
+        self.timings = Timings()
         self._trimmed_at = (0, 0)
-        self._later: dict[Request | Callable[[], None], None] = {}
+        self._later: dict[Sample | Callable[[], None], None] = {}
         """In order: what waits for the engine to be idle, and the requests that arrived after it."""
+        self._samples: dict[Collector, Sample] = {}
+        """The requests that have reached the worker's thread and not ended."""
         self._max_queued = max_queued
         # A SimpleQueue may be used from a finalizer, which can run in the middle of any code, on any thread.
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._live: dict[str, set[Request]] = {}
-        self._mailboxes: dict[Request, Mailbox] = {}
+        self._by_rid: dict[str, set[Collector]] = {}
+        self._mailboxes: dict[Collector, tuple[Mailbox, int]] = {}
+        """For each request that has not ended, its call's mailbox and its place in that call."""
+        self._cancelled: set[Collector] = set()
+        """Their aborts are on the way to the worker's thread, so their ids may be used again."""
         self._futures: set[Future[Any]] = set()
         self._error: EngineError | None = None
         self._stopping = self._host_lost = False
@@ -69,37 +76,37 @@ class Worker:
 
     @property
     def queued(self) -> int:
-        return max(len(self._mailboxes) - self.groups.running, 0)
+        return max(len(self._mailboxes) - self.scheduler.running, 0)
 
-    def submit(self, requests: list[Request], mailbox: Mailbox) -> None:
+    def submit(self, collectors: list[Collector], mailbox: Mailbox) -> None:
         """Accepts all of the requests or none."""
+        samples = list(map(Sample, collectors))  # Each copies its prompt, which must not hold up a step.
         with self._lock:
             self._check_running()
             if self.runner.released and not self._futures:
                 raise EngineError(_RELEASED)
-            for rid in (name for request in requests for name in (request.rid, request.result_id)):
-                if any(not holder.cancelled for holder in self._known_as(rid)):
+            for rid in (name for each in collectors for name in (each.request.rid, each.request.result_id)):
+                if not self._cancelled.issuperset(self._known_as(rid)):
                     raise InvalidArgumentError(f"rid {rid!r} belongs to a running request. Use another.")
             if self._max_queued is not None and self.queued >= self._max_queued:
                 raise QueueFullError(
                     f"{self.queued} requests are waiting, and max_queued_requests is {self._max_queued}. "
                     "Try again later."
                 )
-            for request in requests:
-                self._live.setdefault(request.rid, set()).add(request)
-                self._mailboxes[request] = mailbox
-            self._for_each(self._arrive, requests)
+            for index, collector in enumerate(collectors):
+                self._by_rid.setdefault(collector.request.rid, set()).add(collector)
+                self._mailboxes[collector] = mailbox, index
+            self._for_each(self._arrive, samples)
 
     def abort(self, rid: str) -> None:
         with self._lock:
             self.drop(self._known_as(rid))
 
-    def drop(self, requests: list[Request]) -> None:
-        """Aborts those of `requests` that have not ended. Takes no lock."""
-        if requests := [request for request in requests if not request.ended]:
-            for request in requests:
-                request.cancelled = True
-            self._for_each(lambda request: self._abort(request, "Aborted by the caller."), requests)
+    def drop(self, collectors: list[Collector]) -> None:
+        """Aborts those of these requests that have not ended. Takes no lock."""
+        if live := [collector for collector in collectors if collector in self._mailboxes]:
+            self._cancelled.update(live)
+            self._for_each(self._cancel, live)
 
     def run[T](self, function: Callable[[], T], *, when_idle: bool = False) -> T:
         """Runs `function` on the worker's thread, between two steps. Any error but our own ends the engine."""
@@ -136,7 +143,7 @@ class Worker:
 
     def forget(self) -> None:
         """Drops all that earlier weights computed. Only for a function that runs on the worker's thread."""
-        self.groups.flush()
+        self.scheduler.flush()
         self._packer.images.clear()
 
     def stop(self) -> None:
@@ -146,14 +153,19 @@ class Worker:
         while threading.current_thread() is not self._thread and self._thread.is_alive() and not self._host_lost:
             self._thread.join(0.1)
 
-    def _known_as(self, rid: str) -> list[Request]:
+    def _known_as(self, rid: str) -> list[Collector]:
         """All samples of a request, or the one with this id."""
-        samples = (request for request in self._live.get(rid.rpartition("_")[0], ()) if request.result_id == rid)
-        return [*self._live.get(rid, ()), *samples]
+        siblings = self._by_rid.get(rid.rpartition("_")[0], ())
+        return [*self._by_rid.get(rid, ()), *(each for each in siblings if each.request.result_id == rid)]
 
-    def _for_each(self, action: Callable[[Request], object], requests: list[Request]) -> None:
+    def _for_each[T](self, action: Callable[[T], object], requests: list[T]) -> None:
         """One command, so that no step comes between two of the requests."""
         self._commands.put(lambda: list(map(action, requests)))
+
+    @property
+    def failure(self) -> str | None:
+        """Why it takes no more calls, unless it does or was shut down."""
+        return str(self._error) if self._error is not None and self._error.__cause__ is not None else None
 
     def _check_running(self) -> None:
         if self._error is not None:
@@ -174,6 +186,8 @@ class Worker:
             self._close(error)
             self._hosts.leave(cause)
         self.runner.close()
+        if self._grammars is not None:
+            self._grammars.close()
 
     def _lose_host(self, error: EngineError) -> None:
         """Runs on another thread, since this one may be stuck in a step."""
@@ -185,7 +199,7 @@ class Worker:
         """Ends every waiting call with `error`, and refuses new ones."""
         with self._lock:
             self._error = self._error or error
-            futures, mailboxes = self._futures, set(self._mailboxes.values())
+            futures, mailboxes = self._futures, {mailbox for mailbox, _ in self._mailboxes.values()}
             self._futures, self._mailboxes = set(), {}
         for future in futures:
             future.set_exception(error)
@@ -203,12 +217,12 @@ class Worker:
             idle = ahead is None and self._in_flight is None
             self._read()
             self._in_flight = ahead
-            if idle and self._later:
+            if idle and self._later and not self.scheduler.running:
                 self._catch_up()
                 idle = False
         self._read()
-        for request in [*self.groups.sequences(), *(each for each in self._later if isinstance(each, Request))]:
-            self._abort(request, _SHUT_DOWN)
+        for collector in list(self._samples):
+            self._abort(collector, aborted("shutdown", "The engine was shut down."))
 
     def _next_command(self) -> Callable[[], object]:
         """Waits for one. A pause after some work is the time to give the host's memory back."""
@@ -219,22 +233,24 @@ class Worker:
             self._trimmed_at = progress
         return self._commands.get()
 
-    def _arrive(self, request: Request) -> None:
+    def _arrive(self, sample: Sample) -> None:
+        self._samples[sample.collector] = sample
         if self._later:
-            self._later[request] = None
+            self._later[sample] = None
         else:
-            self._take_up(request)
+            self._take_up(sample)
 
-    def _take_up(self, request: Request) -> None:
-        request.weight_version = self.weight_version
-        self.groups.add(request)
+    def _take_up(self, sample: Sample) -> None:
+        sample.collector.weight_version = self.weight_version
+        sample.collector.classifier = self.runner.weights.classifier
+        self.scheduler.add(sample)
         if self.runner.released:
-            self._abort(request, _RELEASED)
+            self._abort(sample.collector, aborted("memory_released", _RELEASED))
 
     def _catch_up(self) -> None:
         """Runs the first function that waits, and takes up the requests as far as the next."""
         for index, each in enumerate(list(self._later)):
-            if isinstance(each, Request):
+            if isinstance(each, Sample):
                 del self._later[each]
                 self._take_up(each)
             elif index:
@@ -244,74 +260,96 @@ class Worker:
                 del self._later[each]
 
     def _dispatch(self) -> QueuedStep | None:
-        if (steps := self.groups.schedule()) is None:
+        if (batches := self.scheduler.schedule()) is None:
             return None
-        packed = self._packer.pack(steps)
+        now, packed = time.perf_counter(), self._packer.pack(batches)
         self._hosts.send(packed.input)
-        return QueuedStep(steps, packed, self.runner.dispatch(packed.input, functools.partial(self._masks, packed)))
+        output = self.runner.dispatch(packed.input, functools.partial(self._masks, packed))
+        return QueuedStep(batches, packed, output, now)
 
     def _masks(self, packed: PackedStep) -> np.ndarray:
         """Runs while the device is busy with the step's trunk."""
         assert self._grammars is not None
         self._read()
-        places = {
+        samples = {
             (group, index): row.sequence
             for group, rows in enumerate(packed.sampled)
             for index, row in enumerate(rows)
             if row.yields_token and not row.sequence.ended
         }
-        constraints = {place: request.constraint for place, request in places.items() if request.constraint}
+        constraints = {place: own for place, sample in samples.items() if (own := sample.collector.constraint)}
         masks = self._grammars.masks(constraints, len(packed.sampled), packed.input["rows"])
         for place, constraint in constraints.items():
+            samples[place].paused = constraint.steps_apart > 0
             if problem := constraint.problem:
-                self._abort(places[place], problem)
+                self._abort(samples[place].collector, aborted("grammar", problem))
         self._hosts.send(masks)
         return masks
 
+    def _resume_with_mask(self, sample: Sample) -> None:
+        """A request whose grammar is slow sits out until its next mask is ready, so that it delays no other."""
+        assert self._grammars is not None and sample.collector.constraint is not None
+        resume = functools.partial(setattr, sample, "paused", False)
+        self._grammars.start_mask(sample.collector.constraint).add_done_callback(lambda _: self._commands.put(resume))
+
     def _read(self) -> None:
-        """Waits for the step in flight, if there is one."""
+        """Waits for the step in flight, if there is one, and gives each request its tokens."""
         queued, self._in_flight = self._in_flight, None
         if queued is None:
             return
-        finished, previous = [], None
-        for row, token in queued.read():
-            request = row.sequence
-            if request.ended:
+        finished, previous, tokens = [], None, queued.read()
+        self.timings.count_step(tokens, queued.queued_at)
+        for row, token in tokens:
+            sample = row.sequence
+            if sample.ended:
                 continue
             if token == NOT_FINITE:
-                self.groups.retract(request)
-                self._abort(request, NOT_FINITE_LOGITS)
-            elif row.start + row.size >= request.prefill_end:
+                self.scheduler.retract(sample)
+                self._abort(sample.collector, aborted("not_finite", _NOT_FINITE))
+            elif row.start + row.size >= sample.prefill_end:
                 if row.size > 1 and row.decodes:
-                    request.rounds += row is not previous
-                    request.round_tokens += 1
-                if reason := request.append(token) if row.yields_token else request.length_reason():
-                    self.groups.end(request)
-                    finished.append((request, reason))
-                elif request.streams:
-                    request.report()
+                    sample.collector.rounds += row is not previous
+                    sample.collector.round_tokens += 1
+                if reason := sample.append(token) if row.yields_token else sample.length_reason():
+                    self.scheduler.end(sample)
+                    finished.append((sample, reason))
+                else:
+                    if sample.paused:
+                        self._resume_with_mask(sample)
+                    if sample.request.streams and (place := self._mailboxes.get(sample.collector)):
+                        mailbox, index = place
+                        mailbox.put(index, sample.progress())
             previous = row
-        self.groups.complete(queued.steps)
+        self.scheduler.complete(queued.batches)
         self.steps += 1
-        for request, reason in finished:
-            if (looking := request.looking) is not None and looking.logits_at is not None:
-                positions, states = looking.for_logits(request.prompt_length, request.went_through(len(request.tokens)))
-                looking.logits = dict(zip(positions, self.runner.unembed(states), strict=True))
-            self._deliver(request, reason)
+        for sample, reason in finished:
+            collector = sample.collector
+            if (captures := collector.captures) is not None and captures.logits_at is not None:
+                end = collector.computed(len(collector.ids))
+                positions, states = captures.for_logits(len(collector.request.prompt), end)
+                captures.logits = dict(zip(positions, self.runner.unembed(states), strict=True))
+            self._finish(sample, reason)
 
-    def _abort(self, request: Request, message: str) -> None:
-        if request in self._later:
-            del self._later[request]
-            self.groups.add(request)
-        if request in self._mailboxes:
-            self.groups.end(request, aborted=True)
-            self._deliver(request, {"type": "abort", "message": message})
+    def _cancel(self, collector: Collector) -> None:
+        self._abort(collector, aborted("cancelled", "Aborted by the caller."))
+        self._cancelled.discard(collector)
 
-    def _deliver(self, request: Request, reason: dict[str, Any]) -> None:
+    def _abort(self, collector: Collector, reason: FinishReason) -> None:
+        if (sample := self._samples.get(collector)) is not None:
+            if sample in self._later:
+                del self._later[sample]
+            else:
+                self.scheduler.end(sample, aborted=True)
+            self._finish(sample, reason)
+
+    def _finish(self, sample: Sample, reason: FinishReason) -> None:
+        collector, rid = sample.collector, sample.request.rid
         with self._lock:
             self._check_running()
-            self._live[request.rid].remove(request)
-            if not self._live[request.rid]:
-                del self._live[request.rid]
-            del self._mailboxes[request]
-        request.report(reason)
+            self._by_rid[rid].remove(collector)
+            if not self._by_rid[rid]:
+                del self._by_rid[rid]
+            mailbox, index = self._mailboxes.pop(collector)
+        del self._samples[collector]
+        self.timings.count_request(sample)
+        mailbox.put(index, sample.progress(reason))

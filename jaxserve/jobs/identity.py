@@ -1,125 +1,70 @@
-"""What makes a job this job, and the record of it that lies beside the output."""
+"""What makes an engine the same engine, for a job that resumes on it."""
 
 import hashlib
 import json
-import os
-import re
 import weakref
-from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxserve.disk import sync
-from jaxserve.jobs.errors import JobError, writing
+from jaxserve.jobs.errors import JobError
 
 if TYPE_CHECKING:
     from jaxserve.engine.engine import Engine
 
-FORMAT = 1
-_OPTIONS = ("dtype", "quantization", "kv_cache_dtype", "reasoning_parser", "random_seed", "skip_tokenizer_init")
-_MODEL_FILES = (
-    *("*.safetensors", "pytorch_model*.bin", "*.index.json", "jaxserve.json", "orbax/**/*", "[0-9]*_*/*"),
-    *("*config*.json", "modules.json", "tokenizer.*", "special_tokens_map.json", "chat_template.*"),
-)
-_BLOCK, _BLOCKS = 4096, 1024
-_known: "weakref.WeakKeyDictionary[Engine, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_OPTIONS = ("dtype", "quantization", "kv_cache_dtype", "random_seed", "skip_tokenizer_init")
+_updated: "weakref.WeakKeyDictionary[Engine, tuple[int, str]]" = weakref.WeakKeyDictionary()
 
 
 def model_identity(engine: "Engine") -> dict[str, Any]:
-    """All that decides an engine's results. The files are read once, since the engine does not read them again."""
-    if engine not in _known:
-        _known[engine] = _describe(engine)
-    info = engine.get_server_info()
-    changed = {name: value for name in ("lora_adapters", "weight_version") if (value := info.get(name))}
-    return _known[engine] | {name: value for name, value in changed.items() if value != "default"}
-
-
-def _describe(engine: "Engine") -> dict[str, Any]:
+    """All that decides an engine's results. It comes from what the engine holds; no file is read."""
     info, tokenizer = engine.get_server_info(), engine.tokenizer
-    overrides, scales = info["json_model_override_args"], info["quantization_param_path"]
-    template = tokenizer and tokenizer.chat_template
+    overrides, template = info["json_model_override_args"], tokenizer and tokenizer.chat_template
     identity = {
-        "model": _model(info),
+        "model": info["fingerprint"],
         **{name: info.get(name) for name in _OPTIONS},
+        "reasoning_parser": info["reasoning_parser"] if (info.get("parsers") or {}).get("reasoning") else None,
+        "tool_call_parser": None if info["tool_call_parser"] == "auto" else info["tool_call_parser"],
         "load_format": "dummy" if info["load_format"] == "dummy" else None,
         "json_model_override_args": (json.loads(overrides) if isinstance(overrides, str) else overrides) or None,
-        "quantization_param_path": scales and _digest(Path(scales).expanduser().read_text("latin-1")),
-        "chat_template": _digest(template) if template else None,
-        # An encoder cuts its texts to this. A decoder's follows from the memory, and may be raised to retry rows.
-        "context_length": info["context_length"] if "pooling" in info else None,
+        "quantization_param_path": (scales := info.get("cache_scales")) and digest(scales),
+        "chat_template": digest(template) if template else None,
+        # Texts to embed are cut to this. A generator's follows from the memory, and may be raised to retry rows.
+        "context_length": None if engine.capabilities.schedules else info["context_length"],
+        "embedding_length": info.get("embedding_length"),
+        "lora_adapters": info.get("lora_adapters") or None,
+        "weight_version": None if (version := info.get("weight_version")) == "default" else version,
     }
     if info["tokenizer_path"] not in (None, info["model_path"]):
-        identity["tokenizer_path"] = _digest(json.loads(tokenizer.backend_tokenizer.to_str()))
+        backend = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        identity["tokenizer_path"] = digest([backend, tokenizer.bos_token, tokenizer.eos_token])
+    if updates := info.get("weight_updates"):
+        identity["updated_weights"] = info["update_fingerprint"] or _served_weights(engine, updates)
     return json.loads(json.dumps(identity))
 
 
-def _model(info: dict[str, Any]) -> str | None:
-    path = Path(info["model_path"]).expanduser()
-    if info["commit"]:  # One repository may hold several GGUF files.
-        return " ".join(["commit", info["commit"], *path.parts[2:]])
-    if path.is_dir():
-        files = {file for pattern in _MODEL_FILES for file in path.glob(pattern) if file.is_file()}
-        return _sample(sorted(file for file in files if not file.name.endswith(".job.json")))
-    if path.is_file():
-        split = re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.gguf)", path.name)
-        if split is None:
-            return _sample([path])
-        return _sample(path.with_name(f"{split[1]}{part:05}{split[2]}") for part in range(1, int(split[3]) + 1))
-    if info["load_format"] == "dummy":
-        return None
-    raise JobError(f"{path} is gone, so the model that the engine loaded cannot be identified. Restore it.")
+def _served_weights(engine: "Engine", updates: int) -> str:
+    """Weights that came as tensors are hashed only once a job asks, so that a training loop does not pay for it."""
+    import jax
+    import numpy as np
+    import xxhash
+
+    if _updated.get(engine, (0, ""))[0] != updates:
+        hashed = xxhash.xxh3_128()
+        for array in jax.tree.leaves(engine.model):
+            # Of a copy, since JAX keeps the host's version of an array for as long as the array lives.
+            hashed.update(np.ascontiguousarray(array.copy()).reshape(-1).view(np.uint8).data)
+        _updated[engine] = updates, f"arrays {hashed.hexdigest()}"
+    return _updated[engine][1]
 
 
-def _sample(files: Iterable[Path]) -> str:
-    """Hashes each file's size and 4 MiB of it, evenly spread: all of a small file, and of any JSON file."""
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb", 0) as stream:
-            digest.update(b"%d " % (size := file.stat().st_size))
-            if size <= _BLOCK * _BLOCKS or file.suffix == ".json":
-                digest.update(stream.read())
-                continue
-            for block in range(_BLOCKS):
-                digest.update(os.pread(stream.fileno(), _BLOCK, (size - _BLOCK) * block // (_BLOCKS - 1)))
-    return f"files {digest.hexdigest()[:32]}"
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def record_path(output: Path) -> Path:
-    return output.with_name(f"{output.name}.job.json")
-
-
-def check_record(output: Path, section: str, identity: dict[str, Any]) -> None:
-    """Refuses an output whose record differs. A key that either side lacks counts as None."""
-    path, remedy = record_path(output), "or choose another output"
-    try:
-        record = json.loads(path.read_bytes())
-        if (version := record["format"]) == FORMAT:
-            stored = dict(record[section])
-    except FileNotFoundError:
-        raise JobError(
-            f"{output} is not empty, and no {path.name} lies beside it to say whose it is. Copy that too, {remedy}."
-        ) from None
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise JobError(f"{path} is damaged ({error!r}). Restore it, {remedy}.") from None
-    if version != FORMAT:
-        raise JobError(f"{path} has format {version!r}, and this version reads {FORMAT}. Upgrade jaxserve, {remedy}.")
-    changes = [
-        f"{name} was {json.dumps(stored.get(name))} and is now {json.dumps(identity.get(name))}"
-        for name in {**identity, **stored}
-        if stored.get(name) != identity.get(name)
+def check_unchanged(before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Of two results of `get_server_info`, while a job runs. Other adapters may come and go."""
+    adapters = now.get("lora_adapters", {})
+    changed = [
+        f"the adapter {name}" for name, own in before.get("lora_adapters", {}).items() if adapters.get(name, own) != own
     ]
-    if changes:
-        raise JobError(f"{output} belongs to another job: {'; '.join(changes)}. Undo the change to resume, {remedy}.")
+    if changed := changed + ["the model"] * (before.get("weight_updates") != now.get("weight_updates")):
+        raise JobError(f"The weights of {changed[0]} were replaced while the job ran. Restore them to resume.")
 
 
-def write_record(output: Path, **sections: dict[str, Any]) -> None:
-    """Needs no rename: the record counts only once the output has a row, and by then it is synced."""
-    with writing(path := record_path(output)):
-        with path.open("w") as file:
-            print(json.dumps({"format": FORMAT, **sections}, indent=2), file=file, flush=True)
-            os.fsync(file.fileno())
-        sync(path.parent)
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

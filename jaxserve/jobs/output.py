@@ -12,8 +12,10 @@ from typing import Any, BinaryIO
 import msgspec
 
 from jaxserve.disk import sync
+from jaxserve.jobs.causes import Causes
 from jaxserve.jobs.errors import JobError, JobStoppedError, writing
 from jaxserve.jobs.rows import Row
+from jaxserve.openai.errors import error_object
 
 _ID_PREFIX = "batch_req_"
 
@@ -39,6 +41,8 @@ class _Usage(msgspec.Struct, frozen=True):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     truncated_tokens: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
 
 
 class _Choice(msgspec.Struct):
@@ -48,6 +52,7 @@ class _Choice(msgspec.Struct):
 class _Body(msgspec.Struct):
     usage: _Usage = _Usage()
     choices: list[_Choice] = []
+    status: str = ""
 
 
 class _Response(msgspec.Struct):
@@ -65,22 +70,23 @@ class _Written(msgspec.Struct):
 _read = msgspec.json.Decoder(_Written).decode
 
 
+def has_failed(line: bytes) -> bool:
+    return _read(line).error is not None
+
+
 def result_line(row: Row, body: dict[str, Any]) -> bytes:
     return _line(row, 200, body, None)
 
 
 def error_line(row: Row, message: str, status: int = 400) -> bytes:
-    kind = "invalid_request_error" if status == 400 else "server_error"
-    message = f"Line {row.line}: {message[:2000]}".encode(errors="backslashreplace").decode()
-    error = {"message": message, "type": kind, "param": None, "code": kind.removesuffix("_error"), "line": row.line}
+    error = error_object(status, f"Line {row.line}: {message}") | {"line": row.line}
     return _line(row, status, {"error": error}, error)
 
 
 def _line(row: Row, status: int, body: dict[str, Any], error: dict[str, Any] | None) -> bytes:
     response = {"status_code": status, "request_id": f"req_{row.position}", "body": body}
-    data = msgspec.json.encode(
-        {"id": f"{_ID_PREFIX}{row.position}", "custom_id": row.custom_id, "response": response, "error": error}
-    )
+    line = {"id": f"{_ID_PREFIX}{row.position}", "custom_id": row.custom_id, "response": response, "error": error}
+    data = msgspec.json.encode(line if row.columns is None else line | {"columns": row.columns})
     if not data.isascii():
         for separator in "\x85\u2028\u2029":  # Legal in JSON, but `str.splitlines` would cut the row there.
             data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
@@ -95,6 +101,7 @@ class Output:
         self.was_empty = not os.fstat(self._file.fileno()).st_size
         self._counts = dict.fromkeys(("done", "failed", "cut", "prompt_tokens", "completion_tokens"), 0)
         self._size = self._total = 0
+        self.causes = Causes()
         self.summary = Summary()
         """As of the last sync."""
 
@@ -108,6 +115,12 @@ class Output:
                 self._count(data, written)
             self._file.truncate(self._size)
         self.sync()
+
+    def succeeded(self, wanted: bytearray, stop: threading.Event) -> Iterator[int]:
+        """The positions of the rows that have a result."""
+        for _, written in self._scan(bytearray(wanted), stop):
+            if written.error is None:
+                yield int(written.id.removeprefix(_ID_PREFIX))
 
     def append(self, lines: list[bytes]) -> None:
         """Hands the lines to the system, after which a kill cannot lose them."""
@@ -138,10 +151,13 @@ class Output:
         counts, body = self._counts, written.response.body
         self._size += len(data)
         counts["done"] += 1
-        counts["failed"] += written.error is not None
-        counts["cut"] += body.usage.truncated_tokens > 0 or any(c.finish_reason == "length" for c in body.choices)
-        counts["prompt_tokens"] += body.usage.prompt_tokens
-        counts["completion_tokens"] += body.usage.completion_tokens
+        if written.error is not None:
+            counts["failed"] += 1
+            self.causes.add(written.error.get("line", 0), str(written.error.get("message")))
+        by_length = body.status == "incomplete" or any(choice.finish_reason == "length" for choice in body.choices)
+        counts["cut"] += by_length or body.usage.truncated_tokens > 0
+        counts["prompt_tokens"] += body.usage.prompt_tokens + body.usage.input_tokens
+        counts["completion_tokens"] += body.usage.completion_tokens + body.usage.output_tokens
 
     def _scan(self, wanted: bytearray, stop: threading.Event) -> Iterator[tuple[bytes, _Written]]:
         with open(self._file.fileno(), "rb", 1 << 20, closefd=False) as file:

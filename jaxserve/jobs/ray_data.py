@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import jaxserve
-from jaxserve.engine import checks
-from jaxserve.engine.options import EngineOptions
+from jaxserve.api import checks
+from jaxserve.api.options import EngineOptions
 from jaxserve.errors import JaxserveError
 from jaxserve.jobs.runner import Summary, run_job
 

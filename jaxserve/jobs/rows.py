@@ -1,31 +1,27 @@
 """The rows of an input file: their ids, their bodies, and what is wrong with those that cannot run."""
 
+import contextlib
 import hashlib
 import json
 import re
 import threading
-import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
+import xxhash
 
-from jaxserve.engine import checks
+from jaxserve.api import checks
+from jaxserve.api.admission import RequestLimits
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.jobs.errors import JobError, JobStoppedError
-from jaxserve.jobs.limits import RowLimits
-from jaxserve.jobs.lines import Line, read_lines
+from jaxserve.jobs.lines import KINDS, Line, read_lines
+from jaxserve.openai.requests import CHAT, COMPLETIONS, URLS, whole
 
-CHAT, COMPLETIONS, EMBEDDINGS, RERANK, SCORE = URLS = (
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/embeddings",
-    "/v1/rerank",
-    "/v1/score",
-)
 _ENVELOPE = ("custom_id", "method", "url", "body")
 _LEADING_ID = re.compile(rb'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.){1,1000}"|-?\d{1,100}(?=\s*,))')
 _MAX_ID_CHARS = 1000
@@ -40,38 +36,60 @@ class Row:
     custom_id: str | int | None = None
     url: str = ""
     body: dict[str, Any] = field(default_factory=dict)
+    columns: msgspec.Raw | None = None
+    """What comes back with its result."""
     problem: str | None = None
 
 
 class Input:
     """Reads the file once to learn its identity and its repeated ids, and keeps a few bytes for each row."""
 
-    def __init__(self, path: Path, limits: RowLimits, stop: threading.Event) -> None:
+    def __init__(self, path: Path, limits: RequestLimits, stop: threading.Event) -> None:
         self._path, self._limits, self._stop = path, limits, stop
-        self._checksums = array("I")
+        self._checksums = array("Q")
         digest, ids, numbers = hashlib.sha256(), bytearray(), array("Q")
+        first: Row | None = None
         for position, line in self._lines():
             digest.update(b"%d %d %b" % (line.number, line.size, line.data))
-            self._checksums.append(zlib.crc32(line.data))
+            self._checksums.append(xxhash.xxh3_64_intdigest(line.data))
             numbers.append(line.number)
-            custom_id = _parse(position, line, limits).custom_id
-            key = b"line %d" % line.number if custom_id is None else f"id {custom_id}".encode()
+            row = _parse(position, line, limits)
+            key = b"line %d" % line.number if row.custom_id is None else f"id {row.custom_id}".encode()
             ids += hashlib.blake2b(key, digest_size=16).digest()
-        if not numbers:
+            if first is None or (first.problem and not row.problem):
+                first = row
+        if first is None:
             raise JobError(f"The input {path} has no rows. Check that it was written whole.")
+        if first.problem:
+            raise JobError(
+                f"The input {path} holds no request. Line {first.line}: {first.problem} A job takes {KINDS}."
+            )
         self.sha256, self.count = digest.hexdigest(), len(numbers)
+        self.columns = [] if first.columns is None else list(msgspec.json.decode(first.columns))
+        """The names of those that come back with the first request's result."""
         _, firsts, owners = np.unique(np.frombuffer(ids, "S16"), return_index=True, return_inverse=True)
         self._first_lines = np.array(numbers)[firsts[owners]]
+        repeats = self._first_lines != np.array(numbers)
+        self.row_hashes = (np.array(self._checksums) ^ np.frombuffer(ids, "<u8")[::2] ^ repeats).astype("<u8")
+        """Of all that decides each row's result."""
 
-    def rows(self, wanted: bytearray) -> Iterator[Row]:
+    def of_shard(self, index: int, count: int) -> bytearray:
+        """1 at each position that is in it."""
+        wanted = bytearray(self.count)
+        wanted[index::count] = b"\1" * len(range(index, self.count, count))
+        return wanted
+
+    def rows(self, wanted: bytearray, only_url: str | None = None) -> Iterator[Row]:
         """Those whose positions are set in `wanted`."""
         changed = JobError(f"The input {self._path} changed while the job ran. Restore it, or use a new output.")
         position = -1
         for position, line in self._lines():
-            if position >= self.count or zlib.crc32(line.data) != self._checksums[position]:
+            if position >= self.count or xxhash.xxh3_64_intdigest(line.data) != self._checksums[position]:
                 raise changed
             if wanted[position]:
                 row = _parse(position, line, self._limits)
+                if row.problem is None and only_url not in (None, row.url):
+                    row.problem = f"The row is for {row.url}, but the batch's endpoint is {only_url}. Split the file."
                 if (first := self._first_lines[position]) != line.number:
                     row.problem = f"custom_id {row.custom_id!r} was already used on line {first}. Give it another."
                     row.custom_id = None  # So that a table keyed by id keeps the first row's result.
@@ -86,7 +104,7 @@ class Input:
             yield entry
 
 
-def _parse(position: int, line: Line, limits: RowLimits) -> Row:
+def _parse(position: int, line: Line, limits: RequestLimits) -> Row:
     row = Row(position, line.number, line.size)
     try:
         limits.check("line_bytes", line.size, "bytes")
@@ -97,6 +115,9 @@ def _parse(position: int, line: Line, limits: RowLimits) -> Row:
     try:
         given = value.pop("custom_id", None)
         row.custom_id = str(line.number) if given is None else _checked_id(whole(given))
+        row.columns = _checked_columns(value.pop("columns", None))
+        if line.problem is not None:
+            raise InvalidArgumentError(line.problem)
         row.url, row.body = _request(value)
     except InvalidArgumentError as error:
         row.problem = str(error)
@@ -119,19 +140,19 @@ def _decode(data: bytes) -> dict[str, Any]:
     return value
 
 
-def whole(value: Any) -> Any:
-    """4 for 4.0, which is how data frames write an integer. Also within lists, such as of token ids."""
-    if isinstance(value, list) and not {float, list}.isdisjoint(map(type, value)):
-        return [whole(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
 def _checked_id(value: object) -> str | int:
     if isinstance(value, str | int) and not isinstance(value, bool):
         text = str(value)
         if 0 < len(text) <= _MAX_ID_CHARS and text.encode(errors="replace").decode() == text:
             return value
     raise checks.refuse("custom_id", value, f"an integer, or valid Unicode of 1 to {_MAX_ID_CHARS} characters")
+
+
+def _checked_columns(value: object) -> msgspec.Raw | None:
+    with contextlib.suppress(UnicodeError, RecursionError):
+        if isinstance(value, dict | None):
+            return None if value is None else msgspec.Raw(msgspec.json.encode(value))
+    raise checks.refuse("columns", value, "a JSON object in valid Unicode")
 
 
 def _leading_id(data: bytes) -> str | int | None:
@@ -152,7 +173,8 @@ def _request(value: dict[str, Any]) -> tuple[str, dict[str, Any]]:
             raise checks.unknown("key", key, _ENVELOPE)
     if (method := value.get("method")) is not None and str(method).upper() != "POST":
         raise checks.refuse("method", method, "POST")
-    url = checks.choice("url", value.get("url"), URLS)
+    url = value.get("url")
+    url = checks.choice("url", f"/v1{url}" if f"/v1{url}" in URLS else url, URLS)  # Azure's files have no /v1.
     if not isinstance(body := value.get("body"), dict):
         raise checks.refuse("body", body, "a JSON object")
     return url, body

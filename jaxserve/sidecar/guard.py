@@ -2,20 +2,19 @@
 
 import asyncio
 import functools
-import hmac
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
 from grpc import StatusCode
 
-from jaxserve.errors import EngineError, QueueFullError
-from jaxserve.sidecar.metrics import Metrics
+from jaxserve.errors import EngineError, JaxserveError
+from jaxserve.service.room import this_call
+from jaxserve.service.service import Service
 from jaxserve.sidecar.requests import check_known
 from jaxserve.sidecar.status import StatusError, status_of
-
-STOPPING = "The server is shutting down. Send this to another, or again after its restart."
 
 type Context = grpc.aio.ServicerContext[Any, Any]
 type Behaviour = Callable[[Any, Context], Awaitable[Any]]
@@ -24,25 +23,21 @@ type Behaviour = Callable[[Any, Context], Awaitable[Any]]
 class Guard(grpc.aio.ServerInterceptor):
     """The methods of `jaxserve.v1` are all coroutines, which stream with `context.read` and `context.write`."""
 
-    def __init__(self, token: str | None, metrics: Metrics, on_failure: Callable[[EngineError], None]) -> None:
-        self._token, self._metrics, self._on_failure = token, metrics, on_failure
-        self.ready = False
-        self.draining = asyncio.get_running_loop().create_future()
-        self.calls: set[asyncio.Task[Any]] = set()
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         path, handler = handler_call_details.method, await continuation(handler_call_details)
         if handler is None or path.startswith("/grpc.health."):  # Probes cannot send a token.
             return handler
-        method = path.rpartition("/")[2]
-        if not self._authorized(handler_call_details.invocation_metadata):
-            message = "The bearer token is missing or wrong. Send the header `authorization: Bearer TOKEN`."
-            return self._refusal(method, StatusCode.UNAUTHENTICATED, message)
-        if not path.startswith("/jaxserve."):
-            return handler
-        if self.draining.done() or not self.ready:
-            message = STOPPING if self.draining.done() else "The model is still loading. Wait for the health service."
-            return self._refusal(method, StatusCode.UNAVAILABLE, message)
+        method, metadata = path.rpartition("/")[2], dict(handler_call_details.invocation_metadata)
+        try:
+            self._service.check_key(metadata.get("authorization", ""), admin=path.startswith("/jaxserve.v1.Admin/"))
+            if not path.startswith("/jaxserve."):
+                return handler
+            self._service.check_serving()
+        except JaxserveError as error:
+            return self._refusal(method, *status_of(error))
         kind = "_".join(
             "stream" if side else "unary" for side in (handler.request_streaming, handler.response_streaming)
         )
@@ -52,15 +47,14 @@ class Guard(grpc.aio.ServerInterceptor):
     async def until_draining(self, task: asyncio.Task[Any]) -> bool:
         """Waits for a task that could go on for ever. False if the server began to shut down, which cancels it."""
         try:
-            await asyncio.wait([task, self.draining], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task, self._service.draining], return_when=asyncio.FIRST_COMPLETED)
             return task.done()
         finally:
             task.cancel()
 
     async def _call(self, method: str, behaviour: Behaviour, unary: bool, request: Any, context: Context) -> Any:
         started, code = time.perf_counter(), StatusCode.CANCELLED
-        self.calls.add(task := this_call())
-        task.add_done_callback(self.calls.discard)
+        self._service.track(this_call())
         try:
             if unary:
                 check_known(request)
@@ -69,21 +63,15 @@ class Guard(grpc.aio.ServerInterceptor):
             return response
         except Exception as error:
             code, message = self.status_of(error)
+            traceback.clear_frames(error.__traceback__)  # Or the request's images wait for the garbage collector.
             await context.abort(code, message)
         finally:
-            self._metrics.count_call(method, code, time.perf_counter() - started)
+            self._service.metrics.count_call(method, code.name, time.perf_counter() - started)
 
     def status_of(self, error: Exception) -> tuple[StatusCode, str]:
-        """An engine that has failed also ends the server, so that whatever supervises it starts another."""
-        if isinstance(error, EngineError) and not isinstance(error, QueueFullError):
-            self._on_failure(error)
+        if isinstance(error, EngineError):
+            self._service.check_engine()
         return status_of(error)
-
-    def _authorized(self, metadata: Any) -> bool:
-        if self._token is None:
-            return True
-        scheme, _, token = dict(metadata).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(token.encode(errors="replace"), self._token.encode())
 
     def _refusal(self, method: str, code: StatusCode, message: str) -> Any:
         """A two-way handler fits any method, and answers without reading the request."""
@@ -92,9 +80,3 @@ class Guard(grpc.aio.ServerInterceptor):
             raise StatusError(code, message)
 
         return grpc.stream_stream_rpc_method_handler(functools.partial(self._call, method, refuse, False))
-
-
-def this_call() -> asyncio.Task[Any]:
-    task = asyncio.current_task()
-    assert task is not None
-    return task

@@ -1,8 +1,6 @@
 """The Jobs service."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +8,13 @@ import grpc
 import msgspec
 from grpc import StatusCode
 
-from jaxserve.engine import checks
+from jaxserve.api import checks
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.sidecar.guard import STOPPING, Context, Guard
-from jaxserve.sidecar.job_queue import JobQueue
-from jaxserve.sidecar.job_store import Record
+from jaxserve.service.errors import STOPPING
+from jaxserve.service.job_queue import JobQueue
+from jaxserve.service.job_store import Record
+from jaxserve.service.service import Service
+from jaxserve.sidecar.guard import Context
 from jaxserve.sidecar.job_upload import Upload
 from jaxserve.sidecar.requests import check_known
 from jaxserve.sidecar.status import StatusError
@@ -25,16 +25,15 @@ _FOLLOW_SECONDS = 0.1
 
 
 class Jobs:
-    def __init__(self, queue: JobQueue | None, max_job_bytes: int, guard: Guard) -> None:
-        self._maybe_queue, self._max_job_bytes, self._guard = queue, max_job_bytes, guard
-        self._threads = ThreadPoolExecutor(4, "jaxserve-disk")  # Not those that tokenize, so no live call waits here.
+    def __init__(self, service: Service) -> None:
+        self._service, self._on_disk = service, service.on_disk
 
     async def SubmitJob(self, _: object, context: Context) -> pb.Job:
         queue = self._queue
         upload: Upload | None = None
         while (piece := await context.read()) is not grpc.aio.EOF:  # A cut connection also looks like the end.
             check_known(piece)
-            upload = upload or await self._on_disk(Upload, queue, self._max_job_bytes, piece)
+            upload = upload or await self._on_disk(Upload, queue, self._service.options.max_job_bytes, piece)
             await self._on_disk(upload.write, piece)
         if upload is None:
             raise InvalidArgumentError("The call had no message. Send at least an idempotency_key.")
@@ -77,7 +76,7 @@ class Jobs:
                 await context.write(pb.ReadResultsResponse(data=data, next_offset=offset))
             if not request.follow or record.state == "succeeded":
                 return
-            if self._guard.draining.done():
+            if self._service.draining.done():
                 raise StatusError(StatusCode.UNAVAILABLE, STOPPING)
             if not may_grow:
                 message = f"The job has not succeeded: its state is {record.state}. {record.error}"
@@ -86,16 +85,11 @@ class Jobs:
 
     @property
     def _queue(self) -> JobQueue:
-        if self._maybe_queue is None:
-            raise StatusError(StatusCode.FAILED_PRECONDITION, "This server keeps no jobs. Start it with --jobs-dir.")
-        return self._maybe_queue
-
-    async def _on_disk[T](self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+        return self._service.jobs
 
     def _describe(self, record: Record) -> pb.Job:
         fields: dict[str, Any] = msgspec.structs.asdict(record) | {"state": f"JOB_STATE_{record.state.upper()}"}
-        del fields["sha256"], fields["uploaded"]
+        fields = {name: value for name, value in fields.items() if name in pb.Job.DESCRIPTOR.fields_by_name}
         return pb.Job(**fields, input_bytes=self._queue.store.input_bytes(record.job_id))
 
     async def _read(self, job_id: str, start: int, end: int) -> bytes:

@@ -8,10 +8,10 @@ import weakref
 
 from grpc import StatusCode
 
-from jaxserve.engine import checks
+from jaxserve.api import checks
+from jaxserve.api.admission import RequestLimits
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.sidecar.job_queue import JobQueue
-from jaxserve.sidecar.requests import FIXED_LIMITS, check_size
+from jaxserve.service.job_queue import JobQueue
 from jaxserve.sidecar.status import StatusError
 from jaxserve.v1 import sidecar_pb2 as pb
 
@@ -27,7 +27,7 @@ class Upload:
         self._key, self._sha256 = first.idempotency_key, first.sha256.lower()
         if not self._key:
             raise InvalidArgumentError("The first message has no idempotency_key. Set one that names this job.")
-        check_size(len(self._key), "characters of idempotency_key", FIXED_LIMITS["name_chars"])
+        RequestLimits().check("name_chars", len(self._key), "characters of idempotency_key")
         if not re.fullmatch("([0-9a-f]{64})?", self._sha256):
             raise checks.refuse("sha256", first.sha256, "64 hex digits")
         record = queue.find_or_create(self._key, self._sha256)

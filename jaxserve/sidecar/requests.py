@@ -1,42 +1,21 @@
-"""From a request to the arguments of an `Engine` method. Sizes are checked first, and no image stays a name."""
+"""From a request's message to a call of the engine, which has yet to be admitted."""
 
 import json
 import uuid
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from jaxserve.engine import checks
-from jaxserve.engine.image_files import MAX_PIXELS, open_image
+from jaxserve.api import checks
+from jaxserve.api.admission import EngineCall, RequestLimits
+from jaxserve.api.request_options import EncodeOptions, RequestOptions, RerankOptions, declared_options
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.jobs.limits import RowLimits
 from jaxserve.sidecar.status import StatusError
 from jaxserve.v1 import sidecar_pb2 as pb
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-FIXED_LIMITS = {
-    "name_chars": 256,
-    "stop_chars": 1024,
-    "logprob_token_ids": 4096,
-    "image_pixels": 2 * MAX_PIXELS,
-}
-"""Beside a job's `RowLimits`. They keep a response, the work for each token and the decoded images small."""
-
-
-@dataclass(frozen=True)
-class Generation:
-    rid: str
-    chats: bool
-    streams: bool
-    samples: int
-    megabytes: int
-    """That the request and its decoded images take while it runs."""
-    arguments: dict[str, Any]
+_OF_A_CHAT = ("parallel_tool_calls", "reasoning_effort")
 
 
 def check_known(request: Message) -> None:
@@ -49,23 +28,15 @@ def check_known(request: Message) -> None:
         )
 
 
-def check_size(amount: int, what: str, most: int) -> None:
-    if amount > most:
-        raise InvalidArgumentError(f"The request has {amount:,} {what}, but the limit is {most:,}. Make it smaller.")
-
-
-def generation(request: pb.GenerateRequest, limits: RowLimits) -> Generation:
-    for name in ("request_id", "lora_path"):
-        check_size(len(getattr(request, name)), f"characters of {name}", FIXED_LIMITS["name_chars"])
-    arguments = {"sampling_params": _sampling(request.sampling_params, limits), **_options(request)}
+def generation(request: pb.GenerateRequest, limits: RequestLimits) -> EngineCall:
+    """`limits` only keep what is far too long from being unpacked."""
+    arguments = {"sampling_params": _sampling(request.sampling_params, limits), **_options(request, limits)}
     images = list(request.images)
     match form := request.WhichOneof("input"):
         case "prompt":
-            _check_text([request.prompt], limits)
             arguments["prompt"] = request.prompt
         case "input_ids":
-            check_size(len(request.input_ids.ids), "input_ids", limits.text_chars)
-            arguments["input_ids"] = request.input_ids.ids[:]
+            [arguments["input_ids"]] = _ids([request.input_ids.ids], limits)
         case "chat" if images:
             raise InvalidArgumentError("images goes with prompt or input_ids. Put a chat's images in its parts.")
         case "chat":
@@ -73,57 +44,49 @@ def generation(request: pb.GenerateRequest, limits: RowLimits) -> Generation:
             images = [part.image for turn in request.chat.messages for part in turn.parts if part.HasField("image")]
         case _:
             raise InvalidArgumentError("The request has no input. Set prompt, input_ids or chat.")
-    if opened := _open_images(images, limits):
-        arguments["image_data"] = opened
-    size = request.ByteSize() + 4 * sum(image.width * image.height for image in opened)
-    rid, samples = request.request_id or uuid.uuid4().hex, request.sampling_params.n or 1
-    return Generation(rid, form == "chat", request.stream, samples, size >> 20, arguments)
+    if images:
+        arguments["image_data"] = [image.data or image.data_url for image in images]
+    arguments |= {"rid": request.request_id or uuid.uuid4().hex, "stream": request.stream}
+    return EngineCall("chat" if form == "chat" else "generate", arguments)
 
 
-def embedding(request: pb.EmbedRequest, limits: RowLimits) -> dict[str, Any]:
+def embedding(request: pb.EmbedRequest, limits: RequestLimits) -> EngineCall:
     if bool(request.texts) == bool(request.input_ids):
         raise InvalidArgumentError("Set exactly one of texts and input_ids.")
-    check_size(len(request.texts or request.input_ids), "inputs", limits.inputs)
-    check_size(sum(len(row.ids) for row in request.input_ids), "input_ids", limits.text_chars)
-    _check_text(request.texts, limits)
-    inputs = {"prompt": request.texts[:]} if request.texts else {"input_ids": [row.ids[:] for row in request.input_ids]}
-    return inputs | _present(request, "truncate", "prompt_name")
+    limits.check("inputs", len(request.texts or request.input_ids), "inputs")
+    ids = _ids([row.ids for row in request.input_ids], limits)
+    inputs = {"input_ids": ids} if ids else {"prompt": request.texts[:]}
+    return EngineCall("encode", inputs | _named_like(EncodeOptions, request))
 
 
-def reranking(request: pb.RerankRequest, limits: RowLimits) -> dict[str, Any]:
+def reranking(request: pb.RerankRequest, limits: RequestLimits) -> EngineCall:
     if not request.passages:
         raise InvalidArgumentError("passages is empty. Pass at least one.")
-    check_size(len(request.passages), "passages", limits.inputs)
+    limits.check("inputs", len(request.passages), "passages")
     query = request.query
     pairs = [[query, passage] for passage in request.passages]
-    _check_text((text for pair in pairs for text in pair), limits)
-    return {"prompt": pairs, **_present(request, "truncate", "prompt_name")}
+    return EngineCall("rerank", {"prompt": pairs, **_named_like(RerankOptions, request)})
 
 
-def _sampling(given: pb.SamplingParams, limits: RowLimits) -> dict[str, Any]:
-    check_size(given.n, "samples (n)", limits.n)
-    check_size(len(given.stop), "stop strings", limits.stops)
-    check_size(max(map(len, given.stop), default=0), "characters in a stop string", FIXED_LIMITS["stop_chars"])
-    if constraint := given.WhichOneof("constraint"):
-        check_size(len(getattr(given, constraint).encode()), f"bytes of {constraint}", limits.schema_bytes)
+def _sampling(given: pb.SamplingParams, limits: RequestLimits) -> dict[str, Any]:
+    limits.check("stops", len(given.stop) + len(given.stop_regex), "stop strings")
     params = {field.name: value for field, value in given.ListFields()}
-    for name, plain in (("logit_bias", dict), ("stop", list), ("stop_token_ids", list)):
+    for name, plain in (("logit_bias", dict), ("stop", list), ("stop_regex", list), ("stop_token_ids", list)):
         if name in params:
             params[name] = plain(params[name])
     if given.max_new_tokens == -1:
         params["max_new_tokens"] = None
     if "response_format_json" in params:
+        limits.check("schema_bytes", len(given.response_format_json.encode()), "bytes of response_format_json")
         params["response_format"] = _json("response_format_json", params.pop("response_format_json"), dict)
     return params
 
 
-def _options(request: pb.GenerateRequest) -> dict[str, Any]:
-    options = {
-        name: value for name in ("return_routed_experts", "lora_path", "priority") if (value := getattr(request, name))
-    }
+def _options(request: pb.GenerateRequest, limits: RequestLimits) -> dict[str, Any]:
+    options = _named_like(RequestOptions, request)
     if request.HasField("logprobs"):
         asked = request.logprobs
-        check_size(len(asked.token_ids), "logprobs.token_ids", FIXED_LIMITS["logprob_token_ids"])
+        limits.check("logprob_token_ids", len(asked.token_ids), "logprobs.token_ids")
         options |= {
             "return_logprob": True,
             "top_logprobs_num": asked.top,
@@ -137,24 +100,25 @@ def _options(request: pb.GenerateRequest) -> dict[str, Any]:
         if last and layers:
             raise InvalidArgumentError("hidden_states has both last_token and layers. Set only one.")
         options["return_hidden_states"] = "last" if last else layers or True
-    return options | _present(request, "pan_and_scan")
+    return options
 
 
-def _chat(chat: pb.Chat, limits: RowLimits) -> dict[str, Any]:
+def _chat(chat: pb.Chat, limits: RequestLimits) -> dict[str, Any]:
     """Image parts name no source, so the engine fills them from `image_data`, in order."""
-    texts = [chat.tools_json, chat.chat_template_kwargs_json]
-    for turn in chat.messages:
-        texts += [turn.role, turn.content, turn.extra_json, *(part.text for part in turn.parts)]
-    _check_text(texts, limits)
-    variables = _json("chat_template_kwargs_json", chat.chat_template_kwargs_json or "{}", dict)
-    if "chat_template" in variables:  # It is code.
-        raise InvalidArgumentError(
-            "chat_template_kwargs_json has chat_template, which is not a variable of the template. Leave it out."
-        )
-    return {
+    texts = [
+        chat.tools_json,
+        chat.tool_choice_json,
+        chat.chat_template_kwargs_json,
+        *(turn.extra_json for turn in chat.messages),
+    ]
+    limits.check("text_chars", sum(map(len, texts)), "characters of text")
+    own = {field.name: value for field, value in chat.ListFields() if field.name in _OF_A_CHAT}
+    if chat.tool_choice_json:
+        own["tool_choice"] = _json("tool_choice_json", chat.tool_choice_json, object)
+    return own | {
         "messages": [_message(f"messages[{index}]", turn) for index, turn in enumerate(chat.messages)],
         "tools": _json("tools_json", chat.tools_json or "[]", list) or None,
-        "chat_template_kwargs": variables,
+        "chat_template_kwargs": _json("chat_template_kwargs_json", chat.chat_template_kwargs_json or "{}", dict),
     }
 
 
@@ -174,15 +138,6 @@ def _message(name: str, turn: pb.ChatMessage) -> dict[str, Any]:
     return {"role": turn.role, "content": parts or turn.content, **extra}
 
 
-def _open_images(images: list[pb.Image], limits: RowLimits) -> list["Image"]:
-    check_size(len(images), "images", limits.images)
-    opened = []
-    for image in images:
-        opened.append(open_image(image.data or image.data_url, local=False))
-        check_size(sum(each.width * each.height for each in opened), "pixels or more", FIXED_LIMITS["image_pixels"])
-    return opened
-
-
 def _json(name: str, text: str, kind: type) -> Any:
     try:
         value = json.loads(text)
@@ -193,9 +148,11 @@ def _json(name: str, text: str, kind: type) -> Any:
     return value
 
 
-def _check_text(texts: Iterable[str], limits: RowLimits) -> None:
-    check_size(sum(map(len, texts)), "characters of text", limits.text_chars)
+def _ids(rows: Sequence[Sequence[int]], limits: RequestLimits) -> list[list[int]]:
+    limits.check("text_chars", sum(map(len, rows)), "input_ids")
+    return [list(row) for row in rows]
 
 
-def _present(request: Any, *names: str) -> dict[str, Any]:
-    return {name: getattr(request, name) for name in names if request.HasField(name)}
+def _named_like(options: type, request: Message) -> dict[str, Any]:
+    """The fields that are set and that have an option's name."""
+    return {field.name: value for field, value in request.ListFields() if field.name in declared_options(options)}

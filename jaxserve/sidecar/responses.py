@@ -1,4 +1,4 @@
-"""From the engine's cumulative results to messages that hold only what is new, and that fit a default client."""
+"""From the engine's results and deltas to messages that fit a default client."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from jaxserve.v1 import sidecar_pb2 as pb
 
 PIECE_BYTES = 256 << 10
-"""For each field of a response. There are eight that can be long, so a whole one stays near 2 MiB at most."""
+"""For each field of a response. There are nine that can be long, so a whole one stays near 2 MiB at most."""
 
 _TEXTS = ("text", "reasoning_content", "content")
 _REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH, "abort": pb.FINISH_REASON_ABORT}
@@ -19,56 +19,44 @@ _COPIED = (
 )
 
 
-class Deltas:
-    """Remembers how much of one sample has been sent."""
-
-    def __init__(self, request_id: str, sample: int) -> None:
-        self._names: dict[str, Any] = {"request_id": request_id, "sample": sample}
-        self._sent: dict[str, int] = {}
-
-    def responses(self, result: Mapping[str, Any]) -> Iterator[pb.GenerateResponse]:
-        """The k-th holds the k-th piece of each field. They are made one by one, as the client takes them."""
-        meta = result["meta_info"]
-        fields: dict[str, Iterator[Any]] = {
-            name: _cut(self._new(name, result.get(name) or ""), bytes_each=4) for name in _TEXTS
-        }
-        fields["output_ids"] = _cut(self._new("output_ids", result["output_ids"]), bytes_each=5)
-        if "output_token_logprobs" in meta:
-            fields |= {f"{side}_logprobs": self._logprobs(meta, side) for side in ("input", "output")}
-        if ended := meta["finish_reason"] is not None:
-            fields["hidden_states"] = _tensors(meta.get("hidden_states"), "<f4")
-            fields["routed_experts"] = _tensors(meta.get("routed_experts"), "<i4")
-        held = None
-        for pieces in itertools.zip_longest(*fields.values()):
-            if held is not None:
-                yield held
-            held = pb.GenerateResponse(**self._names, **dict(zip(fields, pieces, strict=True)))
-        if ended:
-            held = held or pb.GenerateResponse(**self._names)
-            held.finish.CopyFrom(_finish(meta))
+def pieces(request_id: str, sample: int, result: Mapping[str, Any]) -> Iterator[pb.GenerateResponse]:
+    """The k-th holds the k-th piece of each field. They are made one by one, as the client takes them."""
+    meta, names = result["meta_info"], dict[str, Any](request_id=request_id, sample=sample)
+    fields: dict[str, Iterator[Any]] = {name: _cut(result.get(name) or "", bytes_each=4) for name in _TEXTS}
+    fields["output_ids"] = _cut(result["output_ids"], bytes_each=5)
+    fields["tool_calls"] = ([pb.ToolCall(id=call["id"], **call["function"])] for call in result.get("tool_calls", ()))
+    if "output_token_logprobs" in meta:
+        fields |= {f"{side}_logprobs": _logprobs(meta, side) for side in ("input", "output")}
+    if ended := meta["finish_reason"] is not None:
+        fields["hidden_states"] = _tensors(meta.get("hidden_states"), "<f4")
+        fields["routed_experts"] = _tensors(meta.get("routed_experts"), "<i4")
+    held = None
+    for each in itertools.zip_longest(*fields.values()):
         if held is not None:
             yield held
+        held = pb.GenerateResponse(**names, **dict(zip(fields, each, strict=True)))
+    if ended:
+        held = held or pb.GenerateResponse(**names)
+        held.finish.CopyFrom(_finish(meta))
+    if held is not None:
+        yield held
 
-    def _new(self, name: str, whole: Sequence[Any]) -> Sequence[Any]:
-        sent = self._sent.get(name, 0)
-        self._sent[name] = max(sent, len(whole))
-        return whole[sent:]
 
-    def _logprobs(self, meta: Mapping[str, Any], side: str) -> Iterator[list[pb.TokenLogprobs]]:
-        columns = [f"{side}_{kind}_logprobs" for kind in ("token", "top", "token_ids")]
-        rows = list(itertools.zip_longest(*(self._new(name, meta.get(name, ())) for name in columns)))
-        widest = max((len(top or ()) + len(asked or ()) for _, top, asked in rows), default=0)
-        for piece in _cut(rows, bytes_each=32 + 9 * widest):
-            yield [
-                pb.TokenLogprobs(
-                    logprob=token[0],
-                    token_id=token[1],
-                    top_logprobs=[entry[0] for entry in top or ()],
-                    top_ids=[entry[1] for entry in top or ()],
-                    token_ids_logprobs=[entry[0] for entry in asked or ()],
-                )
-                for token, top, asked in piece
-            ]
+def _logprobs(meta: Mapping[str, Any], side: str) -> Iterator[list[pb.TokenLogprobs]]:
+    columns = (meta.get(f"{side}_{kind}_logprobs", ()) for kind in ("token", "top", "token_ids"))
+    rows = list(itertools.zip_longest(*columns))
+    widest = max((len(top or ()) + len(asked or ()) for _, top, asked in rows), default=0)
+    for piece in _cut(rows, bytes_each=32 + 9 * widest):
+        yield [
+            pb.TokenLogprobs(
+                logprob=token[0],
+                token_id=token[1],
+                top_logprobs=[entry[0] for entry in top or ()],
+                top_ids=[entry[1] for entry in top or ()],
+                token_ids_logprobs=[entry[0] for entry in asked or ()],
+            )
+            for token, top, asked in piece
+        ]
 
 
 def embeddings(results: Sequence[Mapping[str, Any]]) -> Iterator[pb.EmbedResponse]:
@@ -111,6 +99,7 @@ def _finish(meta: Mapping[str, Any]) -> pb.Finish:
     return pb.Finish(
         reason=_REASONS[reason["type"]],
         message=reason.get("message"),
+        code=reason.get("code"),
         **{"matched_text" if isinstance(matched, str) else "matched_token_id": matched},
         **{name: meta.get(name) for name in _COPIED},
     )

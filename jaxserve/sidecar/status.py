@@ -1,12 +1,12 @@
 """Which gRPC status each exception becomes."""
 
-import errno
 import logging
 
 import grpc
 from grpc import StatusCode
 
-from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError, QueueFullError
+from jaxserve.errors import CheckpointError, EngineError, InvalidArgumentError, JaxserveError, QueueFullError
+from jaxserve.service.errors import DISK_FULL, NotFoundError, TurnedOffError, UnauthenticatedError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -26,13 +26,19 @@ def status_of(error: BaseException) -> tuple[StatusCode, str]:
             return status_of(error.exceptions[0])
         case StatusError():
             code = error.code
-        case InvalidArgumentError():
+        case InvalidArgumentError() | CheckpointError():
             code = StatusCode.INVALID_ARGUMENT
+        case NotFoundError():
+            code = StatusCode.NOT_FOUND
+        case TurnedOffError():
+            code = StatusCode.FAILED_PRECONDITION
+        case UnauthenticatedError():
+            code = StatusCode.UNAUTHENTICATED
         case QueueFullError():
             code = StatusCode.RESOURCE_EXHAUSTED
-        case EngineError():
+        case EngineError() | UnavailableError():
             code = StatusCode.UNAVAILABLE
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
+        case OSError() if error.errno in DISK_FULL:
             code = StatusCode.RESOURCE_EXHAUSTED
             message = f"The server's disk is full ({error.strerror}). Free some space, and try again."
         case grpc.aio.InternalError():  # What a write raises once the client has left.

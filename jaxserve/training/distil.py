@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxserve.errors import InvalidArgumentError
+from jaxserve.models.drafts.base import Draft
+from jaxserve.models.ids import checked_ids
 from jaxserve.models.layers.decoder import Decoder
-from jaxserve.models.layers.draft import Draft
-from jaxserve.models.layers.ids import checked_ids
 from jaxserve.training.drafts import check_pair
 from jaxserve.training.forward import checked_mask, padded_context, run_decoder
 
@@ -43,8 +43,8 @@ def draft_loss(
     present = checked_mask("attention_mask", attention_mask, ids.shape)
     counted = checked_mask("loss_mask", loss_mask, ids.shape)
     if hidden_states is None:
-        hidden, layers, _ = run_decoder(target, ids, attention_mask=present)
-        hidden_states = target.hidden_states(hidden, layers)
+        output, _ = run_decoder(target, ids, attention_mask=present)
+        hidden_states = output.hidden_states()
     *read, final = (
         jnp.where(present[..., None], _state(hidden_states, index, target, ids), 0)
         for index in (*draft.captures, len(target.layers))
@@ -57,7 +57,7 @@ def draft_loss(
     state = first = draft.begin(jnp.concatenate(read, axis=-1)[:, :-1].astype(draft.dtype), ctx)
     total = jnp.zeros(())
     for _ in range(steps):
-        state, _ = draft(target, ids[:, 1:], state, ctx)
+        state = draft(target, ids[:, 1:], state, ctx).hidden
         divergence = jnp.exp(wanted) * (wanted - jax.nn.log_softmax(draft.logits(target, state)))
         total += jnp.where(counted, divergence.sum(-1), 0).sum()
         state = jnp.where(ctx.positions[..., None] > 0, jnp.roll(state, 1, axis=1), first)

@@ -11,27 +11,25 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxserve.checkpoint.derived import Derived
-from jaxserve.checkpoint.export import write_shard
-from jaxserve.checkpoint.names import pieces_of
-from jaxserve.checkpoint.output import Output
-from jaxserve.checkpoint.safetensors import SINGLE
+from jaxserve.checkpoint.export.output import Output
+from jaxserve.checkpoint.export.safetensors_writer import save_arrays
+from jaxserve.checkpoint.io.file_names import SINGLE
+from jaxserve.checkpoint.mapping.names import pieces_of
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.config import Arrangement
-from jaxserve.models.deepseek import DeepseekV2
-from jaxserve.models.eagle import Eagle3
-from jaxserve.models.hunyuan import HunyuanV3
+from jaxserve.models.drafts.base import Draft, check_fit
+from jaxserve.models.drafts.eagle import EAGLE3_ARCHITECTURE, Eagle3
+from jaxserve.models.drafts.nextn import NextN
+from jaxserve.models.layers.contracts import paged_specs
 from jaxserve.models.layers.decoder import Decoder
-from jaxserve.models.layers.draft import Draft, check_fit
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.moe import StackedLinear
 from jaxserve.models.layers.params import parameters
-from jaxserve.models.llama import Llama
-from jaxserve.models.nextn import NextN
-from jaxserve.models.registry import FAMILIES
+from jaxserve.models.registry import architectures_with_draft, decoder_family
 from jaxserve.models.splitting import Splitter
 from jaxserve.sharding.mesh import Sizes
 
+_TRAINABLE = ("EAGLE3", "NEXTN")
 _ONLY_THE_TARGETS = ("quantization_config", "auto_map", "layer_types", "mlp_layer_types", "torch_dtype", "eagle_config")
 
 
@@ -44,33 +42,32 @@ def init_draft(
     fc_norm: bool | None = None,
     seed: int = 0,
 ) -> Draft:
-    """An untrained float32 draft: `EAGLE3` for a Llama, or `NEXTN` for DeepSeek or Hunyuan V3.
+    """An untrained float32 draft: `EAGLE3` or `NEXTN`, whichever is among the target's `drafts`.
 
     The rest is for EAGLE3. `draft_vocab` is the token ids that it can propose, by default all. `captures` are the three
     hidden states that it reads, by default 2, L/2 and L-3. Each is normalised first, unless `fc_norm` is false.
     """
     family = type(target)
-    nextn = algorithm == "NEXTN" and isinstance(target, DeepseekV2 | HunyuanV3)
-    if not (nextn or (algorithm == "EAGLE3" and family is Llama)):
+    if algorithm not in _TRAINABLE or not isinstance(target, Decoder) or algorithm not in family.drafts:
+        pairs = ", or ".join(f"{each} and a {architectures_with_draft(each)}" for each in _TRAINABLE)
         raise InvalidArgumentError(
-            f"algorithm is {algorithm!r} and target is a {family.__name__}, but they must be EAGLE3 and a Llama, or "
-            "NEXTN and a DeepSeek or Hunyuan V3."
+            f"algorithm is {algorithm!r} and target is a {family.__name__}, but they must be {pairs}."
         )
     config = {key: value for key, value in json.loads(target.config_json).items() if key not in _ONLY_THE_TARGETS}
     config |= {"num_hidden_layers": 1, "dtype": "float32"}
     make: Callable[..., Draft]
-    if nextn:
+    if algorithm == "NEXTN":
         for name, value in {"draft_vocab": draft_vocab, "captures": captures, "fc_norm": fc_norm}.items():
             if value is not None:
                 raise InvalidArgumentError(f"{name} is for EAGLE3, not NEXTN. Leave it out.")
-        name = next(name for name in FAMILIES if FAMILIES[name] is family)
+        name = next(name for name in json.loads(target.config_json)["architectures"] if decoder_family(name))
         config |= {"architectures": [f"{name}NextN"], "num_nextn_predict_layers": 1}
         make = functools.partial(NextN, target=target.config, family=cast(Any, family), alone=True)
     else:
         ids = _vocabulary(draft_vocab, target.config.vocab_size)
         if not isinstance(fc_norm, bool | None):
             raise InvalidArgumentError(f"fc_norm is {fc_norm!r}, but must be True or False.")
-        config |= {"architectures": ["LlamaForCausalLMEagle3"], "tie_word_embeddings": False}
+        config |= {"architectures": [EAGLE3_ARCHITECTURE], "tie_word_embeddings": False}
         config |= {"draft_vocab_size": len(ids), "fc_norm": fc_norm is not False}
         config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": _layers_left(captures, len(target.layers))}
         make = functools.partial(Eagle3, target=target.config)
@@ -105,8 +102,7 @@ def save_draft(draft: Draft, target: Decoder, path: str | os.PathLike[str], over
         arrays["t2d"] = np.isin(np.arange(target.config.vocab_size), offsets + np.arange(len(offsets)))
     size = sum(array.nbytes + 2048 for array in arrays.values())
     with Output(path, overwrite, label="path") as output, output.writing(size) as folder:
-        tensors = {name: Derived(folder, array.dtype, array.shape, array.copy) for name, array in arrays.items()}
-        write_shard(folder / SINGLE, tensors, lambda _: None)
+        save_arrays(folder / SINGLE, arrays)
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -120,7 +116,7 @@ def check_pair(draft: Draft, target: Decoder) -> None:
     if max(draft.captures) > len(target.layers):
         raise InvalidArgumentError(f"The draft reads states {draft.captures} of a target with more layers than this.")
     quantized = any(isinstance(node, Linear) and node.kind for _, node in nnx.iter_graph(draft))
-    if quantized or draft.cache_specs[0].fp8:
+    if quantized or any(spec.fp8 for spec in paged_specs(draft.cache_specs)):
         raise InvalidArgumentError("The draft is quantized or has an FP8 cache. Load it without, or use init_draft.")
 
 

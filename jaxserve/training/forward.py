@@ -9,14 +9,15 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxserve.checkpoint.adapters import Adapter, arrange, sites_of
+from jaxserve.checkpoint.lora.adapters import Adapter, arrange, sites_of
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.kernels.ops import Ops
-from jaxserve.models.bert import BertModel
+from jaxserve.models.classifier import DecoderClassifier
+from jaxserve.models.encoders.base import EncoderModel
+from jaxserve.models.ids import checked_ids
 from jaxserve.models.layers.context import Context
-from jaxserve.models.layers.decoder import Decoder, LayerOutput
+from jaxserve.models.layers.decoder import Decoder, StackOutput
 from jaxserve.models.layers.edits import Edits, among, state_index
-from jaxserve.models.layers.ids import checked_ids
 
 _LOGITS_AT_ONCE = 2**25
 
@@ -32,14 +33,8 @@ class Outputs(NamedTuple):
     """-1 in dense layers and at padding."""
 
 
-class Run(NamedTuple):
-    hidden: Array
-    layers: list[LayerOutput]
-    ctx: Context
-
-
 def forward(
-    model: Decoder | BertModel,
+    model: Decoder | EncoderModel,
     input_ids: ArrayLike | None = None,
     *,
     attention_mask: ArrayLike | None = None,
@@ -60,35 +55,37 @@ def forward(
 
     `pixel_values` `[images, 3, size, size]`, normalised, fill the ids' runs of image placeholders in order. An encoder
     takes `token_type_ids`, and gives its last hidden states or, if it has a classifier, that one's logits.
+    A decoder without a head gives the same.
 
     `steering` adds a vector to each hidden state that it names, at `steering_positions` or everywhere. With any of
     the `return_` options, the result is an `Outputs`.
     """
     for_decoders: dict[str, Any] = {"input_embeds": input_embeds, "pixel_values": pixel_values, "lora": lora}
     for_decoders |= {"steering": steering, "steering_positions": steering_positions}
-    maps: list[Any]
+    attentions: list[Any]
     if return_routed_experts and not getattr(model, "experts_per_token", 0):
         raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
-    if isinstance(model, BertModel):
+    if isinstance(model, EncoderModel):
         _refuse_unused("a decoder", **for_decoders)
         logits, states, ctx = model.forward(checked_ids("input_ids", input_ids, 2**31), attention_mask, token_type_ids)
-        maps = [
-            layer.attention.maps(x, ctx) for layer, x in zip(model.layers, states, strict=False) if return_attentions
-        ]
+        attentions = model.attention_weights(states, ctx) if return_attentions else []
     else:
         _refuse_unused("an encoder", token_type_ids=token_type_ids)
-        hidden, layers, _ = run_decoder(
-            model, input_ids, attention_mask=attention_mask, maps=return_attentions, **for_decoders
+        output, ctx = run_decoder(
+            model, input_ids, attention_mask=attention_mask, captures_attention=return_attentions, **for_decoders
         )
-        logits, maps = model.unembed(hidden, norm=False), [layer.pool for layer in layers]
-        states = model.hidden_states(hidden, layers)
+        logits = output.hidden.astype(jnp.float32) if model.headless else model.unembed(output.hidden, norm=False)
+        if isinstance(model, DecoderClassifier):
+            logits = model.classify(logits, input_ids, ctx.present)
+        attentions = [layer.get("attention_weights") for layer in output.captures]
+        states = output.hidden_states()
     if not (return_hidden_states or return_attentions or return_routed_experts):
         return logits
     return Outputs(
         logits,
         tuple(states) if return_hidden_states else None,
-        tuple(maps) if return_attentions else None,
-        model.routed_experts(layers) if return_routed_experts and isinstance(model, Decoder) else None,
+        tuple(attentions) if return_attentions else None,
+        output.routed_experts() if return_routed_experts else None,
     )
 
 
@@ -101,11 +98,13 @@ def token_logprobs(model: Decoder, input_ids: ArrayLike, **options: Any) -> Floa
     known = ("attention_mask", "pixel_values", "lora", "steering", "steering_positions")
     for name in options.keys() - known:
         raise InvalidArgumentError(f"token_logprobs does not take {name}. It takes {', '.join(known)}.")
-    hidden, _, ctx = run_decoder(model, input_ids, remat=True, **options)
+    output, ctx = run_decoder(model, input_ids, remat=True, **options)
+    if model.headless:
+        raise InvalidArgumentError("token_logprobs needs a head, and this model was saved without one. Use forward.")
     targets = jnp.asarray(input_ids)[:, 1:]
     counted = ctx.present[:, :-1] & ctx.present[:, 1:]
     if model.vision is not None:
-        counted &= targets != model.vision.tokens.placeholder
+        counted &= targets != model.vision.placeholder
 
     @jax.checkpoint
     def of_block(block: tuple[Array, Array]) -> Array:
@@ -117,7 +116,7 @@ def token_logprobs(model: Decoder, input_ids: ArrayLike, **options: Any) -> Floa
         padded = jnp.pad(flat, [(0, -len(flat) % max(rows, 1)), *[(0, 0)] * (flat.ndim - 1)])
         return padded.reshape(-1, max(rows, 1), *flat.shape[1:])
 
-    blocks = jax.lax.map(of_block, (in_blocks(hidden[:, :-1]), in_blocks(jnp.where(counted, targets, 0))))
+    blocks = jax.lax.map(of_block, (in_blocks(output.hidden[:, :-1]), in_blocks(jnp.where(counted, targets, 0))))
     return jnp.where(counted, blocks.ravel()[: targets.size].reshape(targets.shape), 0)
 
 
@@ -131,9 +130,9 @@ def run_decoder(
     lora: Adapter | None = None,
     steering: Mapping[int, ArrayLike] | None = None,
     steering_positions: Any = None,
-    maps: bool = False,
+    captures_attention: bool = False,
     remat: bool = False,
-) -> Run:
+) -> tuple[StackOutput, Context]:
     """`forward`, up to the final hidden states."""
     if not isinstance(model, Decoder):
         raise InvalidArgumentError(
@@ -146,6 +145,7 @@ def run_decoder(
     ahead = None
     if input_embeds is not None:
         _refuse_unused("input_ids", pixel_values=pixel_values)
+        model.config.check_takes_embeds()
         x = jnp.asarray(input_embeds, model.dtype)
         if x.ndim != 3 or x.shape[2] != model.config.hidden_size:
             raise InvalidArgumentError(
@@ -155,9 +155,11 @@ def run_decoder(
         x = model.embed(checked_ids("input_ids", input_ids, model.config.vocab_size))
     else:
         x, ahead = _with_images(model, input_ids, jnp.asarray(pixel_values))
-    ctx = padded_context(checked_mask("attention_mask", attention_mask, x.shape[:2]), ahead, maps=maps, remat=remat)
+    present = checked_mask("attention_mask", attention_mask, x.shape[:2])
+    ctx = padded_context(present, ahead, captures_attention=captures_attention, remat=remat)
     layers = None if lora is None else arrange(model, lora, sites_of(model))
-    return Run(*model(x, ctx, edits=Edits(layers, _steerer(model, steering, steering_positions, ctx))), ctx)
+    edits = Edits(layers, _steerer(model, steering, steering_positions, ctx))
+    return model(x, ctx, edits=edits, ids=None if input_ids is None else jnp.asarray(input_ids)), ctx
 
 
 def checked_mask(name: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> Bool[Array, "batch length"]:
@@ -199,8 +201,8 @@ def _with_images(model: Decoder, input_ids: ArrayLike | None, pixels: Array) -> 
     """The embeddings, and how far ahead each token sees."""
     if (vision := model.vision) is None:
         raise InvalidArgumentError("pixel_values needs a model that reads images, and this one reads only text.")
-    _, placeholder, _, count = vision.tokens
-    if pixels.shape[1:] != (3, size := vision.tower.image_size, size):
+    placeholder, count = vision.placeholder, vision.tokens_per_image
+    if pixels.shape[1:] != (3, size := vision.image_size, size):
         raise InvalidArgumentError(f"pixel_values has shape {pixels.shape}, but must be [images, 3, {size}, {size}].")
     if not jnp.issubdtype(pixels.dtype, jnp.floating):
         raise InvalidArgumentError(f"pixel_values is {pixels.dtype}, but must be floats that are already normalised.")

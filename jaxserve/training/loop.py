@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxserve.errors import InvalidArgumentError, JaxserveError
 from jaxserve.progress import progress_bar
+from jaxserve.training.identity import ResumeGuard
 
 type Loss = Callable[[Any, Any, Any], jax.Array]
 
@@ -37,7 +38,8 @@ def train[P](
     model as `frozen`: one that `loss` closes over would be compiled in as a constant.
 
     With `checkpoint_dir`, the state is saved every `save_every` steps (100) and at the end. The same call then resumes:
-    it passes over the batches that are done, so `batches` must give the same ones in the same order.
+    it passes over the batches that are done, and refuses a state from other batches, parameters, model, optimizer or
+    loss. A batch that is done may be given as None, and is then not checked.
     """
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise InvalidArgumentError(f"optimizer is {optimizer!r}, but must be one of optax's, such as optax.adam(1e-3).")
@@ -55,40 +57,55 @@ def train[P](
     state, losses = (trained, place(optimizer.init(trained))), list[float]()
 
     with contextlib.ExitStack() as stack:
-        store = None
+        store = guard = None
         if checkpoint_dir is not None:
             from jaxserve.training.store import Store
 
             store = stack.enter_context(contextlib.closing(Store(checkpoint_dir)))
-            state, losses = store.restore(state)
+            saved, losses = store.read_run(state)
+            guard = ResumeGuard(checkpoint_dir, saved, loss, optimizer, params, trained, frozen)
         bar = stack.enter_context(progress_bar(len(batches) if isinstance(batches, Sized) else 0, "Training"))
         step, done = 0, len(losses)
         for step, batch in enumerate(batches, 1):
+            if guard is not None:
+                guard.see(step, batch)
             if step > done:
-                state, value = _step(loss, optimizer, state, fixed, frozen, batch)
+                state, value, finite = _step(loss, optimizer, state, fixed, frozen, batch)
                 losses.append(float(value))
                 if not math.isfinite(losses[-1]):
                     raise JaxserveError(f"The loss is {value} at step {step}. Check that batch and the learning rate.")
-                if store is not None and step % (save_every or _SAVE_EVERY) == 0:
-                    store.save(state, losses)
+                if not finite:  # They must not replace the state that is saved.
+                    raise JaxserveError(
+                        f"Step {step} made the parameters NaN or infinite, though its loss is {value}. Check the "
+                        "loss's gradient and the learning rate; float16 parameters are better trained in float32."
+                    )
+                if store and guard and step % (save_every or _SAVE_EVERY) == 0:
+                    store.save(state, losses, guard.record())
                 bar.set_postfix(loss=losses[-1], refresh=False)
+            elif guard and guard.replays(step):
+                state, value, _ = _step(loss, optimizer, state, fixed, frozen, batch)
+                guard.check_replay(step, float(value), losses[step - 1])
+            if store and step == done:
+                state = store.restore(state)
             bar.update()
         if step < max(done, 1):
-            saved = f", and {checkpoint_dir} is already at step {done}" if done else ""
-            raise InvalidArgumentError(f"batches gave {step} batches{saved}. An iterator can be read only once.")
-        if store is not None:
-            store.save(state, losses)
+            further = f", and {checkpoint_dir} is already at step {done}" if done else ""
+            raise InvalidArgumentError(f"batches gave {step} batches{further}. An iterator can be read only once.")
+        if store and guard:
+            store.save(state, losses, guard.record())
     return _merge(state[0], fixed), losses
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_CUBLAS)
-def _step(loss: Loss, optimizer: Any, state: Any, fixed: Any, frozen: Any, batch: Any) -> tuple[Any, jax.Array]:
+def _step(loss: Loss, optimizer: Any, state: Any, fixed: Any, frozen: Any, batch: Any) -> tuple[Any, ...]:
+    """The new state, the loss, and whether the new parameters are all finite."""
     import optax
 
     trained, moments = state
     value, gradients = jax.value_and_grad(lambda trained: loss(_merge(trained, fixed), frozen, batch))(trained)
     updates, moments = optimizer.update(gradients, moments, trained)
-    return (optax.apply_updates(trained, updates), moments), value
+    trained = optax.apply_updates(trained, updates)
+    return (trained, moments), value, jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(trained)]).all()
 
 
 def _split(params: Any) -> tuple[Any, Any]:

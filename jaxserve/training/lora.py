@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from jaxserve.checkpoint.adapters import Adapter, sites_of
+from jaxserve.checkpoint.lora.adapters import Adapter, sites_of
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.layers.decoder import Decoder
 
@@ -33,7 +33,7 @@ def init_lora(
         raise InvalidArgumentError(f"seed is {seed!r}, but must be an integer from 0 to 2**32 - 1.")
     if not isinstance(targets, Iterable | None):
         raise InvalidArgumentError(f"targets is {targets!r}, but must be a list of module names.")
-    shapes = {_in_transformers(model, name): site.shape for name, site in sites_of(model).items()}
+    shapes = {model.name_in_transformers(name): site.shape for name, site in sites_of(model).items()}
     ends = [targets] if isinstance(targets, str) else list(shapes if targets is None else targets)
     for end in ends or [""]:
         if not any(f".{name}".endswith(f".{end}") for name in shapes):
@@ -46,9 +46,3 @@ def init_lora(
         a = jax.random.uniform(key, (rank, inputs), jnp.float32, -1, 1) / math.sqrt(inputs)
         modules[name] = {"A": a, "B": jnp.zeros((outputs, rank), jnp.float32)}
     return Adapter(modules, tuple((name, (alpha or rank) / rank) for name in names))
-
-
-def _in_transformers(model: Decoder, name: str) -> str:
-    """PEFT goes by the names in memory, which for two families are not the checkpoint's."""
-    name = name.replace(".shared_mlp.", ".shared_experts.")
-    return name if model.vision is None else name.replace("model.", "model.language_model.", 1)

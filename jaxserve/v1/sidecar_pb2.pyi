@@ -35,7 +35,7 @@ JOB_STATE_FAILED: JobState
 JOB_STATE_CANCELLED: JobState
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "prompt", "input_ids", "chat", "images", "sampling_params", "stream", "logprobs", "hidden_states", "return_routed_experts", "lora_path", "pan_and_scan", "priority")
+    __slots__ = ("request_id", "prompt", "input_ids", "chat", "images", "sampling_params", "stream", "logprobs", "hidden_states", "return_routed_experts", "lora_path", "pan_and_scan", "priority", "cache_salt")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     INPUT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,7 @@ class GenerateRequest(_message.Message):
     LORA_PATH_FIELD_NUMBER: _ClassVar[int]
     PAN_AND_SCAN_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: str
     input_ids: TokenIds
@@ -62,7 +63,8 @@ class GenerateRequest(_message.Message):
     lora_path: str
     pan_and_scan: bool
     priority: int
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[str] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., stream: bool = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., hidden_states: _Optional[_Union[HiddenStateOptions, _Mapping]] = ..., return_routed_experts: bool = ..., lora_path: _Optional[str] = ..., pan_and_scan: bool = ..., priority: _Optional[int] = ...) -> None: ...
+    cache_salt: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[str] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., stream: bool = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., hidden_states: _Optional[_Union[HiddenStateOptions, _Mapping]] = ..., return_routed_experts: bool = ..., lora_path: _Optional[str] = ..., pan_and_scan: bool = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -79,14 +81,20 @@ class Image(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., data_url: _Optional[str] = ...) -> None: ...
 
 class Chat(_message.Message):
-    __slots__ = ("messages", "tools_json", "chat_template_kwargs_json")
+    __slots__ = ("messages", "tools_json", "chat_template_kwargs_json", "tool_choice_json", "parallel_tool_calls", "reasoning_effort")
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     TOOLS_JSON_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CHOICE_JSON_FIELD_NUMBER: _ClassVar[int]
+    PARALLEL_TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
+    REASONING_EFFORT_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     tools_json: str
     chat_template_kwargs_json: str
-    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., tools_json: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ...) -> None: ...
+    tool_choice_json: str
+    parallel_tool_calls: bool
+    reasoning_effort: str
+    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., tools_json: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., tool_choice_json: _Optional[str] = ..., parallel_tool_calls: bool = ..., reasoning_effort: _Optional[str] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
     __slots__ = ("role", "content", "parts", "extra_json")
@@ -109,7 +117,7 @@ class ContentPart(_message.Message):
     def __init__(self, text: _Optional[str] = ..., image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
-    __slots__ = ("max_new_tokens", "min_new_tokens", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "no_stop_trim", "skip_special_tokens", "spaces_between_special_tokens", "n", "seed", "logprobs_mode", "json_schema", "regex", "ebnf", "response_format_json")
+    __slots__ = ("max_new_tokens", "min_new_tokens", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "no_stop_trim", "skip_special_tokens", "spaces_between_special_tokens", "n", "seed", "logprobs_mode", "json_schema", "regex", "ebnf", "response_format_json", "stop_regex")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +148,7 @@ class SamplingParams(_message.Message):
     REGEX_FIELD_NUMBER: _ClassVar[int]
     EBNF_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FORMAT_JSON_FIELD_NUMBER: _ClassVar[int]
+    STOP_REGEX_FIELD_NUMBER: _ClassVar[int]
     max_new_tokens: int
     min_new_tokens: int
     temperature: float
@@ -163,7 +172,8 @@ class SamplingParams(_message.Message):
     regex: str
     ebnf: str
     response_format_json: str
-    def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., no_stop_trim: bool = ..., skip_special_tokens: bool = ..., spaces_between_special_tokens: bool = ..., n: _Optional[int] = ..., seed: _Optional[int] = ..., logprobs_mode: _Optional[str] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., response_format_json: _Optional[str] = ...) -> None: ...
+    stop_regex: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., no_stop_trim: bool = ..., skip_special_tokens: bool = ..., spaces_between_special_tokens: bool = ..., n: _Optional[int] = ..., seed: _Optional[int] = ..., logprobs_mode: _Optional[str] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., response_format_json: _Optional[str] = ..., stop_regex: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LogprobOptions(_message.Message):
     __slots__ = ("prompt_start", "top", "token_ids")
@@ -184,7 +194,7 @@ class HiddenStateOptions(_message.Message):
     def __init__(self, last_token: bool = ..., layers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("request_id", "sample", "text", "output_ids", "reasoning_content", "content", "input_logprobs", "output_logprobs", "hidden_states", "routed_experts", "finish")
+    __slots__ = ("request_id", "sample", "text", "output_ids", "reasoning_content", "content", "input_logprobs", "output_logprobs", "hidden_states", "routed_experts", "finish", "tool_calls")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -196,6 +206,7 @@ class GenerateResponse(_message.Message):
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     sample: int
     text: str
@@ -207,7 +218,18 @@ class GenerateResponse(_message.Message):
     hidden_states: TensorPiece
     routed_experts: TensorPiece
     finish: Finish
-    def __init__(self, request_id: _Optional[str] = ..., sample: _Optional[int] = ..., text: _Optional[str] = ..., output_ids: _Optional[_Iterable[int]] = ..., reasoning_content: _Optional[str] = ..., content: _Optional[str] = ..., input_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., output_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., hidden_states: _Optional[_Union[TensorPiece, _Mapping]] = ..., routed_experts: _Optional[_Union[TensorPiece, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+    tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    def __init__(self, request_id: _Optional[str] = ..., sample: _Optional[int] = ..., text: _Optional[str] = ..., output_ids: _Optional[_Iterable[int]] = ..., reasoning_content: _Optional[str] = ..., content: _Optional[str] = ..., input_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., output_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., hidden_states: _Optional[_Union[TensorPiece, _Mapping]] = ..., routed_experts: _Optional[_Union[TensorPiece, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ...) -> None: ...
+
+class ToolCall(_message.Message):
+    __slots__ = ("id", "name", "arguments")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    arguments: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class TokenLogprobs(_message.Message):
     __slots__ = ("token_id", "logprob", "top_ids", "top_logprobs", "token_ids_logprobs")
@@ -234,7 +256,7 @@ class TensorPiece(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., layer: _Optional[int] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("reason", "matched_text", "matched_token_id", "message", "prompt_tokens", "completion_tokens", "cached_tokens", "e2e_latency", "weight_version", "spec_verify_ct", "spec_accept_length")
+    __slots__ = ("reason", "matched_text", "matched_token_id", "message", "prompt_tokens", "completion_tokens", "cached_tokens", "e2e_latency", "weight_version", "spec_verify_ct", "spec_accept_length", "code")
     REASON_FIELD_NUMBER: _ClassVar[int]
     MATCHED_TEXT_FIELD_NUMBER: _ClassVar[int]
     MATCHED_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -246,6 +268,7 @@ class Finish(_message.Message):
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     SPEC_VERIFY_CT_FIELD_NUMBER: _ClassVar[int]
     SPEC_ACCEPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     reason: FinishReason
     matched_text: str
     matched_token_id: int
@@ -257,7 +280,8 @@ class Finish(_message.Message):
     weight_version: str
     spec_verify_ct: int
     spec_accept_length: float
-    def __init__(self, reason: _Optional[_Union[FinishReason, str]] = ..., matched_text: _Optional[str] = ..., matched_token_id: _Optional[int] = ..., message: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., e2e_latency: _Optional[float] = ..., weight_version: _Optional[str] = ..., spec_verify_ct: _Optional[int] = ..., spec_accept_length: _Optional[float] = ...) -> None: ...
+    code: str
+    def __init__(self, reason: _Optional[_Union[FinishReason, str]] = ..., matched_text: _Optional[str] = ..., matched_token_id: _Optional[int] = ..., message: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., e2e_latency: _Optional[float] = ..., weight_version: _Optional[str] = ..., spec_verify_ct: _Optional[int] = ..., spec_accept_length: _Optional[float] = ..., code: _Optional[str] = ...) -> None: ...
 
 class GenerateManyResponse(_message.Message):
     __slots__ = ("item", "response", "error", "done")
@@ -280,16 +304,20 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
 
 class EmbedRequest(_message.Message):
-    __slots__ = ("texts", "input_ids", "truncate", "prompt_name")
+    __slots__ = ("texts", "input_ids", "truncate", "prompt_name", "dimensions", "cache_salt")
     TEXTS_FIELD_NUMBER: _ClassVar[int]
     INPUT_IDS_FIELD_NUMBER: _ClassVar[int]
     TRUNCATE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_NAME_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     texts: _containers.RepeatedScalarFieldContainer[str]
     input_ids: _containers.RepeatedCompositeFieldContainer[TokenIds]
     truncate: bool
     prompt_name: str
-    def __init__(self, texts: _Optional[_Iterable[str]] = ..., input_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., truncate: bool = ..., prompt_name: _Optional[str] = ...) -> None: ...
+    dimensions: int
+    cache_salt: str
+    def __init__(self, texts: _Optional[_Iterable[str]] = ..., input_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., truncate: bool = ..., prompt_name: _Optional[str] = ..., dimensions: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class EmbedResponse(_message.Message):
     __slots__ = ("embeddings",)
@@ -487,3 +515,45 @@ class ReadResultsResponse(_message.Message):
     data: bytes
     next_offset: int
     def __init__(self, data: _Optional[bytes] = ..., next_offset: _Optional[int] = ...) -> None: ...
+
+class UpdateWeightsFromDiskRequest(_message.Message):
+    __slots__ = ("model_path", "load_format", "revision", "draft", "weight_version")
+    MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    model_path: str
+    load_format: str
+    revision: str
+    draft: bool
+    weight_version: str
+    def __init__(self, model_path: _Optional[str] = ..., load_format: _Optional[str] = ..., revision: _Optional[str] = ..., draft: bool = ..., weight_version: _Optional[str] = ...) -> None: ...
+
+class LoadLoraAdapterRequest(_message.Message):
+    __slots__ = ("lora_name", "lora_path", "pinned")
+    LORA_NAME_FIELD_NUMBER: _ClassVar[int]
+    LORA_PATH_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    lora_name: str
+    lora_path: str
+    pinned: bool
+    def __init__(self, lora_name: _Optional[str] = ..., lora_path: _Optional[str] = ..., pinned: bool = ...) -> None: ...
+
+class UnloadLoraAdapterRequest(_message.Message):
+    __slots__ = ("lora_name",)
+    LORA_NAME_FIELD_NUMBER: _ClassVar[int]
+    lora_name: str
+    def __init__(self, lora_name: _Optional[str] = ...) -> None: ...
+
+class FlushCacheRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class AdminResponse(_message.Message):
+    __slots__ = ("weight_version", "lora_adapters")
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    LORA_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    weight_version: str
+    lora_adapters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, weight_version: _Optional[str] = ..., lora_adapters: _Optional[_Iterable[str]] = ...) -> None: ...

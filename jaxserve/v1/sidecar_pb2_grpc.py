@@ -242,7 +242,7 @@ class Inference(object):
 
 
 class JobsStub(object):
-    """Batch jobs, kept on the server's disk. They run one at a time, oldest first, and give way to live calls.
+    """Batch jobs, kept on the server's disk. They run one at a time, take turns if they are long, and give way to live calls.
     """
 
     def __init__(self, channel):
@@ -289,7 +289,7 @@ class JobsStub(object):
 
 
 class JobsServicer(object):
-    """Batch jobs, kept on the server's disk. They run one at a time, oldest first, and give way to live calls.
+    """Batch jobs, kept on the server's disk. They run one at a time, take turns if they are long, and give way to live calls.
     """
 
     def SubmitJob(self, request_iterator, context):
@@ -389,7 +389,7 @@ def add_JobsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Jobs(object):
-    """Batch jobs, kept on the server's disk. They run one at a time, oldest first, and give way to live calls.
+    """Batch jobs, kept on the server's disk. They run one at a time, take turns if they are long, and give way to live calls.
     """
 
     @staticmethod
@@ -508,5 +508,172 @@ class Jobs(object):
         return grpc.experimental.unary_stream(request, target, '/jaxserve.v1.Jobs/ReadResults',
             jaxserve_dot_v1_dot_sidecar__pb2.ReadResultsRequest.SerializeToString,
             jaxserve_dot_v1_dot_sidecar__pb2.ReadResultsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class AdminStub(object):
+    """Changes what the server runs. Each method needs the server's --admin-api-key as the bearer token.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.UpdateWeightsFromDisk = channel.unary_unary(
+                '/jaxserve.v1.Admin/UpdateWeightsFromDisk',
+                request_serializer=jaxserve_dot_v1_dot_sidecar__pb2.UpdateWeightsFromDiskRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.FromString,
+                )
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/jaxserve.v1.Admin/LoadLoraAdapter',
+                request_serializer=jaxserve_dot_v1_dot_sidecar__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.FromString,
+                )
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/jaxserve.v1.Admin/UnloadLoraAdapter',
+                request_serializer=jaxserve_dot_v1_dot_sidecar__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.FromString,
+                )
+        self.FlushCache = channel.unary_unary(
+                '/jaxserve.v1.Admin/FlushCache',
+                request_serializer=jaxserve_dot_v1_dot_sidecar__pb2.FlushCacheRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.FromString,
+                )
+
+
+class AdminServicer(object):
+    """Changes what the server runs. Each method needs the server's --admin-api-key as the bearer token.
+    """
+
+    def UpdateWeightsFromDisk(self, request, context):
+        """Serves another checkpoint of the same shapes. Earlier requests finish on the old weights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadLoraAdapter(self, request, context):
+        """Loads a PEFT adapter, or replaces the one of that name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Unloads an adapter. Requests that have it already finish with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FlushCache(self, request, context):
+        """Empties the prefix cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'UpdateWeightsFromDisk': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeightsFromDisk,
+                    request_deserializer=jaxserve_dot_v1_dot_sidecar__pb2.UpdateWeightsFromDiskRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.SerializeToString,
+            ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=jaxserve_dot_v1_dot_sidecar__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=jaxserve_dot_v1_dot_sidecar__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.SerializeToString,
+            ),
+            'FlushCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.FlushCache,
+                    request_deserializer=jaxserve_dot_v1_dot_sidecar__pb2.FlushCacheRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'jaxserve.v1.Admin', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Admin(object):
+    """Changes what the server runs. Each method needs the server's --admin-api-key as the bearer token.
+    """
+
+    @staticmethod
+    def UpdateWeightsFromDisk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/jaxserve.v1.Admin/UpdateWeightsFromDisk',
+            jaxserve_dot_v1_dot_sidecar__pb2.UpdateWeightsFromDiskRequest.SerializeToString,
+            jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/jaxserve.v1.Admin/LoadLoraAdapter',
+            jaxserve_dot_v1_dot_sidecar__pb2.LoadLoraAdapterRequest.SerializeToString,
+            jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/jaxserve.v1.Admin/UnloadLoraAdapter',
+            jaxserve_dot_v1_dot_sidecar__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FlushCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/jaxserve.v1.Admin/FlushCache',
+            jaxserve_dot_v1_dot_sidecar__pb2.FlushCacheRequest.SerializeToString,
+            jaxserve_dot_v1_dot_sidecar__pb2.AdminResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

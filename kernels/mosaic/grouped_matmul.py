@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxserve.kernels.experts import Groups
+from jaxserve.kernels.experts import SILU, Gate, Groups
 from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.mosaic.hopper import ROWS
 from jaxserve.kernels.quantized import Quantized, Weight, from_pool, quantize_rows, when_needed
@@ -41,7 +41,7 @@ def declines(architecture: str, weights: Weight) -> str | None:
         return f"weights of {n} x {k} are not whole panels"
     if not isinstance(weights, Quantized):
         return hopper.declines(architecture, weights.dtype)
-    if weights.kind != "fp8" or weights.group % _STEP_BYTES:
+    if not weights.format.native_fp8 or weights.group % _STEP_BYTES:
         return f"its quantized weights are not FP8 in groups of a multiple of {_STEP_BYTES}"
     return hopper.declines(architecture, jnp.bfloat16)
 
@@ -52,12 +52,22 @@ def quantized_dense(x: Array, weight: Quantized, *, tile: Mapping[str, int]) -> 
     return _multiply(rows, weight[None], jnp.zeros(len(rows) // TILE_ROWS, jnp.int32), None, tile, band=8)[: len(x)]
 
 
-def grouped_matmul(x: Array, weights: Weight, groups: Groups, *, gather: bool, tile: Mapping[str, int]) -> Array:
-    return _multiply(x, weights, groups.tile_experts, groups.rows if gather else None, tile, band=1)
+def grouped_matmul(
+    x: Array,
+    weights: Weight,
+    groups: Groups,
+    *,
+    gather: bool,
+    gate: Gate = SILU,
+    bias: None = None,
+    tile: Mapping[str, int],
+) -> Array:
+    """Experts with biases are left to Triton."""
+    return _multiply(x, weights, groups.tile_experts, groups.rows if gather else None, tile, band=1, gate=gate)
 
 
 def _multiply(
-    x: Array, weights: Weight, experts: Array, rows: Array | None, tile: Mapping[str, int], band: int
+    x: Array, weights: Weight, experts: Array, rows: Array | None, tile: Mapping[str, int], band: int, gate: Gate = SILU
 ) -> Array:
     """Jobs go through `band` tiles at a time, column by column, so that both operands stay in L2."""
     *_, n, k = weights.shape
@@ -108,7 +118,7 @@ def _multiply(
                 left, right = run(ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step))
                 row_tile, column = job(turn)
                 tokens = pl.ds(row_tile * TILE_ROWS + half * ROWS, ROWS)
-                for index, panel in enumerate([left * right / (1 + jnp.exp(-left))] if gated else [left, right]):
+                for index, panel in enumerate([gate(left, right, _sigmoid)] if gated else [left, right]):
                     for done in range(0, _PANEL, stored := staging.shape[-1]):
                         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                         staging.at[half][...] = panel[:, done : done + stored].astype(out.dtype)
@@ -143,6 +153,10 @@ def _operands(x: Array, weights: Weight, rows: Array | None) -> tuple[Array, ...
     x, weights = when_needed(x, weights)
     pair = jax.tree.map(in_order, quantize_rows(x, _STEP_BYTES)), weights.as_matrix()
     return *(from_pool(each.values) for each in pair), *(each.scales.astype(jnp.float32).T for each in pair)
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + jnp.exp(-x))
 
 
 def _panel(stage: Array, panel: int) -> tuple[Any, ...]:

@@ -73,6 +73,7 @@ def paged_prefill(
     chosen: Bool[Array, " rows"],
     *,
     scale: float,
+    sinks: Float[Array, "kv_heads group"] | None = None,
     tile: Mapping[str, int],
 ) -> Float[Array, "tokens kv_heads group dim"]:
     """`jaxserve.kernels.attention.paged_attention` for the `chosen` rows. All other tokens give zeros."""
@@ -81,7 +82,8 @@ def paged_prefill(
     jobs = tokens // _TILE * heads
     programs = min(tile["programs"], jobs)
 
-    def body(q: Any, pool: Any, table: Any, segments: Any, edges: Any, out: Any, *scratch: Any) -> None:
+    def body(operands: Any, out: Any, *scratch: Any) -> None:
+        q, pool, table, segments, edges, *log2_sinks = operands
         ring, staging, filled, drained = scratch
         program = jax.lax.axis_index("program")
 
@@ -133,7 +135,7 @@ def paged_prefill(
             plgpu.barrier_wait(filled.at[stage := jax.lax.rem(step, _STAGES)])
             return stage
 
-        def attend(half: Array, segment: _Segment, step: Array) -> None:
+        def attend(half: Array, head: Array, segment: _Segment, step: Array) -> None:
             stage = receive(step)
             queries = plgpu.load(ring.at[stage, pl.ds(half * ROWS, ROWS)], layout=plgpu.Layout.WGMMA)
             plgpu.commit_smem()  # The loads come before the next copy into this stage.
@@ -165,7 +167,9 @@ def paged_prefill(
 
             whole = jax.lax.div(segment.position + segment.first + 1, _TILE)
             state = jax.lax.fori_loop(0, whole, functools.partial(one_block, masked=False), hopper.empty_softmax(dim))
-            _, total, acc = jax.lax.fori_loop(whole, segment.blocks, functools.partial(one_block, masked=True), state)
+            top, total, acc = jax.lax.fori_loop(whole, segment.blocks, functools.partial(one_block, masked=True), state)
+            if log2_sinks:
+                total += jnp.exp2(log2_sinks[0][head] - top)
             rows = iota((ROWS, dim), 0) + half * ROWS
             result = (acc * per_row(1 / total, dim)).astype(out.dtype)
             own = staging.at[half]
@@ -175,7 +179,7 @@ def paged_prefill(
             def job(number: Array, head: Array, step: Array) -> Array:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 staging.at[half][...] = plgpu.layout_cast(jnp.zeros((ROWS, dim), out.dtype), plgpu.Layout.WGMMA)
-                step = each_segment(number, functools.partial(attend, half), step)
+                step = each_segment(number, functools.partial(attend, half, head), step)
                 plgpu.commit_smem()
                 plgpu.copy_smem_to_gmem(staging.at[half], out.at[pl.ds(number * _TILE + half * ROWS, ROWS), head])
                 return step
@@ -191,6 +195,6 @@ def paged_prefill(
         *(plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES) for _ in ("filled", "drained")),
     )
     run = hopper.kernel(body, jax.ShapeDtypeStruct((tokens, heads, dim), q.dtype), scratch, {"program": programs})
-    return run(q.reshape(tokens, heads, dim), pool, batch.page_table, *_plan(batch, chosen, tokens // _TILE)).reshape(
-        q.shape
-    )
+    operands = (q.reshape(tokens, heads, dim), pool, batch.page_table, *_plan(batch, chosen, tokens // _TILE))
+    log2_sinks = () if sinks is None else (sinks.ravel().astype(jnp.float32) * math.log2(math.e),)
+    return run((*operands, *log2_sinks)).reshape(q.shape)

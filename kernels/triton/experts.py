@@ -1,6 +1,7 @@
 """Sorting (token, expert) pairs into tiles, and the grouped matmul over them. See `jaxserve.kernels.experts`."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array
 
-from jaxserve.kernels.experts import Groups, count_tiles
+from jaxserve.kernels.experts import SILU, Gate, Groups, count_tiles
 from jaxserve.kernels.triton import launch
 
 
@@ -75,9 +76,29 @@ def sort_pairs(chosen: Array, experts: int, tile_rows: int) -> Groups:
 
 
 @triton.jit
+def activated(gate, up, bias, N: tl.constexpr, GATE: tl.constexpr, BIASED: tl.constexpr):
+    """`jaxserve.kernels.experts.Gate`, from `gate_constants`. `bias` points to the gate's, and `N` later lie up's."""
+    if BIASED:
+        gate, up = gate + tl.load(bias).to(tl.float32), up + tl.load(bias + N).to(tl.float32)
+    if GATE[3] > 0:
+        gate, up = tl.minimum(gate, GATE[3]), tl.maximum(tl.minimum(up, GATE[3]), -GATE[3])
+    logit = gate * GATE[0]
+    if GATE[1] != 0:
+        logit += GATE[1] * gate * gate * gate
+    if GATE[2] != 0:
+        up += GATE[2]
+    return gate / (1 + tl.exp(-logit)) * up
+
+
+def gate_constants(gate: Gate, bias: Array | None) -> dict[str, Any]:
+    return {"GATE": (gate.slope, gate.cubic, gate.shift, gate.limit or 0.0), "BIASED": bias is not None}
+
+
+@triton.jit
 def grouped_matmul_kernel(
     x,
     weights,
+    bias,
     rows,
     tile_experts,
     out,
@@ -85,6 +106,8 @@ def grouped_matmul_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    GATE: tl.constexpr,
+    BIASED: tl.constexpr,
     GATHER: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -113,11 +136,20 @@ def grouped_matmul_kernel(
         if GATED:
             values = tl.dot(block, tl.trans(tl.load(b + N * K + done, inside, 0.0)), values, input_precision=PRECISION)
     if GATED:
-        acc = acc / (1 + tl.exp(-acc)) * values
+        acc = activated(acc, values, bias + expert * (2 * N) + (n % N)[None, :], N, GATE, BIASED)
     tl.store(out + m.to(tl.int64)[:, None] * N + n[None, :], acc.to(out.dtype.element_ty), live & (n < N)[None, :])
 
 
-def grouped_matmul(x: Array, weights: Array, groups: Groups, *, gather: bool, tile: Mapping[str, int]) -> Array:
+def grouped_matmul(
+    x: Array,
+    weights: Array,
+    groups: Groups,
+    *,
+    gather: bool,
+    gate: Gate = SILU,
+    bias: Array | None = None,
+    tile: Mapping[str, int],
+) -> Array:
     """The same function as `jaxserve.kernels.experts.grouped_matmul`.
 
     `block_n` counts a gate's rows and its values'.
@@ -127,7 +159,7 @@ def grouped_matmul(x: Array, weights: Array, groups: Groups, *, gather: bool, ti
     block_n = tile["block_n"] // (1 + gated)
     return launch.launch(
         grouped_matmul_kernel,
-        (x, weights, groups.rows, groups.tile_experts),
+        (x, weights, x if bias is None else bias, groups.rows, groups.tile_experts),
         outputs=(jax.ShapeDtypeStruct((len(groups.rows), n), x.dtype),),
         grid=(len(groups.tile_experts) * triton.cdiv(n, block_n),),
         warps=tile["warps"],
@@ -136,6 +168,7 @@ def grouped_matmul(x: Array, weights: Array, groups: Groups, *, gather: bool, ti
         N=n,
         K=k,
         GATED=int(gated),
+        **gate_constants(gate, bias),
         GATHER=gather,
         PRECISION=launch.precision_of(x),
         BLOCK_M=len(groups.rows) // len(groups.tile_experts),

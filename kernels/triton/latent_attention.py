@@ -133,6 +133,7 @@ def expanded_attention_kernel(
     out,
     HEADS: tl.constexpr,
     PLAIN: tl.constexpr,
+    REST: tl.constexpr,
     ROPE: tl.constexpr,
     VALUE: tl.constexpr,
     SCALE: tl.constexpr,
@@ -149,8 +150,12 @@ def expanded_attention_kernel(
     token = tl.arange(0, BLOCK_M)
     rows = ((start + token) * HEADS + head).to(tl.int64)
     real = (token < size)[:, None]
-    plains, ropes, values = tl.arange(0, PLAIN)[None, :], tl.arange(0, ROPE)[None, :], tl.arange(0, VALUE)[None, :]
+    plains = tl.arange(0, PLAIN - REST)[None, :]
+    ropes, values = tl.arange(0, ROPE)[None, :], tl.arange(0, VALUE)[None, :]
     queries = tl.load(q_plain + rows[:, None] * PLAIN + plains, real, 0.0)
+    if REST:  # A block's size is a power of two, so 192 is read as 128 and 64.
+        rests = PLAIN - REST + tl.arange(0, REST)[None, :]
+        rest_queries = tl.load(q_plain + rows[:, None] * PLAIN + rests, real, 0.0)
     rope_queries = tl.load(q_rope + rows[:, None] * ROPE + ropes, real, 0.0)
     # The running softmax starts where that of the prefix ended.
     top = tl.load(prefix_log_sums + rows, token < size, NO_SCORE)
@@ -166,6 +171,8 @@ def expanded_attention_kernel(
             entries = kv + (tokens * HEADS + head) * (PLAIN + VALUE)
             scores = tl.dot(rope_queries, tl.trans(tl.load(k_rope + tokens * ROPE + ropes)), input_precision=PRECISION)
             scores = tl.dot(queries, tl.trans(tl.load(entries + plains)), scores, input_precision=PRECISION)
+            if REST:
+                scores = tl.dot(rest_queries, tl.trans(tl.load(entries + rests)), scores, input_precision=PRECISION)
             if masked:
                 scores = tl.where(keys[None, :] <= (position + token)[:, None], scores, float("-inf"))
             top, total, acc = accumulate(scores, tl.load(entries + PLAIN + values), top, total, acc, SCALE, PRECISION)
@@ -194,6 +201,7 @@ def expanded_attention(
         stages=tile["stages"],
         HEADS=heads,
         PLAIN=plain_dim,
+        REST=plain_dim - (1 << plain_dim.bit_length() - 1),
         ROPE=q_rope.shape[-1],
         VALUE=prefix.out.shape[-1],
         SCALE=scale * math.log2(math.e),

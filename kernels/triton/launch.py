@@ -1,23 +1,17 @@
-"""The one place where a Triton kernel is called from JAX."""
+"""The one place where a Triton kernel is called from JAX.
+
+The host sets each call up again in every step, even inside a CUDA graph: a profile showed about 4 µs for each.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax_triton
-from jax.interpreters import partial_eval
-from jax_triton.triton_lib import triton_kernel_call_p
 
-OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 turns fused multiply-adds off by default.
+from jaxserve.jax_internals import fix_pruning_of_triton_calls
 
-
-def _keep_call(*arguments: Any) -> tuple[list[bool], Any]:
-    call = arguments[-1]
-    return [True] * len(call.invars), call
-
-
-# JAX 0.12 gives its pruning rules a third argument, which jax-triton 0.4.1's rule does not take.
-partial_eval.dce_rules[triton_kernel_call_p] = _keep_call
+fix_pruning_of_triton_calls()
 
 
 def launch(
@@ -42,7 +36,7 @@ def launch(
         grid=grid,
         num_warps=warps,
         num_stages=stages,
-        backend_options=OPTIONS,
+        backend_options={"enable_fp_fusion": True},  # Left unsaid, Triton warns that its default will change.
         **constants,
     )
     return [*map(jax.freeze, refs), *results]

@@ -20,10 +20,13 @@ def packed_attention_kernel(
     k,
     v,
     items,
+    bias,
     out,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     SCALE: tl.constexpr,
+    REACH: tl.constexpr,
+    OFFSETS: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -44,12 +47,21 @@ def packed_attention_kernel(
     total = tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, BLOCK_DIM], tl.float32)
     within = keys[:, None] * (HEADS * DIM) + dims
-    for key in range(0, length, BLOCK_N):
+    position, begin, end = start - first_key, 0, length
+    if REACH >= 0:
+        begin, end = tl.maximum(position - REACH, 0), tl.minimum(position + size + REACH, length)
+    for key in range(begin, end, BLOCK_N):
         block = ((first_key + key).to(tl.int64) * HEADS + head) * DIM
-        live = keys < length - key
+        live = keys < end - key
         # Values are masked as well as scores: a neighbour's may be NaN, and 0 * NaN is NaN.
         mask = live[:, None] & (dims < DIM)
         scores = tl.dot(queries, tl.trans(tl.load(k + block + within, mask, 0.0)), input_precision=PRECISION)
+        offsets = (key - position) + keys[None, :] - rows
+        if OFFSETS > 0:
+            entries = tl.minimum(tl.maximum(offsets + OFFSETS // 2, 0), OFFSETS - 1)
+            scores += tl.load(bias + head * OFFSETS + entries)
+        if REACH >= 0:
+            scores = tl.where(tl.abs(offsets) <= REACH, scores, float("-inf"))
         scores = tl.where(live[None, :], scores, float("-inf"))
         top, total, acc = accumulate(scores, tl.load(v + block + within, mask, 0.0), top, total, acc, SCALE, PRECISION)
 
@@ -65,6 +77,8 @@ def packed_attention(
     *,
     scale: float,
     tile: Mapping[str, int],
+    reach: int | None = None,
+    bias: Float[Array, "heads offsets"] | None = None,
 ) -> Float[Array, "tokens heads dim"]:
     """The same function as `jaxserve.kernels.bidirectional.packed_attention`."""
     tokens, heads, dim = q.shape
@@ -72,9 +86,11 @@ def packed_attention(
     counts = jnp.append(lengths, tokens - lengths.sum())
     tiles = cut_tiles(counts, counts, tokens, tile["block_m"])
     items = jnp.stack((tiles.start, tiles.size, tiles.start - tiles.position, jnp.append(lengths, 0)[tiles.row]), 1)
+    # The kernel scales the scores after it has added the bias. Without one, it does not read that argument.
+    table = items if bias is None else bias.astype(jnp.float32) / scale
     return launch.launch(
         packed_attention_kernel,
-        (q, k, v, items),
+        (q, k, v, items, table),
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype),),
         grid=(len(items) * heads,),
         warps=tile["warps"],
@@ -82,6 +98,8 @@ def packed_attention(
         HEADS=heads,
         DIM=dim,
         SCALE=scale * math.log2(math.e),
+        REACH=-1 if reach is None else reach,
+        OFFSETS=0 if bias is None else bias.shape[1],
         PRECISION=launch.precision_of(q),
         BLOCK_M=tile["block_m"],
         BLOCK_N=tile["block_n"],

@@ -34,6 +34,7 @@ def paged_attention_kernel(
     page_table,
     items,
     last_visible,
+    sinks,
     out,
     partial,
     log_sums,
@@ -44,6 +45,7 @@ def paged_attention_kernel(
     TABLE_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
     LOOKS_AHEAD: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
     SCALE: tl.constexpr,
     PRECISION: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -68,6 +70,9 @@ def paged_attention_kernel(
     top = tl.full([BLOCK_M], NO_SCORE, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, BLOCK_DIM], tl.float32)
+    if HAS_SINKS:  # Each of a tile's items takes an equal share of the sink, so that it counts once when they merge.
+        top = tl.load(sinks + heads).to(tl.float32) * 1.4426950408889634
+        total += 1.0 / splits
 
     if not SPLIT and WINDOW == 0 and DIM == BLOCK_DIM:
         # Every query of the tile sees these blocks whole, so they need no mask.
@@ -109,6 +114,7 @@ def paged_attention(
     *,
     scale: float,
     window: int | None = None,
+    sinks: Float[Array, "kv_heads group"] | None = None,
     tile: Mapping[str, int],
     long_rows: Callable[[Array], Array] | None = None,
 ) -> Float[Array, "tokens kv_heads group dim"]:
@@ -124,10 +130,11 @@ def paged_attention(
     plan = plan_work(batch, tokens, tile_tokens, tile["block_n"], shares, window, short_only=long_rows is not None)
     types = result_types(q, plan, tile_tokens, shares)
     begun = () if long_rows is None else (long_rows(batch.counts > tile_tokens),)
+    optional = (batch.counts if array is None else array for array in (batch.last_visible, sinks))
 
     out, partial, log_sums = launch.launch(
         paged_attention_kernel,
-        (q, pool, batch.page_table, plan.items, batch.counts if batch.last_visible is None else batch.last_visible),
+        (q, pool, batch.page_table, plan.items, *optional),
         updated=begun,
         outputs=types[len(begun) :],
         grid=(kv_heads, len(plan.items)),
@@ -140,6 +147,7 @@ def paged_attention(
         TABLE_WIDTH=batch.page_table.shape[1],
         WINDOW=window or 0,
         LOOKS_AHEAD=batch.last_visible is not None,
+        HAS_SINKS=sinks is not None,
         SCALE=scale * math.log2(math.e),
         PRECISION=launch.precision_of(q),
         SPLIT=shares > 0,

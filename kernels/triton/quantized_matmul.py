@@ -14,9 +14,10 @@ import triton
 import triton.language as tl
 from jaxtyping import Array
 
-from jaxserve.kernels.experts import Groups
-from jaxserve.kernels.quantized import LEVELS, Quantized
-from jaxserve.kernels.triton import launch
+from jaxserve.kernels.experts import SILU, Gate, Groups
+from jaxserve.kernels.quantized import Quantized
+from jaxserve.kernels.triton import launch, unpack
+from jaxserve.kernels.triton.experts import activated, gate_constants
 from jaxserve.kernels.triton.unpack import load_weights, widened
 
 
@@ -33,19 +34,22 @@ def _add_product(
     K: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
-    KIND: tl.constexpr,
+    UNPACK: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
     """`block` is `[tokens, inputs]`."""
-    numbers, scale, offset = load_weights(values, scales, extra, outer, rows, done, K, GROUP, RUN, KIND, STEP, BLOCK_K)
+    numbers, scale, offset = load_weights(
+        values, scales, extra, outer, rows, done, K, GROUP, RUN, UNPACK, STEP, BLOCK_K
+    )
     if block.shape[0] == 1:  # Only neighbours, which one thread holds, are added up here.
         RUNS: tl.constexpr = BLOCK_K // 16
         row = block.to(tl.float32)
         acc += tl.sum((numbers * row).reshape(acc.shape[0], RUNS, 16), 2) * widened(scale, RUNS)
         acc -= tl.sum(row.reshape(1, RUNS, 16), 2) * widened(offset, RUNS)
-    elif KIND == "native" and STEP == BLOCK_K and block.shape[0] <= 32:
+    elif NATIVE_FP8 and STEP == BLOCK_K and block.shape[0] <= 32:
         # There are fewer results to scale than weights.
         acc += tl.dot(numbers.to(block.dtype), tl.trans(block), input_precision=PRECISION) * scale
     else:
@@ -61,6 +65,7 @@ def quantized_matmul_kernel(
     scales,
     extra,
     outer,
+    bias,
     rows,
     tile_experts,
     out,
@@ -72,9 +77,12 @@ def quantized_matmul_kernel(
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     STEP: tl.constexpr,
-    KIND: tl.constexpr,
+    UNPACK: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     GROUPED: tl.constexpr,
     GATED: tl.constexpr,
+    GATE: tl.constexpr,
+    BIASED: tl.constexpr,
     GATHER: tl.constexpr,
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
@@ -104,16 +112,46 @@ def quantized_matmul_kernel(
         k = done + tl.arange(0, BLOCK_K)[None, :]
         block = tl.load(x + sources[:, None] * K + k, live[:, None] & (k < K) if K % BLOCK_K else live[:, None], 0)
         acc = _add_product(
-            acc, block, values, scales, extra, outer, own, done, K, GROUP, RUN, KIND, STEP, PRECISION, BLOCK_K
+            acc,
+            block,
+            values,
+            scales,
+            extra,
+            outer,
+            own,
+            done,
+            K,
+            GROUP,
+            RUN,
+            UNPACK,
+            NATIVE_FP8,
+            STEP,
+            PRECISION,
+            BLOCK_K,
         )
         if GATED:
             up = _add_product(
-                up, block, values, scales, extra, outer, own + N, done, K, GROUP, RUN, KIND, STEP, PRECISION, BLOCK_K
+                up,
+                block,
+                values,
+                scales,
+                extra,
+                outer,
+                own + N,
+                done,
+                K,
+                GROUP,
+                RUN,
+                UNPACK,
+                NATIVE_FP8,
+                STEP,
+                PRECISION,
+                BLOCK_K,
             )
     if BLOCK_M == 1:
         acc, up = tl.sum(acc, 1)[:, None], tl.sum(up, 1)[:, None]
     if GATED:
-        acc = acc / (1 + tl.exp(-acc)) * up
+        acc = activated(acc, up, bias + own[:, None], N, GATE, BIASED)
     places = (tl.program_id(1) * M + m).to(tl.int64)[None, :] * N + n[:, None]
     tl.store(out + places, acc.to(out.dtype.element_ty), live[None, :] & (n < N)[:, None])
 
@@ -124,7 +162,14 @@ def quantized_dense(x: Array, weight: Quantized, *, tile: Mapping[str, Any]) -> 
 
 
 def grouped_matmul(
-    x: Array, weights: Quantized, groups: Groups | None, *, gather: bool, tile: Mapping[str, Any]
+    x: Array,
+    weights: Quantized,
+    groups: Groups | None,
+    *,
+    gather: bool,
+    gate: Gate = SILU,
+    bias: Array | None = None,
+    tile: Mapping[str, Any],
 ) -> Array:
     """The same function as `jaxserve.kernels.experts.grouped_matmul`. Without `groups`, one matrix for every row.
 
@@ -134,17 +179,22 @@ def grouped_matmul(
     gated, m = weights.ndim == 4, len(x if groups is None else groups.rows)
     block_m = tile["block_m"] if groups is None else m // len(groups.tile_experts)
     block_n, block_k = tile["block_n"] // (1 + gated), min(tile["block_k"], max(triton.next_power_of_2(k), 32))
-    native = weights.kind == "fp8" and tile["has_fp8"]
+    format, table = weights.format, weights.format.triton_table
+    assert format.triton_unpack is not None, "The op declines a format that has no function."
+    native = format.native_fp8 and tile["has_fp8"]
     programs, blocks = triton.cdiv(m, block_m) * triton.cdiv(n, block_n), triton.cdiv(k, block_k)
     wanted = 1 if groups is not None else max(tile.get("programs", 1) // programs, 1)
     splits = max(count for count in range(1, min(wanted, 8) + 1) if blocks % count == 0)
     unused = weights.scales
-    extra = jnp.array(LEVELS["nf4"], jnp.float32) if weights.kind == "nf4" else weights.extra
+    extra = weights.extra if table is None else jnp.array(table, jnp.float32)
     [parts] = launch.launch(
         quantized_matmul_kernel,
         (
             x,
-            *(unused if part is None else part for part in (weights.values, weights.scales, extra, weights.outer)),
+            *(
+                unused if part is None else part
+                for part in (weights.values, weights.scales, extra, weights.outer, bias)
+            ),
             *((unused, unused) if groups is None else (groups.rows, groups.tile_experts)),
         ),
         outputs=(jax.ShapeDtypeStruct((splits, m, n), x.dtype if splits == 1 else jnp.float32),),
@@ -159,12 +209,14 @@ def grouped_matmul(
         GROUP=weights.group,
         RUN=weights.run,
         STEP=block_k if weights.group == k else math.gcd(block_k, weights.group),
-        KIND="native" if native else weights.kind,
+        UNPACK=unpack.native_fp8 if native else getattr(unpack, format.triton_unpack),
+        NATIVE_FP8=native,
         GROUPED=groups is not None,
         GATED=int(gated),
+        **gate_constants(gate, bias),
         GATHER=gather,
         PRECISION=launch.precision_of(x),
-        STAGES=1 if weights.kind == "nf4" else tile["stages"],  # Its table would be copied ahead for every weight.
+        STAGES=tile["stages"] if table is None else 1,  # A table would be copied ahead for every weight.
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=block_k,

@@ -1,24 +1,27 @@
-"""Turning stored bytes into the numbers that a kernel multiplies. `jaxserve.kernels.quantized` has the formats."""
+"""Turning stored bytes into the numbers that a kernel multiplies: one function for each class of `weight_formats.py`.
+
+Each takes the format's four arrays, the `rows` to read, the places in `scales` (`group`) and in `outer` (`run`) of each
+step of the block, and the inputs that are `done` before it. It returns `numbers` for each input, and `scale` and
+`offset` for each step, all in float32: a weight is `number * scale - offset`.
+"""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def _fp8(bits, KIND: tl.constexpr):
-    """Exact, as float16. `native` is FP8 on a GPU that has the type."""
-    if KIND == "native":
-        numbers = bits.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    else:  # With the sign and the other seven bits in a float16's places, only the exponent's bias differs.
-        half = (bits.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000).to(tl.int16).to(tl.float16, bitcast=True)
-        numbers = half * (256.0 if KIND == "fp8" else 128.0)
-    return numbers
+def _e4m3(bits, FACTOR: tl.constexpr):
+    """Exact, as float16. With the sign and the other seven bits in a float16's places, only the exponent's bias
+    differs, which `FACTOR` makes up for.
+    """
+    half = (bits.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000).to(tl.int16).to(tl.float16, bitcast=True)
+    return half * FACTOR
 
 
 @triton.jit
 def from_pool(entries, DTYPE: tl.constexpr):
     if entries.dtype == tl.uint8:
-        entries = _fp8(entries, "fp8").to(DTYPE)
+        entries = _e4m3(entries, 256.0).to(DTYPE)
     return entries
 
 
@@ -37,18 +40,61 @@ def _load(array, TYPE: tl.constexpr, EACH: tl.constexpr, rows, done, K: tl.const
 
 
 @triton.jit
-def _two_of_eight(words, tops, levels, FIRST: tl.constexpr, KIND: tl.constexpr):
-    """Numbers `FIRST` and `FIRST + 4` of each word. They lie 16 bits apart, so one instruction serves both."""
-    codes = words >> 4 * FIRST & 0xF000F
-    if KIND == "q6_k":
-        codes |= (tops >> 2 * FIRST & 0x30003) << 4
-    elif KIND == "fp4":  # The sign, then the other three bits across the end of a float16's exponent.
-        codes = (codes << 12 | codes << 9) & 0x8E008E00
-    if KIND == "nf4":
-        numbers = tl.interleave(tl.load(levels + (codes & 15)), tl.load(levels + (codes >> 16)))
-    else:
-        numbers = tl.interleave(_tiny(codes), _tiny(codes >> 16))
-    return numbers
+def _eight_of_each(words, other, TWO: tl.constexpr):
+    """The numbers of the eight 4-bit codes in each word, in order.
+
+    `TWO(words, other, FIRST)` gives numbers `FIRST` and `FIRST + 4`. They lie 16 bits apart, so one instruction serves
+    both.
+    """
+    even = tl.interleave(TWO(words, other, 0), TWO(words, other, 2))
+    odd = tl.interleave(TWO(words, other, 1), TWO(words, other, 3))
+    return tl.interleave(even, odd)
+
+
+@triton.jit
+def _two_codes(words, FIRST: tl.constexpr):
+    return words >> 4 * FIRST & 0xF000F
+
+
+@triton.jit
+def _both_tiny(codes):
+    return tl.interleave(_tiny(codes), _tiny(codes >> 16))
+
+
+@triton.jit
+def _two_integers(words, unused, FIRST: tl.constexpr):
+    return _both_tiny(_two_codes(words, FIRST))
+
+
+@triton.jit
+def _two_with_top_bit(words, tops, FIRST: tl.constexpr):
+    return _both_tiny(_two_codes(words, FIRST) | (tops >> FIRST & 0x10001) << 4)
+
+
+@triton.jit
+def _five_bit_codes(values, extra, rows, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Over 2**24."""
+    words = _load(values, tl.uint32, 8, rows, done, K, BLOCK_K)
+    tops = _load(extra, tl.uint8, 8, rows, done, K, BLOCK_K).to(tl.uint32)
+    return _eight_of_each(words, tops & 15 | tops >> 4 << 16, _two_with_top_bit)
+
+
+@triton.jit
+def _two_with_top_bits(words, tops, FIRST: tl.constexpr):
+    return _both_tiny(_two_codes(words, FIRST) | (tops >> 2 * FIRST & 0x30003) << 4)
+
+
+@triton.jit
+def _two_e2m1(words, unused, FIRST: tl.constexpr):
+    """Over 2**14: the sign, then the other three bits across the end of a float16's exponent."""
+    codes = _two_codes(words, FIRST)
+    return _both_tiny((codes << 12 | codes << 9) & 0x8E008E00)
+
+
+@triton.jit
+def _two_looked_up(words, levels, FIRST: tl.constexpr):
+    codes = _two_codes(words, FIRST)
+    return tl.interleave(tl.load(levels + (codes & 15)), tl.load(levels + (codes >> 16)))
 
 
 @triton.jit
@@ -72,36 +118,102 @@ def load_weights(
     K: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
-    KIND: tl.constexpr,
+    UNPACK: tl.constexpr,
     STEP: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """A block of the inputs of these rows: a weight is `number * scale - offset`, with those two for every `STEP`."""
+    """A block of the inputs of these rows: what `UNPACK` returns, with a scale and an offset for every `STEP`."""
     first = tl.minimum(done + tl.arange(0, BLOCK_K // STEP)[None, :] * STEP, K - 1)
     group = rows[:, None] * (K // GROUP) + (first // GROUP if GROUP < K else 0)
     run = rows[:, None] * (K // RUN) + (first // RUN if RUN < K else 0)
-    scale = tl.load(scales + group)
-    scale = (_fp8(scale, "fp8") if KIND == "fp4" else scale).to(tl.float32)
-    if KIND == "fp4" or KIND == "q4_k" or KIND == "q6_k":
-        scale *= tl.load(outer + (2 * run if KIND == "q4_k" else run)).to(tl.float32)
-    offset = tl.zeros_like(scale)
-    if KIND == "native" or KIND == "fp8" or KIND == "fp8_fnuz":
-        numbers = _fp8(_load(values, tl.uint8, 1, rows, done, K, BLOCK_K), KIND).to(tl.float32)
-    elif KIND == "int8":
-        numbers, offset = _tiny(_load(values, tl.uint8, 1, rows, done, K, BLOCK_K) ^ 128), scale * 128
-    else:
-        words = _load(values, tl.uint32, 8, rows, done, K, BLOCK_K)
-        tops = words
-        if KIND == "uint4":
-            offset = tl.load(extra + group).to(tl.float32) * scale
-        elif KIND == "q4_k":
-            offset = tl.load(extra + group).to(tl.float32) * tl.load(outer + 2 * run + 1).to(tl.float32)
-        elif KIND == "q6_k":
-            tops, offset = _load(extra, tl.uint16, 8, rows, done, K, BLOCK_K).to(tl.uint32), scale * 32
-            tops = tops & 255 | tops >> 8 << 16
-        even = tl.interleave(_two_of_eight(words, tops, extra, 0, KIND), _two_of_eight(words, tops, extra, 2, KIND))
-        odd = tl.interleave(_two_of_eight(words, tops, extra, 1, KIND), _two_of_eight(words, tops, extra, 3, KIND))
-        numbers = tl.interleave(even, odd)
-    if KIND == "int8" or KIND == "uint4" or KIND == "q4_k" or KIND == "q6_k" or KIND == "fp4":
-        scale *= 2.0**14 if KIND == "fp4" else 2.0**24
-    return numbers, scale, offset
+    return UNPACK(values, scales, extra, outer, rows, group, run, done, K, BLOCK_K)
+
+
+@triton.jit
+def native_fp8(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """In place of `fp8`, on a GPU that has the type."""
+    scale = tl.load(scales + group).to(tl.float32)
+    bits = _load(values, tl.uint8, 1, rows, done, K, BLOCK_K)
+    return bits.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32), scale, tl.zeros_like(scale)
+
+
+@triton.jit
+def fp8(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    scale = tl.load(scales + group).to(tl.float32)
+    bits = _load(values, tl.uint8, 1, rows, done, K, BLOCK_K)
+    return _e4m3(bits, 256.0).to(tl.float32), scale, tl.zeros_like(scale)
+
+
+@triton.jit
+def fp8_fnuz(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    scale = tl.load(scales + group).to(tl.float32)
+    bits = _load(values, tl.uint8, 1, rows, done, K, BLOCK_K)
+    return _e4m3(bits, 128.0).to(tl.float32), scale, tl.zeros_like(scale)
+
+
+@triton.jit
+def int8(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    scale = tl.load(scales + group).to(tl.float32)
+    numbers, offset = _tiny(_load(values, tl.uint8, 1, rows, done, K, BLOCK_K) ^ 128), scale * 128
+    return numbers, scale * 2.0**24, offset
+
+
+@triton.jit
+def uint4(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    scale = tl.load(scales + group).to(tl.float32)
+    words = _load(values, tl.uint32, 8, rows, done, K, BLOCK_K)
+    offset = tl.load(extra + group).to(tl.float32) * scale
+    return _eight_of_each(words, extra, _two_integers), scale * 2.0**24, offset
+
+
+@triton.jit
+def nf4(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """`extra` is the table of levels."""
+    scale = tl.load(scales + group).to(tl.float32)
+    words = _load(values, tl.uint32, 8, rows, done, K, BLOCK_K)
+    return _eight_of_each(words, extra, _two_looked_up), scale, tl.zeros_like(scale)
+
+
+@triton.jit
+def fp4(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    scale = _e4m3(tl.load(scales + group), 256.0).to(tl.float32) * tl.load(outer + run).to(tl.float32)
+    words = _load(values, tl.uint32, 8, rows, done, K, BLOCK_K)
+    return _eight_of_each(words, extra, _two_e2m1), scale * 2.0**14, tl.zeros_like(scale)
+
+
+@triton.jit
+def mxfp4(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    scale = (tl.load(scales + group).to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+    words = _load(values, tl.uint32, 8, rows, done, K, BLOCK_K)
+    return _eight_of_each(words, extra, _two_e2m1), scale * 2.0**14, tl.zeros_like(scale)
+
+
+@triton.jit
+def q4_k(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    scale = tl.load(scales + group).to(tl.float32) * tl.load(outer + 2 * run).to(tl.float32)
+    words = _load(values, tl.uint32, 8, rows, done, K, BLOCK_K)
+    offset = tl.load(extra + group).to(tl.float32) * tl.load(outer + 2 * run + 1).to(tl.float32)
+    return _eight_of_each(words, extra, _two_integers), scale * 2.0**24, offset
+
+
+@triton.jit
+def uint5(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    scale = tl.load(scales + group).to(tl.float32)
+    return _five_bit_codes(values, extra, rows, done, K, BLOCK_K), scale * 2.0**24, scale * 16
+
+
+@triton.jit
+def q5_k(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    both = tl.load(scales + group)
+    scale = (both & 255).to(tl.float32) * tl.load(outer + 2 * run).to(tl.float32)
+    offset = (both >> 8).to(tl.float32) * tl.load(outer + 2 * run + 1).to(tl.float32)
+    return _five_bit_codes(values, extra, rows, done, K, BLOCK_K), scale * 2.0**24, offset
+
+
+@triton.jit
+def q6_k(values, scales, extra, outer, rows, group, run, done, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    scale = tl.load(scales + group).to(tl.float32) * tl.load(outer + run).to(tl.float32)
+    words = _load(values, tl.uint32, 8, rows, done, K, BLOCK_K)
+    tops, offset = _load(extra, tl.uint16, 8, rows, done, K, BLOCK_K).to(tl.uint32), scale * 32
+    tops = tops & 255 | tops >> 8 << 16
+    return _eight_of_each(words, tops, _two_with_top_bits), scale * 2.0**24, offset

@@ -1,8 +1,8 @@
 """The decoder-only language model that every generative family is an instance of."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,26 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxserve.errors import InvalidArgumentError
 from jaxserve.kernels.routing import NO_EXPERT
 from jaxserve.models.config import Settings
-from jaxserve.models.layers.context import CacheSpec, Context, LayerCache
+from jaxserve.models.layers.context import Context
+from jaxserve.models.layers.contracts import (
+    BorrowedSpec,
+    CacheArrays,
+    CacheSpecs,
+    CacheViews,
+    Captures,
+    FeedForward,
+    FeedForwardOutput,
+    Mixer,
+)
 from jaxserve.models.layers.edits import NO_EDITS, Edits
+from jaxserve.models.layers.image_encoder import ImageEncoder
 from jaxserve.models.layers.linear import Embedding, Linear
 from jaxserve.models.layers.model import Model, TensorNames
-from jaxserve.models.layers.moe import MoE
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.rope import Rope
-from jaxserve.models.vision import ImageEncoder
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,12 @@ class DecoderConfig:
     norms_results: bool = False
     """Each block's result is normalised too, before it joins the residual stream."""
     embed_scale: float = 1.0
+    residual_scale: float = 1.0
+    """Multiplies each block's result."""
+    logit_divisor: float = 1.0
     logit_cap: float | None = None
+    reads_ids: bool = False
+    """Its layers look the tokens up too, so embeddings cannot stand in for a prompt."""
 
     @classmethod
     def from_config(cls, config: Settings, rope: Rope) -> "DecoderConfig":
@@ -53,57 +68,95 @@ class DecoderConfig:
             shares=config.arrangement.shares,
         )
 
+    def check_takes_embeds(self) -> None:
+        if self.reads_ids:
+            raise InvalidArgumentError(
+                "input_embeds cannot stand in for this model's prompt: every layer has embeddings of its own, which "
+                "it looks up by the tokens' ids. Pass text or ids."
+            )
+
     def norm(self, dtype: DTypeLike) -> RMSNorm:
         return RMSNorm(self.hidden_size, self.norm_eps, dtype, offset=self.norm_offset)
 
 
 class LayerOutput(NamedTuple):
-    """What a layer gives besides the residual stream."""
+    stream: Float[Array, "batch tokens hidden"]
+    cache: CacheArrays | None
+    captures: Captures
 
-    pool: Array | None
-    """Or, if the context asks for them, the attention weights."""
-    experts: Int[Array, "batch tokens top_k"] | None
-    entering: Float[Array, "batch tokens hidden"] | None = None
-    """The residual stream that entered the layer."""
+
+class StackOutput(NamedTuple):
+    """What a decoder or a draft gives. Both lists have an entry for each layer."""
+
+    hidden: Float[Array, "batch tokens hidden"]
+    caches: list[CacheArrays | None]
+    captures: list[Captures]
+
+    def hidden_states(self) -> list[Float[Array, "batch tokens hidden"]]:
+        """Numbered as in transformers: n enters layer n, and the last is `hidden`."""
+        return [*(layer["entering"] for layer in self.captures), self.hidden]
+
+    def routed_experts(self) -> Int[Array, "batch tokens layers top_k"] | None:
+        """-1 in dense layers, and None for a dense model."""
+        if not (routed := [layer["routed_experts"] for layer in self.captures if "routed_experts" in layer]):
+            return None
+        dense = jnp.full_like(routed[0], NO_EXPERT)
+        return jnp.stack([layer.get("routed_experts", dense) for layer in self.captures], axis=2)
 
 
 class DecoderLayer(nnx.Module):
-    """Attention, then a feed-forward block, each on a normalised copy of the residual stream."""
+    """A mixer, then a feed-forward block, each on a normalised copy of the residual stream."""
 
-    def __init__(self, config: DecoderConfig, attention: Any, mlp: Any, dtype: DTypeLike) -> None:
+    def __init__(self, config: DecoderConfig, attention: Mixer, mlp: FeedForward, dtype: DTypeLike) -> None:
         self.attention_norm = config.norm(dtype)
         self.attention = attention
         self.mlp_norm = config.norm(dtype)
         self.mlp = mlp
         self.after_attention = config.norm(dtype) if config.norms_results else None
         self.after_mlp = config.norm(dtype) if config.norms_results else None
+        self.residual_scale = config.residual_scale
         for path, module in nnx.iter_graph(self):
             if isinstance(module, Linear) and path[-1] != "router":
                 module.role = ".".join(map(str, path))
 
     def __call__(
-        self, x: Float[Array, "batch tokens hidden"], ctx: Context, attended: Array | None = None
-    ) -> tuple[Array, LayerOutput]:
-        """`attended` replaces the normalised stream as attention's input."""
-        mixed, pool = self.attention(self.attention_norm(x) if attended is None else attended, ctx)
-        x = x + (mixed if self.after_attention is None else self.after_attention(mixed))
-        result = self.mlp(self.mlp_norm(x), ctx)
-        update, experts = result if isinstance(self.mlp, MoE) else (result, None)
-        return x + (update if self.after_mlp is None else self.after_mlp(update)), LayerOutput(pool, experts)
+        self,
+        x: Float[Array, "batch tokens hidden"],
+        ctx: Context,
+        cache: CacheViews | None = None,
+        mixer_input: Array | None = None,
+    ) -> LayerOutput:
+        """`mixer_input` takes the place of the normalised stream."""
+        mixed = self.attention(self.attention_norm(x) if mixer_input is None else mixer_input, ctx, cache)
+        x = self._joined(x, mixed.result, self.after_attention)
+        fed = self.feed_forward(x, ctx)
+        x = self._joined(x, fed.result, self.after_mlp)
+        return LayerOutput(x, mixed.cache, mixed.captures | fed.captures)
 
+    def feed_forward(self, stream: Float[Array, "batch tokens hidden"], ctx: Context) -> FeedForwardOutput:
+        return self.mlp(self.mlp_norm(stream), ctx)
 
-type LayerMaker = Callable[[bool], DecoderLayer]
-"""Makes one of a family's layers: with experts, or dense."""
+    def _joined(self, stream: Array, result: Array, norm: RMSNorm | None) -> Array:
+        result = result if norm is None else norm(result)
+        if self.residual_scale == 1:
+            return stream + result
+        return (stream + result.astype(jnp.float32) * self.residual_scale).astype(stream.dtype)
 
 
 @jax.jit  # Layers of one kind are then traced and lowered once, not once each.
-def _run_layer(layer: DecoderLayer, x: Array, ctx: Context, attended: Array | None) -> tuple[Array, LayerOutput]:
-    return (jax.checkpoint(type(layer).__call__) if ctx.remat else type(layer).__call__)(layer, x, ctx, attended)
+def _run_layer(
+    layer: DecoderLayer, x: Array, ctx: Context, cache: CacheViews | None, mixer_input: Array | None
+) -> LayerOutput:
+    call = jax.checkpoint(type(layer).__call__) if ctx.remat else type(layer).__call__
+    return call(layer, x, ctx, cache, mixer_input)
 
 
 @dataclass(frozen=True)
 class Origin:
-    """All are equal, so that a model and its fine-tune have one tree structure, and can be mapped over together."""
+    """The config that a model was built from.
+
+    Any two compare equal, so that a model and its fine-tune have one tree structure, and can be mapped over together.
+    """
 
     config_json: str = field(compare=False, repr=False)
 
@@ -123,52 +176,45 @@ class LayerStack(Model):
         self.layers = nnx.List(layers)
 
     @property
-    def cache_specs(self) -> list[CacheSpec]:
+    def cache_specs(self) -> list[CacheSpecs]:
+        """A tree for each layer."""
         return [layer.attention.cache_spec for layer in self.layers]
 
     @property
     def experts_per_token(self) -> int:
         """0 for a dense model."""
-        return max((layer.mlp.routing.top_k for layer in self.layers if isinstance(layer.mlp, MoE)), default=0)
+        return max(layer.mlp.experts_per_token for layer in self.layers)
 
     def values_per_token(self, groups: int) -> int:
         """About the most activations that a device has at one time, for each token of its group."""
-
-        def on_one_device(block: Any) -> int:  # Experts take the tokens of all groups.
-            whole = block.values_per_token
-            return whole * groups if isinstance(block, MoE) else whole // self.config.shares
-
         blocks = [block for layer in self.layers for block in (layer.attention, layer.mlp)]
-        return max(map(on_one_device, blocks)) + 4 * self.config.hidden_size
-
-    @staticmethod
-    def hidden_states(final: Array, outputs: Sequence[LayerOutput]) -> list[Any]:
-        return [*(output.entering for output in outputs), final]
-
-    def routed_experts(self, outputs: Sequence[LayerOutput]) -> Int[Array, "batch tokens layers top_k"] | None:
-        """-1 in dense layers."""
-        if (sparse := next((output.experts for output in outputs if output.experts is not None), None)) is None:
-            return None
-        dense = jnp.full_like(sparse, NO_EXPERT)
-        return jnp.stack([dense if output.experts is None else output.experts for output in outputs], axis=2)
+        most = max(block.values_per_token(shares=self.config.shares, groups=groups) for block in blocks)
+        return most + 4 * self.config.hidden_size
 
     def run_layers(
         self,
         x: Array,
         ctx: Context,
-        caches: Sequence[LayerCache] | None,
-        attended: Array | None = None,
+        caches: Sequence[CacheViews] | None,
+        *,
+        first_mixer_input: Array | None = None,
+        layer_inputs: Sequence[Array] | None = None,
         edits: Edits = NO_EDITS,
-    ) -> tuple[Float[Array, "batch tokens hidden"], list[LayerOutput]]:
-        """`attended` is for the first layer."""
-        outputs = []
+    ) -> StackOutput:
+        """Its `hidden` is the residual stream that leaves the last layer."""
+        updated = []
+        captures: list[Captures] = []
         for index, layer in enumerate(self.layers):
-            own = ctx.for_layer(caches[index] if caches else None, edits.lora[index] if edits.lora else None)
+            lora, cache = edits.lora[index] if edits.lora else None, caches[index] if caches else None
+            own = replace(ctx, lora=lora, layer_input=layer_inputs[index] if layer_inputs else None)
+            if isinstance(spec := layer.attention.cache_spec, BorrowedSpec):
+                cache = captures[spec.layer]["lent"]
             x = edits.steered(index, x)
-            leaving, output = _run_layer(layer, x, own, None if index else attended)
-            outputs.append(output._replace(entering=x))
-            x = leaving
-        return x, outputs
+            output = _run_layer(layer, x, own, cache, None if index else first_mixer_input)
+            updated.append(output.cache)
+            captures.append(output.captures | {"entering": x})
+            x = output.stream
+        return StackOutput(x, updated, captures)
 
 
 class Decoder(LayerStack):
@@ -181,6 +227,7 @@ class Decoder(LayerStack):
         "layers.*.attention.q_norm": "model.layers.*.self_attn.q_norm",
         "layers.*.attention.k_norm": "model.layers.*.self_attn.k_norm",
         "layers.*.attention.cache_scales": "model.layers.*.cache_scales",  # Made by the loader.
+        "layers.*.attention.sinks": "model.layers.*.self_attn.sinks",
         "layers.*.attention.out": "model.layers.*.self_attn.o_proj",
         "layers.*.mlp.gate_up": ("model.layers.*.mlp.gate_proj", "model.layers.*.mlp.up_proj"),
         "layers.*.mlp.down": "model.layers.*.mlp.down_proj",
@@ -188,6 +235,10 @@ class Decoder(LayerStack):
         "norm": "model.norm",
         "head": "lm_head",
     }
+    headless: ClassVar[bool] = False
+    """It was saved without a head, so its logits mean nothing."""
+    drafts: ClassVar[tuple[str, ...]] = ()
+    """The values of `speculative_algorithm` whose draft models fit it. NGRAM needs none, so any decoder takes that."""
 
     def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer], dtype: DTypeLike) -> None:
         super().__init__(config, layers)
@@ -204,6 +255,10 @@ class Decoder(LayerStack):
         drafts = range(self.config.num_layers, self.config.num_layers + self.config.draft_layers)
         return tensor.endswith("rotary_emb.inv_freq") or any(tensor.startswith(f"model.layers.{n}.") for n in drafts)
 
+    def layer_inputs(self, ids: Int[Array, "batch tokens"], x: Array, ctx: Context) -> Sequence[Array] | None:
+        """Each layer's `Context.layer_input`, from the ids and their embeddings."""
+        return None
+
     @property
     def dtype(self) -> Any:
         return self.embed.weight.dtype
@@ -216,14 +271,34 @@ class Decoder(LayerStack):
         self,
         x: Float[Array, "batch tokens hidden"],
         ctx: Context,
-        caches: Sequence[LayerCache] | None = None,
+        caches: Sequence[CacheViews] | None = None,
         edits: Edits = NO_EDITS,
-    ) -> tuple[Float[Array, "batch tokens hidden"], list[LayerOutput]]:
-        """From embeddings to the final, normalised hidden states. Also returns each layer's other output."""
-        x, outputs = self.run_layers(x, ctx, caches, edits=edits)
-        return edits.steered(len(outputs), self.norm(x)), outputs
+        ids: Int[Array, "batch tokens"] | None = None,
+    ) -> StackOutput:
+        """From embeddings to the final, normalised hidden states. Only a model that `reads_ids` needs those."""
+        inputs = None if ids is None else self.layer_inputs(ids, x, ctx)
+        output = self.run_layers(x, ctx, caches, layer_inputs=inputs, edits=edits)
+        return output._replace(hidden=edits.steered(len(self.layers), self.norm(output.hidden)))
 
     def unembed(self, h: Float[Array, "*any hidden"], norm: bool = True) -> Float[Array, "*any vocab"]:
         """float32 logits for hidden states. The last hidden state is already normalised: pass `norm=False` for it."""
-        logits = self.output_table.logits(self.norm(h) if norm else h)
+        logits = self.output_table.logits(self.norm(h) if norm else h) / self.config.logit_divisor
         return logits if (cap := self.config.logit_cap) is None else cap * jax.nn.tanh(logits / cap)
+
+
+class LayerMaker(Protocol):
+    def __call__(self, *, sparse: bool) -> DecoderLayer:
+        """One of a family's layers: with experts, or dense."""
+
+
+class DecoderWithNextN(Decoder):
+    """A family whose checkpoints can have a NextN layer, which is one more of its own layers with experts."""
+
+    drafts = ("NEXTN",)
+    nextn_norm: ClassVar[str] = "shared_head.norm"
+    """The name of that layer's last norm, after the layer's prefix."""
+
+    @classmethod
+    def blocks(cls, config: Settings, dtype: DTypeLike) -> tuple[DecoderConfig, LayerMaker]:
+        """What both the model and its NextN layer are built from."""
+        raise NotImplementedError

@@ -22,6 +22,8 @@ type LayerLora = Mapping[str, LowRank]
 
 
 class Edits(NamedTuple):
+    """Each layer's adapters, and the steering."""
+
     lora: Sequence[LayerLora] | None = None
     steer: Callable[[int, Array], Array] | None = None
     """From a hidden state's number and its value to the value to go on with."""

@@ -9,7 +9,6 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxserve.kernels.matmul import einsum32
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.linear import Dims, Linear
@@ -23,7 +22,7 @@ def _exact_gelu(x: Array) -> Array:
 
 
 # The tanh form is left as JAX writes it, which is the pattern that XLA can fold into the product before it.
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": _exact_gelu,
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
@@ -43,13 +42,21 @@ class EncoderConfig:
     """Every device holds the whole of every weight."""
 
     @classmethod
-    def from_config(cls, config: Settings, *, activation: str, eps: float, replicated: bool = False) -> "EncoderConfig":
-        """The sizes default to the base model's, which BERT and SigLIP share."""
+    def from_config(
+        cls,
+        config: Settings,
+        *,
+        activation: str,
+        eps: float,
+        replicated: bool = False,
+        keys: tuple[str, str] = ("hidden_act", "layer_norm_eps"),
+    ) -> "EncoderConfig":
+        """The sizes default to the base model's, which BERT and SigLIP share. `keys` name the activation and eps."""
         hidden_size, heads = config.integer("hidden_size", 768), config.integer("num_attention_heads", 12)
         if hidden_size % heads:
             raise config.refuse("num_attention_heads", f"a divisor of hidden_size ({hidden_size})")
         width, layers = config.integer("intermediate_size", 3072), config.integer("num_hidden_layers", 12)
-        activation, eps = config.choice("hidden_act", _ACTIVATIONS, activation), config.number("layer_norm_eps", eps)
+        activation, eps = config.choice(keys[0], ACTIVATIONS, activation), config.number(keys[1], eps)
         return cls(hidden_size, heads, width, layers, activation, eps, replicated)
 
     @property
@@ -62,17 +69,18 @@ class EncoderConfig:
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, size: int, eps: float, dtype: DTypeLike) -> None:
+    def __init__(self, size: int, eps: float, dtype: DTypeLike, *, bias: bool = True) -> None:
         self.eps = eps
         self.weight = declare((size,), dtype, (None,), mean=1.0, std=0.1)
-        self.bias = declare((size,), dtype, (None,), std=0.1)
+        self.bias = declare((size,), dtype, (None,), std=0.1) if bias else None
 
     def __call__(self, x: Float[Array, "*any size"]) -> Float[Array, "*any size"]:
         """Computed in float32, and returned in the weights' type."""
         wide = x.astype(jnp.float32)
         centred = wide - jnp.mean(wide, axis=-1, keepdims=True)
         scale = jax.lax.rsqrt(jnp.mean(centred * centred, axis=-1, keepdims=True) + self.eps)
-        return (centred * scale * self.weight[...] + self.bias[...]).astype(self.weight.dtype)
+        scaled = centred * scale * self.weight[...]
+        return (scaled if self.bias is None else scaled + self.bias[...]).astype(self.weight.dtype)
 
 
 class BidirectionalAttention(nnx.Module):
@@ -88,12 +96,12 @@ class BidirectionalAttention(nnx.Module):
         self, x: Float[Array, "batch tokens hidden"], ctx: Context, attend: Callable[..., Array]
     ) -> Float[Array, "batch tokens hidden"]:
         """`attend(q, k, v, scale=...)` works on `[batch, tokens, heads, dim]`, and decides which keys a query sees."""
-        q, k, v = (project(x, ctx).reshape(*x.shape[:2], self.heads, -1) for project in (self.q, self.k, self.v))
+        q, k, v = self.project(x, ctx)
         return self.out(attend(q, k, v, scale=q.shape[-1] ** -0.5).reshape(x.shape), ctx)
 
-    def maps(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> Float[Array, "batch heads tokens tokens"]:
-        q, k = (project(x, ctx).reshape(*x.shape[:2], self.heads, -1) for project in (self.q, self.k))
-        return jax.nn.softmax(einsum32("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5, where=ctx.present[:, None, None])
+    def project(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> list[Array]:
+        """The queries, the keys and the values."""
+        return [part(x, ctx).reshape(*x.shape[:2], self.heads, -1) for part in (self.q, self.k, self.v)]
 
 
 class MLP(nnx.Module):
@@ -104,7 +112,7 @@ class MLP(nnx.Module):
         self.down = Linear(width, hidden, dtype, bias=True)
 
     def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> Float[Array, "batch tokens hidden"]:
-        return self.down(_ACTIVATIONS[self.activation](self.up(x, ctx)), ctx)
+        return self.down(ACTIVATIONS[self.activation](self.up(x, ctx)), ctx)
 
 
 class EncoderLayer(nnx.Module):

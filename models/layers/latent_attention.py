@@ -1,4 +1,9 @@
-"""Multi-head latent attention (MLA): a token's keys and values are projections of one small cached vector."""
+"""Multi-head latent attention (MLA): a token's keys and values are projections of one small cached vector.
+
+Decode and cached prefixes are *absorbed*: the key projection moves onto the queries, so the latents are read as they
+are. A long step *expands* its own tokens into full keys and values, where cheaper scores repay that, and merges the
+result with the absorbed one for the prefix.
+"""
 
 import functools
 from dataclasses import dataclass, replace
@@ -15,7 +20,8 @@ from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import as_cached
 from jaxserve.kernels.store import latent_parts
 from jaxserve.models.config import Settings
-from jaxserve.models.layers.context import CacheSpec, Context
+from jaxserve.models.layers.context import Context
+from jaxserve.models.layers.contracts import MixerOutput, PagedSpec, PagedView
 from jaxserve.models.layers.edits import own_slot
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.norm import RMSNorm
@@ -70,14 +76,13 @@ class LatentAttention(nnx.Module):
         self.config = c = config
         self.heads = c.heads
         entry = c.rank + c.rope_dim
-        self.cache_spec = CacheSpec((entry,), (None,), fp8=c.fp8_cache)
+        self.cache_spec = PagedSpec((entry,), (None,), fp8=c.fp8_cache)
         self.cache_scales = cache_scales(c.fp8_cache)
         self.needs = (
             Need.of("absorbed_attention", rank=c.rank, rope_dim=c.rope_dim),
             Need.of("expanded_attention", plain_dim=c.plain_dim, rope_dim=c.rope_dim, value_dim=c.value_dim),
             *(() if c.fp8_cache else (Need.of("store_latents", rank=c.rank, rope_dim=c.rope_dim),)),
         )
-        self.values_per_token = c.heads * (2 * c.rank + 2 * c.plain_dim + c.rope_dim + 3 * c.value_dim)
         hidden, query = {"embed": c.hidden_size}, {"heads": c.heads, "_dim": c.plain_dim + c.rope_dim}
         if c.query_rank is None:
             self.q = Linear(hidden, query, dtype)
@@ -95,8 +100,13 @@ class LatentAttention(nnx.Module):
         )
         self.out = Linear({"heads": c.heads, "_dim": c.value_dim}, hidden, dtype)
 
-    def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, Array | None]:
-        """Returns the result and, when there is a cache, the updated pool."""
+    def values_per_token(self, *, shares: int, groups: int) -> int:
+        c = self.config
+        return c.heads * (2 * c.rank + 2 * c.plain_dim + c.rope_dim + 3 * c.value_dim) // shares
+
+    def __call__(
+        self, x: Float[Array, "batch tokens hidden"], ctx: Context, cache: PagedView | None = None
+    ) -> MixerOutput:
         c = self.config
         if c.query_rank is None:
             q, entry = self.q(x, ctx), self.kv_down(x, ctx)
@@ -106,18 +116,20 @@ class LatentAttention(nnx.Module):
         q_plain, weight, rotation = q[..., : c.plain_dim], self.kv_norm.weight[...], c.rope.rotation(ctx)
         options: dict[str, Any] = {"eps": self.kv_norm.eps, "interleaved": c.rope.interleaved}
 
-        if ctx.cache is None or ctx.layout is None:
+        if cache is None or ctx.layout is None:
             q_rope, latent, k_rope = latent_parts(q, entry, weight, rotation, **options)
             latent, k_rope = self._as_cached(latent), self._as_cached(k_rope)
             k_plain, v = jnp.split(self.kv_up(latent, ctx), [c.plain_dim], axis=-1)
             k = jnp.concatenate((k_plain, jnp.broadcast_to(k_rope[:, :, None], q_rope.shape)), axis=-1)
             q = jnp.concatenate((q_plain, q_rope), axis=-1)[:, :, :, None]
-            mixed, maps = dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale)
-            return self.out(mixed[:, :, :, 0], ctx), maps if ctx.maps else None
+            mixed, weights = dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale)
+            result = self.out(mixed[:, :, :, 0], ctx)
+            return MixerOutput(result, None, {"attention_weights": weights} if ctx.captures_attention else {})
 
-        (pool, batch), held = ctx.cache, (weight, None if self.cache_scales is None else self.cache_scales[...])
-        step = (entry, rotation, batch)
-        q_rope, latent, k_rope, pool = sharded.store(ctx.layout, ctx.ops, q, pool, step, held, **options)
+        (pool, batch), scales = cache, None if self.cache_scales is None else self.cache_scales[...]
+        q_rope, latent, k_rope, pool = sharded.store(
+            ctx.layout, ctx.ops, q, pool, (entry, rotation, batch), (weight, scales), **options
+        )
         expands = c.expands(x.shape[1], batch.counts.shape[1])
         # Absorbed: the key projection moves onto the queries, and the value projection onto the result.
         q_latent = self._by_head(q_plain, slice(c.plain_dim), ctx, backwards=True)
@@ -136,7 +148,7 @@ class LatentAttention(nnx.Module):
             latent, k_rope = self._as_cached(latent), self._as_cached(k_rope)
             arguments = (q_plain, q_rope, self.kv_up(latent, ctx), k_rope, cached._replace(out=mixed), batch)
             mixed = sharded.expanded(ctx.layout, ctx.ops, *arguments, scale=c.scale)
-        return self.out(mixed, ctx), pool
+        return MixerOutput(self.out(mixed, ctx), pool, {})
 
     def _by_head(self, x: Array, rows: slice, ctx: Context, *, backwards: bool) -> Array:
         """Each head times its own `rows` of `kv_up` or of its transpose."""

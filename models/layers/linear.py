@@ -1,20 +1,23 @@
 """The one projection that all families use, and the token embedding."""
 
+import functools
 import math
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.matmul import dense, narrow_dense
 from jaxserve.kernels.ops import Need
-from jaxserve.kernels.quantized import LEVELS, NIBBLES, Quantized, Weight
+from jaxserve.kernels.quantized import Quantized, Weight
+from jaxserve.kernels.weight_formats import Row, WeightFormat
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.edits import LowRank, own_slot
-from jaxserve.models.layers.params import Buffer, declare
+from jaxserve.models.layers.params import NonTrainable, declare
 from jaxserve.sharding.linear import project
 from jaxserve.sharding.mesh import Axes
 
@@ -65,40 +68,33 @@ class Linear(nnx.Module):
         self.store_as(None)
         self.bias = declare(self.output_shape, dtype, self.output_axes, std=0.1) if bias else None
 
-    def store_as(self, kind: str | None, group: int = 0, shares: int = 1, scale_dtype: DTypeLike | None = None) -> None:
-        """Declares the weight anew: in floats, or as a `Quantized` whose inputs `shares` devices split."""
-        self.kind, self.group, inputs = kind, group, math.prod(self.input_shape)
+    def store_as(
+        self, format: WeightFormat | None, group: int = 0, shares: int = 1, scale_dtype: DTypeLike | None = None
+    ) -> None:
+        """Declares the weight anew: in floats, or in a `format`. The other arguments are those of a `Row`."""
+        self.format, self.group, inputs = format, group, math.prod(self.input_shape)
         self.scales = self.extra = self.outer = self.order = self.sections = None
         self.needs: tuple[Need, ...] = ()
-        if kind is None:
+        if format is None:
             shape, axes = (*self.output_shape, *self.input_shape), (*self.output_axes, *self.input_axes)
             self.weight = declare(shape, self.dtype, axes, std=inputs**-0.5)
             return
+        axes = (*self.output_axes, self.input_axes[0])
+        for name, array in format.arrays(Row(inputs, group, shares, scale_dtype)).items():
+            shape = (*self.output_shape, array.length)
+            setattr(self, name, declare(shape, array.dtype, axes, mean=array.mean, std=array.std, kind=NonTrainable))
+        need = Need.of(
+            self.op,
+            group=group if group * shares < inputs else 0,
+            nibbles=group if format.bits == 4 else 0,
+            untuned=format.triton_unpack is None,
+        )
+        self.needs = (need,)
 
-        def each_row(count: int, dtype: DTypeLike, mean: float, std: float) -> nnx.Variable:
-            axes = (*self.output_axes, self.input_axes[0])
-            return declare((*self.output_shape, count), dtype, axes, mean=mean, std=std, kind=Buffer)
-
-        def any_bytes(count: int) -> nnx.Variable:
-            return each_row(count, jnp.uint8, 128, 73.8)
-
-        # Dummy values: every code, or 8-bit numbers that fit each kind. The scales then give the usual size.
-        self.weight = any_bytes(inputs // 2) if kind in NIBBLES else each_row(inputs, jnp.uint8, 0, 60)
-        deviation = statistics.pstdev(LEVELS.get(kind, range(64 if kind == "q6_k" else 16))) if kind in NIBBLES else 60
-        scale, groups, runs = inputs**-0.5 / deviation, inputs // group, inputs // math.gcd(inputs // shares, 256)
-        if kind == "fp4":  # 56 is the byte of an FP8 1.
-            self.scales, self.outer = each_row(groups, jnp.uint8, 56, 1), each_row(shares, jnp.float32, scale, 0)
-        elif kind == "q4_k":
-            self.scales, self.extra = each_row(groups, jnp.uint8, 8.5, 0), each_row(groups, jnp.uint8, 60.5, 1)
-            self.outer = each_row(2 * runs, jnp.float16, scale / 8, 0)
-        elif kind == "q6_k":
-            self.scales, self.extra = each_row(groups, jnp.int8, 0, 8), any_bytes(inputs // 4)
-            self.outer = each_row(runs, jnp.float16, scale / 8, 0)
-        else:
-            scale_dtype = scale_dtype or (jnp.float16 if kind == "uint4" else jnp.float32)
-            self.scales = each_row(groups, scale_dtype, scale, scale / 9)
-            self.extra = each_row(groups, jnp.uint8, 8, 0.5) if kind == "uint4" else None
-        self.needs = (Need.of(self.op, group=group * (group * shares < inputs), nibbles=group * (kind in NIBBLES)),)
+    @property
+    def kind(self) -> str | None:
+        """The name of the weight's format; None for floats."""
+        return None if self.format is None else self.format.name
 
     def divide(self, counts: Sequence[int]) -> list["Linear"]:
         """Declares the weight anew, in floats, as sections of so many parts each. Returns what holds each section."""
@@ -123,7 +119,7 @@ class Linear(nnx.Module):
     def _declare_order(self, shape: tuple[int, ...], axes: Axes) -> nnx.Variable:
         inputs = math.prod(self.input_shape)
         spread = (inputs - 1) / 12**0.5
-        return declare((*shape, inputs), jnp.int32, (*axes, None), mean=inputs / 2, std=spread, kind=Buffer)
+        return declare((*shape, inputs), jnp.int32, (*axes, None), mean=inputs / 2, std=spread, kind=NonTrainable)
 
     @property
     def holders(self) -> list["Linear"]:
@@ -132,16 +128,21 @@ class Linear(nnx.Module):
 
     @property
     def matrix(self) -> Weight:
-        if self.kind is None or self.scales is None:
-            return self.weight[...]
+        if self.format is None or self.scales is None:
+            return self._tied(self.weight[...])
         optional = (None if part is None else part[...] for part in (self.extra, self.outer))
-        return Quantized(self.weight[...], self.scales[...], self.kind, *optional)
+        return Quantized(self.weight[...], self.scales[...], self.format, *optional)
 
     def __call__(self, x: Float[Array, "batch tokens *inputs"], ctx: Context) -> Float[Array, "batch tokens *outputs"]:
         y = self._multiply(x, ctx, add_up=True)
         if (low_rank := ctx.low_rank(self.role)) is not None:
             y += self._adapted(x, low_rank, ctx)
-        return y if self.bias is None else y + self.bias[...]
+        return y if self.bias is None else y + self._tied(self.bias[...])
+
+    def _tied(self, values: Array) -> Array:
+        if self.parts is None or self.copies is None or max(self.copies) == 1:
+            return values
+        return _tie_copies(values, *self.parts, self.copies)
 
     def unsummed(self, x: Array, ctx: Context) -> Float[Array, "parts batch tokens *outputs"]:
         """Each device's part of the result, for a caller that has a sum of its own to add it to. There is no bias."""
@@ -162,11 +163,31 @@ class Linear(nnx.Module):
             return jnp.concatenate(results, self.parts[0] - self.output_rank)
         if self.order is not None:  # Outside `project`, since a device's columns take inputs that others hold.
             x = jnp.take(x.reshape(*x.shape[:2], -1), self.order[...], axis=2, mode="clip")
-        multiply: Callable[..., Array] = dense if self.kind is None else ctx.ops["quantized_dense"]
+        multiply: Callable[..., Array] = dense if self.format is None else ctx.ops["quantized_dense"]
         if ctx.layout is None:
             return multiply(x, self.matrix) if add_up else multiply(x, self.matrix)[None]
         inputs = self.weight.logical_axes[self.output_rank :]
         return project(ctx.layout, x, self.matrix, multiply, self.output_axes, inputs, add_up=add_up)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def _tie_copies(values: Array, axis: int, sizes: tuple[int, ...], copies: tuple[int, ...]) -> Array:
+    """`values`. The copies of an entry are one parameter, so each gets the sum of their gradients."""
+    return values
+
+
+def _sum_over_copies(
+    axis: int, sizes: tuple[int, ...], copies: tuple[int, ...], _: None, gradient: Array
+) -> tuple[Array]:
+    parts = jnp.split(gradient, np.cumsum(sizes)[:-1], axis)
+    sums = (
+        part.reshape(-1, count, *part.shape[1:]).sum(1).repeat(count, 0)
+        for part, count in zip(parts, copies, strict=True)
+    )
+    return (jnp.concatenate(list(sums), axis),)
+
+
+_tie_copies.defvjp(lambda values, *_: (values, None), _sum_over_copies)
 
 
 class Embedding(nnx.Module):

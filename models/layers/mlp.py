@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxserve.kernels.matmul import gated
 from jaxserve.kernels.ops import Need
 from jaxserve.models.layers.context import Context
+from jaxserve.models.layers.contracts import FeedForwardOutput
 from jaxserve.models.layers.linear import Linear
 from jaxserve.sharding.linear import project
 
@@ -22,12 +23,14 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class GatedMLP(nnx.Module):
+    experts_per_token = 0
+
     def __init__(
         self, hidden_size: int, width: int, dtype: DTypeLike, *, activation: str = "silu", bias: bool = False
     ) -> None:
         self.activation = activation
-        self.values_per_token = 3 * width
         hidden = {"embed": hidden_size}
+        # `[2, width, in]`, so that a device has the same share of the gate and of what it gates.
         self.gate_up = Linear(hidden, {"_half": 2, "mlp": width}, dtype, bias=bias, parts=("_half", (1, 1)))
         self.down = Linear({"mlp": width}, hidden, dtype, bias=bias)
 
@@ -38,8 +41,11 @@ class GatedMLP(nnx.Module):
         plain = self.activation == "silu" and first.kind is None and first.sections is None and first.bias is None
         return (Need.of("gated_dense"),) if plain else ()
 
-    def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> Float[Array, "batch tokens hidden"]:
-        return self.down(self.activations(x, ctx), ctx)
+    def values_per_token(self, *, shares: int, groups: int) -> int:
+        return 3 * self.down.input_shape[0] // shares
+
+    def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> FeedForwardOutput:
+        return FeedForwardOutput(self.down(self.activations(x, ctx), ctx), {})
 
     def activations(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> Float[Array, "batch tokens width"]:
         first = self.gate_up

@@ -1,4 +1,8 @@
-"""Declaring parameters. A module is built with shapes alone, and a loader puts the arrays in."""
+"""Declaring parameters. A module is built with shapes alone, and a loader puts the arrays in.
+
+So the config, the memory and the kernels are all checked before any weight is downloaded. Each parameter names its
+logical axes, which the table in `sharding/mesh.py` maps to the devices.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxserve.sharding.mesh import Axes, Layout
 
 
-class Buffer(nnx.Variable):
+class NonTrainable(nnx.Variable):
     """A stored value that is not trained, so gradients pass it by."""
 
 
@@ -28,9 +32,13 @@ def declare(
     return kind(jax.ShapeDtypeStruct(shape, dtype), logical_axes=axes, dummy=(mean, std))
 
 
+def value_of(parameter: nnx.Variable | None) -> Any:
+    return None if parameter is None else parameter[...]
+
+
 def cache_scales(fp8: bool) -> nnx.Variable | None:
     """What an FP8 cache divides the keys and the values by."""
-    return declare((2,), jnp.float32, (None,), mean=1.0, std=0.0, kind=Buffer) if fp8 else None
+    return declare((2,), jnp.float32, (None,), mean=1.0, std=0.0, kind=NonTrainable) if fp8 else None
 
 
 def parameters(model: nnx.Module) -> Iterator[tuple[tuple[Any, ...], nnx.Variable]]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.store import Rotation
 from jaxserve.models.config import LARGEST, SMALLEST, Settings
 from jaxserve.models.layers.context import Context
 
-_MOST_DIMENSIONS = 4096
+MOST_DIMENSIONS = 4096
 _MOST_POSITIONS = 2**31 - 1
 
 
@@ -34,6 +34,8 @@ class Rope:
     """What DeepSeek's YaRN multiplies the attention scores by. Other families do not apply it."""
     interleaved: bool = False
     """Pairs are neighbours, and not half a head apart."""
+    position_axes: tuple[int, ...] = ()
+    """For rope positions that have several axes: the one that each frequency turns by."""
 
     @classmethod
     def from_config(cls, config: Settings, head_dim: int) -> "Rope":
@@ -49,12 +51,13 @@ class Rope:
             partial_rotary_factor=outer.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)),
             original_max_position_embeddings=config.integer("original_max_position_embeddings", max_length),
         )
-        dim = int(head_dim * rope.number("partial_rotary_factor"))
-        if dim % 2 or not 0 < dim <= min(head_dim, _MOST_DIMENSIONS):
+        share = rope.number("partial_rotary_factor")
+        dim = head_dim if rope.get("rope_type") == "proportional" and share <= 1 else int(head_dim * share)
+        if dim % 2 or not 0 < dim <= min(head_dim, MOST_DIMENSIONS):
             raise rope.refuse(
                 "partial_rotary_factor",
                 f"a share of the head's {head_dim} dimensions (head_dim, qk_rope_head_dim, or else hidden_size / "
-                f"num_attention_heads) that leaves an even number, up to {_MOST_DIMENSIONS}",
+                f"num_attention_heads) that leaves an even number, up to {MOST_DIMENSIONS}",
             )
         if rope.number("rope_theta") <= 1:
             raise rope.refuse("rope_theta", "above 1")
@@ -84,7 +87,11 @@ class Rope:
             half = len(self.frequencies)
             stretch = 1 + factor * jnp.maximum(ctx.rope_lengths - limit, 0).astype(jnp.float32) / limit
             frequencies = frequencies * stretch[..., None] ** (-np.arange(half, dtype=np.float32) / max(half - 1, 1))
-        return ctx.positions[..., None].astype(jnp.float32) * frequencies
+        return self._positions(ctx).astype(jnp.float32) * frequencies
+
+    def _positions(self, ctx: Context) -> Int[Array, "batch tokens #half"]:
+        positions = ctx.positions if ctx.rope_positions is None else ctx.rope_positions
+        return positions[..., None] if positions.ndim == 2 else positions[..., np.array(self.position_axes)]
 
 
 def _slowed(rope: Rope, share: np.ndarray | float, factor: float, **changes: float) -> Rope:
@@ -95,6 +102,13 @@ def _slowed(rope: Rope, share: np.ndarray | float, factor: float, **changes: flo
 
 def _linear(rope: Rope, settings: Settings) -> Rope:
     return _slowed(rope, 1.0, settings.number("factor"))
+
+
+def _proportional(rope: Rope, settings: Settings) -> Rope:
+    """The whole head is paired, but only a share of the pairs turn."""
+    half = len(rope.frequencies)
+    turning = np.arange(half) < int(settings.number("partial_rotary_factor") * half)
+    return replace(rope, frequencies=tuple((turning * rope.frequencies / settings.number("factor", 1.0)).tolist()))
 
 
 def _dynamic(rope: Rope, settings: Settings) -> Rope:
@@ -163,6 +177,7 @@ def _longrope(rope: Rope, settings: Settings) -> Rope:
 _SCALINGS: dict[str, Callable[[Rope, Settings], Rope]] = {
     "default": lambda rope, _: rope,
     "linear": _linear,
+    "proportional": _proportional,
     "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,

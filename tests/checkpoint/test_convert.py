@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -18,9 +19,9 @@ from sentence_transformers import SentenceTransformer
 
 import jaxserve
 from jaxserve import convert
-from jaxserve.checkpoint import blocks, export, orbax, orbax_writer
-from jaxserve.checkpoint.safetensors import open_tensors
-from jaxserve.checkpoint.source import open_source
+from jaxserve.checkpoint.export import orbax_writer, safetensors_writer
+from jaxserve.checkpoint.io import orbax, streaming
+from jaxserve.checkpoint.open import open_source, open_tensors
 from tests.checkpoint.test_hub import hub  # noqa: F401
 from tests.encoders import open_encoder, save_bert
 from tests.fixtures import (
@@ -70,8 +71,8 @@ def small_pieces(monkeypatch):
     """So that tiny tensors span several chunks, blocks, commits and shards."""
     monkeypatch.setattr(orbax_writer, "CHUNK_BYTES", 2048)
     monkeypatch.setattr(orbax_writer, "BLOCK_BYTES", 20_000)
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 5000)
-    monkeypatch.setattr(export, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(streaming, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(safetensors_writer, "SHARD_BYTES", 50_000)
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +117,7 @@ def test_a_round_trip_keeps_every_bit_and_orbax_restores_the_same(tmp_path, smal
 
 
 @pytest.mark.parametrize("sizes", [{}, {"tp_size": 4, "ep_size": 2}], ids=str)
+@pytest.mark.quick_for(sizes=[{}])
 def test_the_engine_follows_transformers_from_orbax(tmp_path, small_pieces, sizes):
     oracle = WIDE["deepseek v3"](tmp_path / "source")
     folder = converted(tmp_path / "source", tmp_path / "orbax")
@@ -127,6 +129,7 @@ def test_the_engine_follows_transformers_from_orbax(tmp_path, small_pieces, size
 
 
 @pytest.mark.parametrize(("family", "ep_size"), [("deepseek v2", 2), ("phi3", 1), ("internlm2", 1)])
+@pytest.mark.quick_for(family=["phi3"])
 def test_stacked_and_fused_tensors_load_onto_a_mesh(tmp_path, small_pieces, family, ep_size):
     oracle = WIDE[family](tmp_path / "source")
     folder = converted(tmp_path / "source", tmp_path / "orbax")
@@ -161,7 +164,7 @@ def test_a_share_reads_only_its_own_chunks(tmp_path):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_tensor_is_never_read_whole(tmp_path, monkeypatch, format):
     source = save_tensors(tmp_path / "source", {"w": torch.ones(8192, 1024)})
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(streaming, "BLOCK_BYTES", 1 << 20)
     monkeypatch.setattr(orbax_writer, "BLOCK_BYTES", 1 << 20)
     tracemalloc.start()
     try:
@@ -255,11 +258,23 @@ def test_damage_is_refused_by_name(tiny_orbax, tmp_path, case):
 def test_loading_imports_only_what_the_format_needs(tiny, tiny_orbax):
     script = """
 import sys
-from jaxserve.checkpoint.safetensors import open_tensors
-from jaxserve.checkpoint.source import open_source
+from jaxserve.checkpoint.open import open_tensors
+from jaxserve.checkpoint.open import open_source
 for folder in sys.argv[1:]:
     open_tensors(open_source(folder))
     print(sorted({"tensorstore", "orbax.checkpoint", "torch"} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script, tiny[0], tiny_orbax], capture_output=True, text=True)
     assert done.stdout == "[]\n['tensorstore']\n", done.stderr
+
+
+def test_arrays_in_memory_are_saved_in_order_and_as_readable_as_other_files(tmp_path):
+    arrays = {"strided": np.arange(6).reshape(2, 3).T.astype(ml_dtypes.bfloat16, order="K"), "flag": np.array(True)}
+    safetensors_writer.save_arrays(path := tmp_path / "model.safetensors", arrays)
+    loaded = safetensors.torch.load_file(path)
+    assert {name: tensor.tolist() for name, tensor in loaded.items()} == {
+        "strided": [[0, 3], [1, 4], [2, 5]],
+        "flag": True,
+    }
+    (other := tmp_path / "config.json").write_text("{}")
+    assert path.stat().st_mode == other.stat().st_mode

@@ -28,6 +28,7 @@ from tests.fixtures import (
     oracle_logits,
     random_prompts,
 )
+from tests.models.derived import DERIVED
 from tests.models.variants import VARIANTS
 from tests.sharding.layouts import WIDE, keywords
 
@@ -143,6 +144,7 @@ def test_deepseek_v3_in_partial_blocks_on_any_layout(sizes, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["phi3", "internlm2"])
+@pytest.mark.quick_for(family=["phi3"])
 def test_fused_tensors_with_copied_kv_heads(family, tmp_path):
     WIDE[family](tmp_path / "fp8")
     quantize_folder(tmp_path / "fp8", "block fp8", tmp_path / "floats")
@@ -151,6 +153,17 @@ def test_fused_tensors_with_copied_kv_heads(family, tmp_path):
         logits_of(model), logits_of(jaxserve.load_model(tmp_path / "floats", device="cpu")), atol=1e-4
     )
     assert None not in kinds(model).values()
+
+
+@pytest.mark.parametrize("family", DERIVED)
+@pytest.mark.slow
+def test_every_derived_family_converts_to_eight_bits_as_it_loads_in_them(family, tmp_path):
+    DERIVED[family](tmp_path / "floats")
+    flags = [f"--model={tmp_path / 'floats'}", f"--output={tmp_path / 'out'}", "--format=safetensors"]
+    assert convert.main([*flags, "--quantization=fp8"]) == 0
+    want = jaxserve.load_model(tmp_path / "floats", device="cpu", quantization="fp8")
+    jax.tree.map(np.testing.assert_array_equal, jaxserve.load_model(tmp_path / "out", device="cpu"), want)
+    assert "fp8" in kinds(want).values()
 
 
 def test_the_tensors_decide_which_layers_are_quantized(tmp_path):
@@ -220,6 +233,7 @@ def test_converting_to_orbax_gives_what_quantizing_on_load_does(family, tmp_path
         jaxserve.load_model(tmp_path / "out", load_format="safetensors")
 
 
+@pytest.mark.slow
 def test_deepseek_v3_as_published_fits_sixteen_gpus():
     published = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     with config_folder(SHAPES["deepseek-v3"] | {"quantization_config": published}) as folder:
@@ -255,7 +269,8 @@ SCALE = "model.layers.1.mlp.up_proj.weight_scale_inv"
         ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}, {}, "bnb_4bit_quant_type is 'fp4'"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, {}, "quant_algo is 'W4A8_AWQ'"),
         (compressed("int", "group", num_bits=4), {}, "g.weights.num_bits is 4"),
-        (compressed("int", "channel", symmetric=False), {}, "symmetric is False"),
+        (compressed("float", "channel", symmetric=False), {}, "symmetric is False"),
+        (compressed("int", "channel", symmetric=False), {}, "weight_zero_point does not hold a zero for each scale"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -52,6 +52,7 @@ def smol_layer(smol_folder, tmp_path_factory):
 
 @pytest.mark.parametrize("name", quantization.NAMES)
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_smollm2_gives_its_dequantized_logits_in_its_packed_size(name, smol_layer, tmp_path):
     path, oracle = quantization.write(name, smol_layer, tmp_path)
     model = jaxserve.load_model(path, device="cpu")
@@ -93,6 +94,7 @@ def by_input(name):
     ],
     ids=["parts", "one tensor", "experts", "experts' halves"],
 )
+@pytest.mark.quick_for(save=[WIDE["llama"]])
 def test_desc_act_stays_packed(save, seed_of, sizes, sections, tmp_path, caplog):
     oracle = save_scattered(tmp_path, save, seed_of)
     caplog.clear()

@@ -12,11 +12,13 @@ import pytest
 import safetensors.torch
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from transformers.integrations.mxfp4 import _convert_moe_packed_tensors
 
 import jaxserve
 from jaxserve.kernels.quantized import as_floats
 from tests.checkpoint.test_eight_bit import IDS, PROJECTION, change_tensors, compressed, kinds, logits_of, oracle_of
 from tests.fixtures import P_IDS, edit_json, oracle_logits, save_llama
+from tests.models import derived
 from tests.sharding.layouts import WIDE
 
 STORED = sorted((Path(__file__).parent / "stored" / "four_bit").glob("*.safetensors"))
@@ -36,6 +38,7 @@ def with_stored_matrix(folder, file):
 
 @pytest.mark.parametrize("tp_size", [1, 4])
 @pytest.mark.parametrize("file", STORED, ids=lambda file: file.stem)
+@pytest.mark.quick_for(tp_size=[1])
 def test_each_reader_decodes_what_its_library_does(file, tp_size, tmp_path, caplog):
     oracle, expected = with_stored_matrix(tmp_path, file)
     with caplog.at_level(logging.WARNING, "jaxserve"):
@@ -91,6 +94,7 @@ def pack_folder(folder, floats, group):
 @pytest.mark.parametrize(
     ("family", "sizes"), [("deepseek v3", (4, 1)), ("deepseek v3", (4, 2)), ("internlm2", (4, 1))], ids=str
 )
+@pytest.mark.quick_for(family=["internlm2"])
 def test_fused_projections_and_experts_on_a_mesh(family, sizes, tmp_path):
     WIDE[family](tmp_path / "packed")
     pack_folder(tmp_path / "packed", tmp_path / "floats", 4)
@@ -98,6 +102,42 @@ def test_fused_projections_and_experts_on_a_mesh(family, sizes, tmp_path):
     want = logits_of(jaxserve.load_model(tmp_path / "floats", device="cpu"))
     np.testing.assert_allclose(logits_of(model), want, atol=1e-4, rtol=0)
     assert kinds(model)["gate_up"] == kinds(model)["down"] == "uint4"
+
+
+def save_mxfp4(folder):
+    """gpt-oss as it is published, with random blocks. The oracle has them as transformers decodes them."""
+    oracle, packed = derived.save("GptOss", folder, hidden_size=96, intermediate_size=64), {}
+    for name, stack in oracle.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            grid = (len(stack), stack.shape[2], stack.shape[1] // 32)
+            blocks = torch.randint(256, (*grid, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 124, grid, dtype=torch.uint8)
+            stack.data = _convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            packed |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+    change_tensors(folder, **packed)
+    floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": floats})
+    return oracle
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (8, 2)], ids=str)
+@pytest.mark.quick_for(sizes=[(1, 1)])
+def test_mxfp4_experts_stay_packed(sizes, tmp_path):
+    """Four devices split an expert's 64 neurons, and so the groups of 32."""
+    oracle, layout = save_mxfp4(tmp_path), {"tp_size": sizes[0], "ep_size": sizes[1]}
+    model = jaxserve.load_model(tmp_path, device="cpu", **layout)
+    np.testing.assert_allclose(logits_of(model), oracle_logits(oracle, IDS), atol=1e-4, rtol=0)
+    assert [kinds(model)[name] for name in ("gate_up", "down", "qkv")] == ["mxfp4", "mxfp4", None]
+    held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
+    assert jaxserve.plan_memory(tmp_path, 1e10, dtype="float32", **layout)["weight_bytes"] == held
+
+
+def test_mxfp4_with_a_missing_or_impossible_scale_is_refused(tmp_path):
+    save_mxfp4(tmp_path)
+    for scales in (None, torch.full((8, 96, 2), 255, dtype=torch.uint8)):
+        change_tensors(tmp_path, **{"model.layers.1.mlp.experts.down_proj_scales": scales})
+        with pytest.raises(jaxserve.CheckpointError, match=r"layers\.1\.mlp\.experts.*down_proj"):
+            jaxserve.load_model(tmp_path, device="cpu")
 
 
 @pytest.mark.slow

@@ -15,10 +15,10 @@ from flax import nnx
 import jaxserve
 from benchmarks.gguf_writer import write_gguf
 from jaxserve import convert
-from jaxserve.checkpoint import derived
 from jaxserve.checkpoint.gguf.config import read_config
 from jaxserve.checkpoint.gguf.header import Metadata, read_headers
-from jaxserve.checkpoint.source import Source
+from jaxserve.checkpoint.io import lazy
+from jaxserve.checkpoint.io.source import Source
 from jaxserve.models.layers.linear import Linear
 from tests.checkpoint.test_eight_bit import IDS, logits_of
 from tests.fixtures import (
@@ -32,6 +32,7 @@ from tests.fixtures import (
     random_prompts,
     randomized,
 )
+from tests.models.derived import config_of
 from tests.models.gemma import TEXT
 from tests.models.variants import DEEPSEEK, ROPES
 
@@ -65,6 +66,10 @@ CONFIGS = {
     "gemma 3": lambda: transformers.Gemma3TextConfig(
         **TEXT | WIDE | {"num_hidden_layers": 6, "layer_types": None, "head_dim": 64, "query_pre_attn_scalar": 64}
     ),
+    "mistral": lambda: config_of("Mistral", **WIDE, head_dim=32, sliding_window=None),
+    "qwen2": lambda: config_of("Qwen2", **WIDE, head_dim=32, use_sliding_window=False),
+    "qwen3": lambda: config_of("Qwen3", **WIDE, head_dim=64, attention_bias=False, tie_word_embeddings=True),
+    "qwen3 moe": lambda: config_of("Qwen3Moe", **WIDE, head_dim=32, moe_intermediate_size=256, mlp_only_layers=[]),
     "deepseek v2": lambda: transformers.DeepseekV2Config(**MIXTURE | {"topk_method": "group_limited_greedy"}),
     "deepseek v2-lite": lambda: transformers.DeepseekV2Config(**MIXTURE | {"q_lora_rank": None}),
     "deepseek v3": lambda: transformers.DeepseekV3Config(**MIXTURE),
@@ -99,10 +104,13 @@ def llama(tmp_path_factory):
 
 
 @pytest.mark.parametrize("tp_size", [1, 4])
-@pytest.mark.parametrize(("kind", "held"), [("Q8_0", "int8"), ("Q4_0", "uint4"), ("Q4_K", "q4_k"), ("Q6_K", "q6_k")])
+@pytest.mark.parametrize(
+    ("kind", "held"),
+    [("Q8_0", "int8"), ("Q4_0", "uint4"), ("Q4_K", "q4_k"), ("Q5_0", "uint5"), ("Q5_K", "q5_k"), ("Q6_K", "q6_k")],
+)
 def test_blocks_decode_as_the_package_does_and_stay_packed(kind, held, tp_size, tmp_path, monkeypatch):
     """Four devices cut the blocks of 256 in three places, and the groups of 32 in two."""
-    monkeypatch.setattr(derived, "_VALUES_AT_ONCE", 5000)
+    monkeypatch.setattr(lazy, "_VALUES_AT_ONCE", 5000)
     sizes = {"intermediate_size": 768, "head_dim": 64} if "K" in kind else {"intermediate_size": 96}
     oracle = randomized(transformers.LlamaConfig(**TINY | WIDE | sizes))
     write_gguf(tmp_path / "x.gguf", oracle, types(kind))
@@ -129,9 +137,14 @@ def test_a_mixed_file_generates_and_its_plan_is_exact(llama):
     assert jaxserve.plan_memory(path, 1e10, dtype="float32", tp_size=4)["weight_bytes"] == held
 
 
-@pytest.mark.parametrize(("family", "tp_size"), [("llama", 1), ("phi3", 4), ("gemma 3", 2)])
-def test_dense_families(family, tp_size, tmp_path):
-    oracle = saved(tmp_path / "x.gguf", family, types("Q4_K", F16=r"blk.1.attn_q\.", BF16="1.ffn_gate", **MEDIUM))
+@pytest.mark.parametrize(
+    ("family", "tp_size"),
+    [("llama", 1), ("phi3", 4), ("gemma 3", 2), ("mistral", 1), ("qwen2", 2), ("qwen3", 1), ("qwen3 moe", 1)],
+)
+@pytest.mark.quick_for(family=["llama", "gemma 3"])
+def test_families_with_grouped_queries(family, tp_size, tmp_path):
+    rare = {"F16": r"blk.1.attn_q\.", "BF16": "1.ffn_gate", "Q5_K": r"0.attn_k\.", "Q5_0": "0.ffn_up"}
+    oracle = saved(tmp_path / "x.gguf", family, types("Q4_K", **rare, **MEDIUM))
     assert_same_logits(jaxserve.load_model(tmp_path / "x.gguf", device="cpu", tp_size=tp_size), oracle)
 
 
@@ -139,11 +152,12 @@ def test_dense_families(family, tp_size, tmp_path):
     ("family", "split_kv_b", "sizes", "other", "gate_up", "fused"),
     [
         ("deepseek v3", True, (2, 1), {}, ["q4_k"], True),
-        ("deepseek v3", True, (4, 2), {"Q5_0": "ffn_gate_exps"}, [None, "q4_k"], False),
+        ("deepseek v3", True, (4, 2), {"Q5_1": "ffn_gate_exps"}, [None, "q4_k"], False),
         ("deepseek v2", False, (1, 1), {"Q8_0": "_b\\.|up_exps|up_shexp"}, ["q4_k", "int8"], True),
         ("deepseek v2-lite", False, (1, 1), {"Q4_0": "down_shexp"}, ["q4_k"], False),
     ],
 )
+@pytest.mark.quick_for(family=["deepseek v2"])
 def test_deepseek(family, split_kv_b, sizes, other, gate_up, fused, tmp_path):
     type_of = types("Q4_K", **other | {kind: pattern for kind, pattern in MEDIUM.items() if kind not in other})
     oracle = saved(tmp_path / "x.gguf", family, type_of, split_kv_b=split_kv_b)
@@ -151,6 +165,34 @@ def test_deepseek(family, split_kv_b, sizes, other, gate_up, fused, tmp_path):
     assert_same_logits(model, oracle)
     block = model.layers[1].mlp
     assert (kinds(block.gate_up), kinds(block.down), block.shared is None) == (gate_up, ["q6_k"], fused)
+
+
+NO_GROUPS = {"deepseek2.expert_group_count": None, "deepseek2.expert_group_used_count": None}
+
+
+@pytest.mark.parametrize(
+    ("family", "experts", "used", "routing"),
+    [
+        ("V3", 256, 8, {"n_group": 8, "topk_group": 4}),
+        ("V2", 160, 6, {"n_group": 8, "topk_group": 3, "topk_method": "group_limited_greedy"}),
+        ("V2", 64, 6, {"topk_method": "greedy"}),
+    ],
+)
+@pytest.mark.quick_for(experts=[64])
+def test_a_file_without_expert_groups_routes_as_its_published_model(family, experts, used, routing, tmp_path):
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 8, "n_routed_experts": experts, "num_experts_per_tok": used}
+    oracle = randomized(getattr(transformers, f"Deepseek{family}Config")(**MIXTURE | sizes | routing))
+    write_gguf(tmp_path / "x.gguf", oracle, types("F32"), NO_GROUPS)
+    assert_same_logits(jaxserve.load_model(tmp_path / "x.gguf", device="cpu"), oracle)
+
+
+def test_an_unknown_model_without_expert_groups_needs_the_override(tmp_path):
+    oracle = saved(path := tmp_path / "x.gguf", "deepseek v3", types("F32"), keys=NO_GROUPS)
+    for partial in ({}, {"n_group": 4}):
+        with pytest.raises(jaxserve.CheckpointError, match=r"no expert_group_count.*override_args=.*n_group.*topk_gr"):
+            jaxserve.load_model(path, json_model_override_args=partial)
+    model = jaxserve.load_model(path, device="cpu", json_model_override_args={"n_group": 4, "topk_group": 2})
+    assert_same_logits(model, oracle)
 
 
 def test_draft_layers_are_left_out(tmp_path):
@@ -169,13 +211,13 @@ def test_gemma_27b_scales_its_scores_as_published(llama):
 
 
 def test_one_notice_says_what_expanding_costs(tmp_path, caplog):
-    saved(tmp_path / "x.gguf", "llama", types("Q8_0", Q5_0="ffn_down", F16="^output"))
+    saved(tmp_path / "x.gguf", "llama", types("Q8_0", Q5_1="ffn_down", F16="^output"))
     with caplog.at_level(logging.WARNING, "jaxserve"):
         jaxserve.load_model(tmp_path / "x.gguf", "bfloat16", device="cpu")
     [notice] = caplog.messages
     down, embedding = 2 * 256 * 256, 160 * 256
-    assert "ffn_down (Q5_0), token_embd (Q8_0) cannot" in notice
-    assert f"{2 * (down + embedding):,} bytes, in place of {(22 * down + 34 * embedding) // 32:,}" in notice
+    assert "ffn_down (Q5_1), token_embd (Q8_0) cannot" in notice
+    assert f"{2 * (down + embedding):,} bytes, in place of {(24 * down + 34 * embedding) // 32:,}" in notice
 
 
 def test_split_files_and_other_names(llama, tmp_path):

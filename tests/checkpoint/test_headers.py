@@ -12,13 +12,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from benchmarks.gguf_writer import write_gguf
-from jaxserve.checkpoint.derived import read_whole
 from jaxserve.checkpoint.gguf import source as gguf_source
 from jaxserve.checkpoint.gguf.header import read_headers
+from jaxserve.checkpoint.io.lazy import read_whole
+from jaxserve.checkpoint.io.safetensors import read_header
+from jaxserve.checkpoint.io.source import Source
+from jaxserve.checkpoint.io.torch_files import read_torch_file
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.checkpoint.safetensors import read_header
-from jaxserve.checkpoint.source import Source
-from jaxserve.checkpoint.torch_files import read_torch_file
 from jaxserve.errors import CheckpointError
 from jaxserve.sharding.mesh import Sizes
 from tests.checkpoint.test_gguf import CONFIGS, types

@@ -2,14 +2,20 @@
 
 import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 
 import jaxserve
+from jaxserve.checkpoint.open import open_source
 from tests.checkpoint.test_gguf import saved, types
 from tests.fixtures import cpu_engine
 
@@ -21,6 +27,9 @@ class Handler(BaseHTTPRequestHandler):
         hub, parts = self.server, self.path.split("?")[0].strip("/").split("/")
         listing = parts[0] == "api"
         repo, revision = ("/".join(parts[2:4]), parts[-1]) if listing else ("/".join(parts[:2]), parts[3])
+        kind = "list" if listing else "range" if self.headers["Range"] else f"{self.command} {parts[-1]}"
+        if hub.failures.get(kind):
+            return self.reply(hub.failures[kind].pop(), {})
         if repo not in ("org/open", "org/gated"):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         if repo == "org/gated" and self.headers["Authorization"] != "Bearer secret":
@@ -65,6 +74,7 @@ def hub(tiny, tmp_path, monkeypatch):
         "other.safetensors": b"x",
     }
     server.downloads, server.main, server.main_after_a_download = [], FIRST, FIRST
+    server.failures = {}
     endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -85,6 +95,14 @@ def test_only_the_needed_files_come_and_all_from_one_commit(hub):
     assert hub.downloads == [(FIRST, name) for name in ("config.json", "generation_config.json", "model.safetensors")]
 
 
+def test_a_new_process_downloads(hub, tmp_path):
+    """It has imported none of the hub client's modules, which load on demand."""
+    settings = {"HF_ENDPOINT": huggingface_hub.constants.ENDPOINT, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    program = "from jaxserve.checkpoint.io.source import HubSource; HubSource('org/open', None, 'config.json')"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | settings, check=True)
+    assert hub.downloads == [(FIRST, "config.json")]
+
+
 def test_a_cached_model_loads_with_no_network(hub):
     jaxserve.load_model("org/open")
     hub.shutdown()
@@ -92,6 +110,35 @@ def test_a_cached_model_loads_with_no_network(hub):
     assert jaxserve.load_model("org/open").config.vocab_size == 160
     with pytest.raises(jaxserve.CheckpointError, match="not in the local cache"):
         jaxserve.load_model("org/gated")
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.utils._http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(hub, no_waiting, status):
+    hub.failures = {kind: [status] for kind in ("list", "HEAD model.safetensors", "range")}
+    assert open_source("org/open").read("model.safetensors", 3, 9) == hub.files["model.safetensors"][3:12]
+    assert jaxserve.load_model("org/open").config.vocab_size == 160
+    assert not any(hub.failures.values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "status"), [("list", 429), ("list", 403), ("HEAD config.json", 503), ("HEAD model.safetensors", 503)]
+)
+def test_a_hub_that_keeps_failing_is_not_called_offline(hub, no_waiting, kind, status):
+    hub.failures = {kind: [status] * 99}
+    with pytest.raises(jaxserve.CheckpointError, match=f"huggingface.co answered with HTTP {status}"):
+        jaxserve.load_model("org/open")
+
+
+def test_the_local_copy_serves_while_the_hub_fails(hub, no_waiting, caplog):
+    jaxserve.load_model("org/open")
+    hub.failures = {"list": [503] * 99}
+    assert jaxserve.load_model("org/open").config.vocab_size == 160
+    assert "HTTP 503 Service Unavailable, so the local copy of org/open is used" in caplog.text
 
 
 def test_a_home_that_cannot_be_used(hub, tmp_path, monkeypatch):

@@ -13,11 +13,11 @@ import pytest
 import sentencepiece
 
 import jaxserve
-from jaxserve.checkpoint import source
-from jaxserve.checkpoint.source import open_source
-from jaxserve.checkpoint.tokenizer import TOKENIZER_FILES, Tokenizer
-from jaxserve.engine.sampling_params import SamplingParams
-from jaxserve.engine.text import TextStream
+from jaxserve.api.sampling_params import SamplingParams
+from jaxserve.checkpoint.io import source
+from jaxserve.checkpoint.open import open_source
+from jaxserve.checkpoint.tokenizer.tokenizer import TOKENIZER_FILES, Tokenizer
+from jaxserve.text.detokenize import TextStream
 from tests.fixtures import CRAMPED, greedy
 from tests.models.variants import save_internlm2
 
@@ -63,11 +63,11 @@ def test_ids_text_and_streams_are_those_of_sentencepiece(prefix, tmp_path):
         assert ours.decode([1, *ids, 2], skip_special=True) == oracle.decode(ids) == text
     for text in AWKWARD + mixed[:40]:
         prompt, whole = oracle.encode("\n"), oracle.encode(f"\n{text}")
-        stream = TextStream(ours, prompt, SamplingParams.parse({}))
+        stream, shown = TextStream(ours, prompt, SamplingParams.parse({})), ""
         for token in whole[len(prompt) :]:
             stream.push([token])
-            assert text.startswith(stream.visible())
-        assert stream.final() == text
+            assert text.startswith(shown := shown + stream.take(last=False))
+        assert shown + stream.take(last=True) == text
 
 
 @pytest.mark.parametrize("prefix", [False, True])

@@ -1,10 +1,15 @@
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
+import tokenizers
 import transformers
 
 import jaxserve
-from jaxserve.checkpoint.source import open_source
-from jaxserve.checkpoint.tokenizer import Tokenizer
-from tests.fixtures import ALL_LOGPROBS, CRAMPED, P_IDS, P, edit_json, greedy
+from jaxserve.checkpoint.open import open_source
+from jaxserve.checkpoint.tokenizer.tokenizer import Tokenizer
+from jaxserve.lm_eval import JaxserveLM
+from tests.fixtures import ALL_LOGPROBS, CRAMPED, P_IDS, P, edit_json, greedy, oracle_logprobs, save_llama
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -13,7 +18,6 @@ def test_tokenizer_json_decides_apart_from_padding_and_truncation(smol_copy):
     edit_json(
         smol_copy / "tokenizer_config.json",
         tokenizer_class="LlamaTokenizerFast",
-        add_bos_token=True,
         clean_up_tokenization_spaces=True,
     )
     padding = {
@@ -31,11 +35,42 @@ def test_tokenizer_json_decides_apart_from_padding_and_truncation(smol_copy):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+@pytest.mark.parametrize("adds", ["nothing", "offsets", "the start token"])
+def test_add_bos_token_gives_one_start_token(smol_copy, adds):
+    """transformers 4 honoured the setting, and transformers 5 does when it is set on a loaded tokenizer."""
+    oracle = transformers.PreTrainedTokenizerFast.from_pretrained(smol_copy)
+    oracle.add_bos_token = True
+    if adds == "the start token":
+        oracle.backend_tokenizer.save(str(smol_copy / "tokenizer.json"))
+    elif adds == "nothing":
+        edit_json(smol_copy / "tokenizer.json", post_processor=None)
+    edit_json(smol_copy / "tokenizer_config.json", add_bos_token=True)
+    ours = Tokenizer(open_source(smol_copy))
+    assert ours.encode(P) == ours.pretrained(P).input_ids == oracle.encode(P) == [1, *P_IDS]
+    assert ours.encode(f"<|im_start|>{P}") == [1, *P_IDS]
+    assert ours.pretrained.encode(P, add_special_tokens=False) == P_IDS
+    text, encode = ours.render_chat(HI, None, {})
+    assert encode(text) == oracle.apply_chat_template(HI, add_generation_prompt=True).input_ids
+
+
+def test_score_and_lm_eval_see_the_start_token(tmp_path):
+    oracle = save_llama(tmp_path)
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": 2, "<s>": 3}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>").save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", add_bos_token=True)
+    want = oracle_logprobs(oracle, [3, 0, 1])[-1, 2]
+    with jaxserve.Engine(tmp_path, device="cpu", **CRAMPED) as engine:
+        assert engine.tokenizer("ab").input_ids == [3, 0, 1]
+        np.testing.assert_allclose(np.log(engine.score("a", ["b"], [2])[0][0]), want, atol=1e-4)
+        request = SimpleNamespace(args=("ab", "c"))
+        np.testing.assert_allclose(JaxserveLM(engine).loglikelihood([request])[0][0], want, atol=1e-4)
+
+
 def test_templates_render_as_in_transformers(smol_copy):
     want = transformers.AutoTokenizer.from_pretrained(smol_copy).apply_chat_template(
         HI, tokenize=False, add_generation_prompt=True
     )
-    assert Tokenizer(open_source(smol_copy)).render_chat(HI, None, {}) == want
+    assert Tokenizer(open_source(smol_copy)).render_chat(HI, None, {})[0] == want
     (smol_copy / "chat_template.jinja").write_text("{{ bos_token }}{{ raise_exception('No ' + messages[0].role) }}")
     with pytest.raises(ValueError, match="rejected the messages: No user"):
         Tokenizer(open_source(smol_copy)).render_chat(HI, None, {})

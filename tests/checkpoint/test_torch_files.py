@@ -8,9 +8,9 @@ import zipfile
 import pytest
 import torch
 
-from jaxserve.checkpoint.derived import read_whole
-from jaxserve.checkpoint.source import open_source
-from jaxserve.checkpoint.torch_files import open_torch_tensors, read_torch_file
+from jaxserve.checkpoint.io.lazy import read_whole
+from jaxserve.checkpoint.io.torch_files import read_torch_file
+from jaxserve.checkpoint.open import open_source, open_tensors
 from jaxserve.errors import CheckpointError
 
 
@@ -35,30 +35,30 @@ def rewrite(file, change=lambda name, data: data, compression=zipfile.ZIP_STORED
             archive.writestr(name, change(name.partition("/")[2], data))
 
 
-@pytest.mark.parametrize("protocol", [2, 5])
-def test_types_views_and_shared_storages(file, protocol):
+@pytest.mark.parametrize(("protocol", "zipped"), [(2, True), (5, True), (2, False), (5, False)])
+def test_types_views_and_shared_storages(file, protocol, zipped):
     base = torch.randn(6, 10) * 20
     names = "float64 float32 float16 bfloat16 float8_e4m3fn int64 int32 int16 int8 uint8 uint16 bool"
     want = {name: base.abs().to(getattr(torch, name))[1:] for name in names.split()}
     want |= {"whole": base, "tied": base, "rows": base[2:4], "reshaped": base.view(-1)[7:19].view(3, 4)}
     want |= {"scalar": base[3, 3], "one row": base[::4][1:, 2:5], "parameter": torch.nn.Parameter(base * 2)}
-    torch.save(want, file, pickle_protocol=protocol)
+    torch.save(want, file, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     assert_holds(read_torch_file(file), want)
 
 
 def test_a_state_dict_whole_and_in_shards(file, tmp_path):
     want = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 2)).state_dict()
     torch.save(want, file)
-    assert_holds(open_torch_tensors(open_source(tmp_path)), want)
+    assert_holds(open_tensors(open_source(tmp_path)), want)
     file.unlink()
     for name, tensor in want.items():
         torch.save({name: tensor}, tmp_path / f"{name}.bin")
     index = tmp_path / "pytorch_model.bin.index.json"
     index.write_text(json.dumps({"weight_map": {name: f"{name}.bin" for name in want}}))
-    assert_holds(open_torch_tensors(open_source(tmp_path)), want)
+    assert_holds(open_tensors(open_source(tmp_path)), want)
     index.write_text(json.dumps({"weight_map": {"0.bias": "../0.bias.bin"}}))
     with pytest.raises(CheckpointError, match="files of the checkpoint"):
-        open_torch_tensors(open_source(tmp_path))
+        open_tensors(open_source(tmp_path))
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])
@@ -97,6 +97,11 @@ def test_other_contents_are_refused_by_name(file, content, message):
         read_torch_file(file)
 
 
+def older_and_cut_short(file):
+    torch.save(torch.load(file), file, _use_new_zipfile_serialization=False)
+    file.write_bytes(file.read_bytes()[:-1])
+
+
 def replacing(entry, change):
     return lambda file: rewrite(file, lambda name, data: change(data) if name == entry else data)
 
@@ -104,7 +109,9 @@ def replacing(entry, change):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda file: torch.save({}, file, _use_new_zipfile_serialization=False), "before PyTorch 1.6"),
+        (lambda file: file.write_bytes(pickle.dumps({})), "a pickle that torch.save did not write"),
+        (lambda file: file.write_bytes(pickle.dumps(os.mkdir)), "was not run"),
+        (older_and_cut_short, "its storages end at"),
         (lambda file: file.write_text("version 1"), "Git LFS pointer"),
         (lambda file: file.write_bytes(file.read_bytes()[:-200]), "is damaged"),
         (lambda file: rewrite(file, compression=zipfile.ZIP_DEFLATED), "is compressed"),

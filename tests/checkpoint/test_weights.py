@@ -8,11 +8,14 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxserve
-from jaxserve.checkpoint import safetensors as reader
+from jaxserve.checkpoint.io import safetensors as reader
+from jaxserve.checkpoint.io import stored as stored_tensors
+from jaxserve.checkpoint.mapping import tied
 from tests.fixtures import CRAMPED, cpu_engine, edit_json, greedy, oracle_logits, save_llama
 
 IDS = [3, 1, 4, 1, 5]
@@ -36,7 +39,7 @@ def rewrite(path, **changes):
 
 
 def test_the_index_decides_and_reads_may_be_cut_anywhere(tiny, sharded, monkeypatch):
-    monkeypatch.setattr(reader, "_READ_BYTES", 100)
+    monkeypatch.setattr(stored_tensors, "_READ_BYTES", 100)
     (sharded[0] / "model.safetensors").write_bytes(b"stray")
     rewrite(sharded[1], leftover=torch.zeros(1))
     np.testing.assert_allclose(logits_of(sharded[0]), oracle_logits(tiny[1], IDS), atol=1e-4)
@@ -98,7 +101,6 @@ def test_damage_is_named_before_any_compilation(sharded, damage, compilations):
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1"),
-        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'"),
         ({"vocab_size": 2**30, "hidden_size": 4096}, r"needs 35,184 GB .* free. No number of such devices"),
         ({"eos_token_id": "2"}, "eos_token_id is '2'"),
@@ -114,7 +116,56 @@ def test_a_config_that_cannot_be_honoured(tiny_copy, change, message):
 def test_a_tied_head_may_be_stored_twice(tmp_path):
     oracle = save_llama(tmp_path, tie_word_embeddings=True)
     rewrite(tmp_path / "model.safetensors", **{"lm_head.weight": oracle.lm_head.weight.detach()})
+    assert jaxserve.load_model(tmp_path, device="cpu").head is None
     np.testing.assert_allclose(logits_of(tmp_path), oracle_logits(oracle, IDS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changed", "tp_size"), [(np.s_[-4:], 1), (np.s_[77, 5], 2)], ids=["the last four rows", "one value"]
+)
+def test_a_stored_head_that_differs_anywhere_wins_over_the_config(tmp_path, monkeypatch, changed, tp_size):
+    monkeypatch.setattr(tied, "_VALUES_AT_ONCE", 48 * 7)
+    head = save_llama(tmp_path, tie_word_embeddings=True).lm_head.weight.detach().clone()
+    head[changed] += 1
+    rewrite(tmp_path / "model.safetensors", **{"lm_head.weight": head})
+    want = oracle_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), IDS)
+    model = jaxserve.load_model(tmp_path, device="cpu", tp_size=tp_size)
+    np.testing.assert_allclose(jaxserve.forward(model, [IDS])[0], want, atol=1e-4)
+    with pytest.raises(jaxserve.InvalidArgumentError, match=r"lm_head\.weight differs"):
+        logits_of(tmp_path, json_model_override_args={"tie_word_embeddings": True})
+    edit_json(tmp_path / "config.json", tie_word_embeddings=False)
+    assert jax.tree.structure(model) == jax.tree.structure(jaxserve.load_model(tmp_path, device="cpu", tp_size=tp_size))
+
+
+def test_a_tied_table_may_be_stored_as_the_head_alone(tmp_path):
+    oracle = save_llama(tmp_path, tie_word_embeddings=True)
+    changes = {"lm_head.weight": oracle.lm_head.weight.detach(), "model.embed_tokens.weight": None}
+    rewrite(tmp_path / "model.safetensors", **changes)
+    np.testing.assert_allclose(logits_of(tmp_path), oracle_logits(oracle, IDS), atol=1e-4)
+
+
+def test_a_second_save_leaves_an_index_without_shards(sharded):
+    oracle = save_llama(sharded[0], rms_norm_eps=0.1)
+    assert (sharded[0] / INDEX).exists() and not sharded[1].exists()
+    np.testing.assert_allclose(logits_of(sharded[0]), oracle_logits(oracle, IDS), atol=1e-4)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_model_that_has_only_torch_files(tmp_path, shards):
+    oracle = save_llama(tmp_path, tie_word_embeddings=True)
+    (tmp_path / "model.safetensors").unlink()
+    weights, index = oracle.state_dict(), tmp_path / "pytorch_model.bin.index.json"
+    files = {name: f"pytorch_model-{number % shards}.bin" for number, name in enumerate(weights)}
+    for file in set(files.values()):
+        torch.save({name: weights[name] for name in weights if files[name] == file}, tmp_path / file)
+    index.write_text(json.dumps({"weight_map": files}))
+    if shards == 1:  # And an index that is left over.
+        (tmp_path / "pytorch_model-0.bin").rename(tmp_path / "pytorch_model.bin")
+    model = jaxserve.load_model(tmp_path, device="cpu")
+    assert model.head is None
+    np.testing.assert_allclose(jaxserve.forward(model, [IDS])[0], oracle_logits(oracle, IDS), atol=1e-4)
+    with pytest.raises(jaxserve.InvalidArgumentError, match="is PyTorch"):
+        logits_of(tmp_path, load_format="safetensors")
 
 
 def test_dummy_weights_need_only_the_config(tiny, tmp_path):
@@ -143,6 +194,7 @@ def test_a_changed_header_is_refused_or_read_as_the_library_reads_it(tmp_path_fa
         assert got == {name: tensor.tobytes() for name, tensor in want.items()}
 
 
+@pytest.mark.slow
 def test_loading_holds_one_parameter_at_a_time(smol_folder):
     script = f"""
 import jax, psutil, jaxserve.checkpoint.load as load

@@ -66,7 +66,7 @@ def expected(setup, arguments, output_ids):
         out = jaxserve.forward(
             model, **inputs, attention_mask=np.arange(LENGTH)[None] < length, return_hidden_states=True
         )
-        return [np.array(array[0, :length]) for array in (out.logits, *out.hidden_states)]
+        return [np.array(array)[0, :length] for array in (out.logits, *out.hidden_states)]
 
     arrays, switch = up_to(len(ids)), model.config.rope.recomputes_at
     if switch and prompt_length <= switch < len(ids):  # The tokens before it were drawn with the short rope.

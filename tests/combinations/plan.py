@@ -1,20 +1,44 @@
-"""The features and the refusals that the manual lists, and sets of features that cover all other pairs."""
+"""The features, the pairs of them that are refused, and sets of features that cover all other pairs."""
 
 import itertools
 import random
-from pathlib import Path
 
-_PAGE = Path(__file__).parents[2] / "docs" / "combinations.md"
-_ROWS = [
-    [cell.strip() for cell in line.replace("`", "").strip("|").split("|")]
-    for line in _PAGE.read_text().splitlines()
-    if line.startswith("| ")
+FAMILIES = ["Llama", "DeepSeek", "Hunyuan", "Gemma 3", "Phi-3", "InternLM2"]
+WEIGHTS = ["Floats", "8 bits", "4 bits", "GGUF"]
+DEVICES = ["One device", "tp_size", "ep_size", "dp_size", "nnodes"]
+DRAFTS = ["No draft", "NGRAM", "NEXTN", "EAGLE", "EAGLE3"]
+SWITCHES = [
+    "FP8 cache",
+    "Adapters",
+    "Grammars",
+    "Images",
+    "Steering",
+    "Hidden states",
+    "input_embeds",
+    "Weight updates",
 ]
-_KINDS = {row[0]: row[1].split(", ") for row in _ROWS if len(row) == 2}
-FAMILIES, WEIGHTS, DEVICES, DRAFTS = (_KINDS[kind] for kind in ("Family", "Weights", "Devices", "Draft"))
-SWITCHES = _KINDS["Any number of"]
-REFUSED = {(row[0], other): row[2] for row in _ROWS if len(row) == 4 for other in row[1].split(", ")}
-del REFUSED["Feature", "With"]
+KINDS = {"Family": FAMILIES, "Weights": WEIGHTS, "Devices": DEVICES, "Draft": DRAFTS, "Any number of": SWITCHES}
+"""An engine has one feature of each kind but the last."""
+
+_DENSE = ["Llama", "Gemma 3", "Phi-3", "InternLM2"]
+_NOT_LLAMA = [family for family in FAMILIES if family != "Llama"]
+REFUSALS = [  # A feature, those that it cannot be had with, and what refuses.
+    ("NEXTN", _DENSE, "Engine"),
+    ("EAGLE", _NOT_LLAMA, "Engine"),
+    ("EAGLE3", _NOT_LLAMA, "Engine"),
+    ("ep_size", _DENSE, "Engine"),
+    ("GGUF", ["Hunyuan", "InternLM2"], "Engine"),
+    ("Adapters", ["nnodes"], "Engine"),
+    ("Weight updates", ["nnodes"], "The call"),
+    ("Images", [*(family for family in FAMILIES if family != "Gemma 3"), "GGUF"], "The call"),
+]
+REFUSED = {(feature, other): by for feature, others, by in REFUSALS for other in others}
+
+NEW_BLOCKS = [
+    ("gpt-oss", "8 bits", "ep_size", "NGRAM", "FP8 cache", "Adapters"),
+    ("Gemma 4", "Floats", "dp_size", "NGRAM", "FP8 cache", "Adapters", "Steering", "Hidden states"),
+]
+"""Families that are not in every pair, with the features that their sinks and borrowed caches meet."""
 
 
 def pairs_of(features):

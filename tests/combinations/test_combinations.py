@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from tests.combinations.checkpoints import set_up
 from tests.fixtures import logprobs_of
 
 PLAN = plan.covering()
-QUICK = [case for case in PLAN if "One device" in case][:2]
+QUICK = [case for case in PLAN if "One device" in case and "Llama" in case][:1]
 TOLERANCE = 1e-4
 
 
@@ -102,6 +103,14 @@ def errors_of(setup, arguments, sample, result):
         yield "states", (meta["hidden_states"][index] - states[index]) / np.abs(states[index]).max()
 
 
+def test_the_manual_has_the_same_tables():
+    page = (Path(__file__).parents[2] / "docs" / "combinations.md").read_text().replace("`", "")
+    tables = [[line[2:-2].split(" | ") for line in part.splitlines()] for part in page.split("\n\n") if part[0] == "|"]
+    kinds, refusals = (rows[2:] for rows in tables[:2])
+    assert {kind: features.split(", ") for kind, features in kinds} == plan.KINDS
+    assert [(feature, others.split(", "), by) for feature, others, by, _ in refusals] == plan.REFUSALS
+
+
 def test_the_plan_has_every_pair_that_is_not_refused():
     covered = set().union(*map(plan.pairs_of, PLAN))
     kinds = [plan.FAMILIES, plan.WEIGHTS, plan.DEVICES, plan.DRAFTS]
@@ -112,7 +121,9 @@ def test_the_plan_has_every_pair_that_is_not_refused():
 
 
 @pytest.mark.parametrize(
-    "features", [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in PLAN], ids=name_of
+    "features",
+    [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in PLAN + plan.NEW_BLOCKS],
+    ids=name_of,
 )
 def test_a_planned_engine_follows_forward(features, tmp_path):
     with traffic.compiling_less():
@@ -121,6 +132,7 @@ def test_a_planned_engine_follows_forward(features, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.optimized
+@pytest.mark.every_bucket
 def test_a_drawn_engine_follows_forward(draw, tmp_path):
     print(features := plan.drawn(draw))
     check(features, tmp_path, draw)

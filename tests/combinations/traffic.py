@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 import jaxserve
 from jaxserve.engine import limits
-from jaxserve.engine.runner import Runner
+from jaxserve.engine.step.runner import Runner
 
 
 class Call(NamedTuple):

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 import jaxserve
 from benchmarks.shapes import SHAPES
+from jaxserve.api.options import EngineOptions
 from jaxserve.engine.limits import plan_limits
-from jaxserve.engine.options import EngineOptions
-from jaxserve.engine.sampling import pack_settings
+from jaxserve.engine.step.sampling import pack_settings
 from jaxserve.models.config import Settings
 from jaxserve.models.registry import build_model
-from jaxserve.sharding.devices import Memory
+from jaxserve.sharding.devices import DeviceMemory
 from jaxserve.sharding.mesh import Layout, Sizes
 from tests.fixtures import cpu_engine, greedy
 from tests.values import VALUES, examples
@@ -27,7 +27,7 @@ NAN = float("nan")
 def test_bad_calls_run_nothing_and_the_next_one_works(engine):
     bad_params = [
         *({"temperature": value} for value in (NAN, -1, float("inf"), "hot", True)),
-        *({name: 0} for name in ("top_p", "top_k", "n", "repetition_penalty")),
+        *({name: 0} for name in ("n", "repetition_penalty")),
         {"top_p": 1.5},
         {"min_p": -0.1},
         {"frequency_penalty": 3},
@@ -36,7 +36,9 @@ def test_bad_calls_run_nothing_and_the_next_one_works(engine):
         {"min_new_tokens": 5, "max_new_tokens": 4},
         {"seed": 2**64},
         {"seed": 1, "sampling_seed": 2},
-        {"stop": ""},
+        {"top_k": -2},
+        {"stop": 0},
+        {"stop_regex": "needs a tokenizer"},
         {"stop": "needs a tokenizer"},
         {"ignore_eos": "no"},
         {"logprobs_mode": "other"},
@@ -195,7 +197,7 @@ def test_the_cache_is_sized_from_memory():
 
     def tokens(free, on_cpu=False, **options):
         return plan_limits(
-            model, None, Layout.of(Sizes()), EngineOptions(model_path="m", **options), Memory(80e9, free), on_cpu
+            model, None, Layout.of(Sizes()), EngineOptions(model_path="m", **options), DeviceMemory(80e9, free), on_cpu
         ).total_tokens
 
     assert 0.96 < tokens(76e9) * token / (0.85 * 80e9 - weights) <= 1

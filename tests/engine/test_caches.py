@@ -1,7 +1,5 @@
 """Pages, the prefix cache and windows, through the engine."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
@@ -9,9 +7,6 @@ import safetensors.torch
 import torch
 import transformers
 
-from jaxserve.models.layers.attention import Attention
-from jaxserve.models.llama import Llama
-from jaxserve.models.registry import FAMILIES
 from tests.fixtures import (
     ALL_LOGPROBS,
     CRAMPED,
@@ -26,6 +21,7 @@ from tests.fixtures import (
 from tests.models.variants import with_rope
 
 
+@pytest.mark.every_bucket
 def test_shared_prefixes_of_every_length(tiny, engine):
     base, tail = random_prompts([14, 3])
     for shared in range(15):
@@ -55,6 +51,7 @@ def test_a_request_larger_than_the_pool(engine):
     assert len(second["output_ids"]) == 100
 
 
+@pytest.mark.every_bucket
 def test_nan_in_free_and_spare_pages_changes_nothing(tiny, engine):
     runner = engine._served.worker.runner
     runner.state = runner.state._replace(pools=jax.tree.map(lambda pool: pool * np.nan, runner.state.pools))
@@ -81,7 +78,7 @@ def test_a_request_in_flight_puts_nothing_back_after_a_flush(engine, gate):
     gate.close_after(3)
     stream = engine.generate(None, greedy(40), list(range(9)), stream=True)
     gate.wait_until_blocked()
-    engine._served.worker._commands.put(engine._served.worker.groups.flush)
+    engine._served.worker._commands.put(engine._served.worker.scheduler.flush)
     gate.open()
     list(stream)
     assert wait_until_idle(engine)["pages_cached"] == 0
@@ -107,20 +104,7 @@ def test_dynamic_rope_follows_each_request_as_transformers_generate_does(tmp_pat
             np.testing.assert_allclose(got, torch.cat(want.logits).log_softmax(-1).amax(-1), atol=1e-4)
 
 
-class Ministral(Llama):
-    @classmethod
-    def from_config(cls, config, dtype):
-        model = super().from_config(config, dtype)
-        for layer, kind in zip(model.layers, config.get("layer_types"), strict=True):
-            if kind == "sliding_attention":
-                layer.attention = Attention(
-                    dataclasses.replace(layer.attention.config, window=config.integer("sliding_window")), dtype
-                )
-        return model
-
-
-def test_window_layers_keep_only_their_window(tmp_path, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "MinistralForCausalLM", Ministral)
+def test_window_layers_keep_only_their_window(tmp_path):
     oracle = randomized(
         transformers.MinistralConfig(**TINY, sliding_window=6, layer_types=["sliding_attention", "full_attention"])
     )

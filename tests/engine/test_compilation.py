@@ -4,12 +4,18 @@ import jax
 import numpy as np
 import pytest
 
-from jaxserve.engine import compile_cache
+from jaxserve.engine.step import compile_cache
+from jaxserve.engine.step.sampling import LOGITS
+from jaxserve.engine.step.trunk import TRUNK
 from tests.compiling import jax_setting
 from tests.fixtures import CRAMPED, cpu_engine, edit_json, greedy, random_prompts
 
+pytestmark = pytest.mark.every_bucket
 
-def test_nothing_compiles_after_warmup(tiny, compilations):
+
+@pytest.mark.slow
+def test_nothing_compiles_after_warmup(tiny, compilations, monkeypatch):
+    monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
     random = np.random.default_rng(0)
     with cpu_engine(
         tiny[0], page_size=2, chunked_prefill_size=32, max_running_requests=12, max_total_tokens=600
@@ -48,7 +54,7 @@ def test_nothing_compiles_after_warmup(tiny, compilations):
 
 def test_a_small_step_writes_over_the_last_results(engine):
     engine.generate(None, greedy(2), [1])
-    program = engine._served.worker.runner.programs["logits", 1]
+    program = engine._served.worker.runner.programs.get(LOGITS, 1)
     assert program.memory_analysis().alias_size_in_bytes == 4 * engine.model.config.vocab_size
 
 
@@ -60,7 +66,7 @@ def test_a_step_does_not_grow_with_the_pool_or_the_context(tiny, dtype):
         overrides = {"max_position_embeddings": tokens}
         with cpu_engine(tiny[0], dtype=dtype, max_total_tokens=tokens, json_model_override_args=overrides) as engine:
             programs = engine._served.worker.runner.programs
-            return np.array([programs["trunk", size].memory_analysis().temp_size_in_bytes for size in (1, 8)])
+            return np.array([programs.get(TRUNK, size).memory_analysis().temp_size_in_bytes for size in (1, 8)])
 
     # A copy of a pool, or a gather as wide as the page table, would need megabytes more.
     assert (scratch_bytes(2**18) <= scratch_bytes(2**10) + 1024).all()

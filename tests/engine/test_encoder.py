@@ -1,5 +1,6 @@
 """Tiny encoders against transformers: packing, options, bad input and concurrency."""
 
+import asyncio
 import dataclasses
 import json
 import shutil
@@ -11,12 +12,14 @@ import pytest
 import torch
 import transformers
 
-from jaxserve.engine.encoder_intake import Sequences
-from jaxserve.engine.encoder_runner import EncoderRunner, StepSizes
-from jaxserve.engine.options import EngineOptions
+from jaxserve.api.options import EngineOptions
+from jaxserve.engine.encoder.intake import Sequences
+from jaxserve.engine.encoder.runner import EncoderRunner, StepSizes
+from jaxserve.engine.encoder.worker import EncoderWorker
 from jaxserve.errors import EngineError, InvalidArgumentError, QueueFullError
 from tests.encoders import TINY_BERT, WORDS, open_encoder, save_bert
 from tests.fixtures import random_prompts
+from tests.sidecar.harness import eventually
 
 SMALL = {"chunked_prefill_size": 64, "max_running_requests": 4}
 LENGTHS = [1, 32, 32, 5, 1, 1, 1, 1, 2, 31, 17, 20, 30, 9, 3, 28, 32, 4]
@@ -218,3 +221,34 @@ def test_a_full_queue_refuses_and_shutdown_ends_a_waiting_call(bert, monkeypatch
             with pytest.raises(EngineError, match="shut down"):
                 use()
     assert encoder.info()["queued_requests"] == 0
+
+
+def test_calls_share_steps_take_turns_and_can_be_cancelled(bert, encoder, monkeypatch):
+    arrived, released, dispatch = threading.Event(), threading.Event(), EncoderRunner.dispatch
+    monkeypatch.setattr(
+        EncoderRunner, "dispatch", lambda *given: arrived.set() or (released.wait(30) and dispatch(*given))
+    )
+    small = [[5, index] for index in range(SMALL["max_running_requests"])]
+
+    async def calls():
+        big = asyncio.create_task(encoder.async_encode(input_ids=[[5, 6]] * 100_000))
+        await asyncio.to_thread(arrived.wait)
+        others = asyncio.gather(*(encoder.async_encode(input_ids=ids) for ids in small))
+        while encoder.info()["queued_requests"] < 100_000 + len(small):
+            await asyncio.sleep(0.01)
+        released.set()
+        results = await others
+        assert not big.done()
+        big.cancel()
+        return results
+
+    steps, sizes = encoder.info()["steps"], []
+    monkeypatch.setattr(
+        EncoderWorker,
+        "_read",
+        lambda self, queued, read=EncoderWorker._read: sizes.append(len(queued.parts)) or read(self, queued),
+    )
+    assert_means(bert[1], small, asyncio.run(calls()))
+    eventually(lambda: not any(thread.name == "jaxserve-encoder" for thread in threading.enumerate()))
+    assert max(sizes) == len(small) and encoder.info()["steps"] - steps < 5000
+    assert encoder.info()["running_requests"] == encoder.info()["queued_requests"] == 0

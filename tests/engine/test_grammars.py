@@ -8,16 +8,12 @@ import numpy as np
 import pytest
 
 import jaxserve
-from jaxserve.checkpoint.source import open_source
-from jaxserve.checkpoint.tokenizer import Tokenizer
-from jaxserve.engine.reasoning import Reasoning
 from tests.fixtures import (
     CRAMPED,
     P_NEXT,
     SMOL_OPTIONS,
     P,
     cpu_engine,
-    edit_json,
     greedy,
     oracle_logprobs,
     random_prompts,
@@ -89,6 +85,7 @@ def test_every_kind_of_grammar(babbler, more):
                 engine.generate("a", grammar)
 
 
+@pytest.mark.optimized
 def test_a_grammar_starts_after_the_reasoning(smol_folder):
     template = "{{ messages[0].content }}"
     prompt = [
@@ -100,21 +97,8 @@ def test_a_grammar_starts_after_the_reasoning(smol_folder):
     assert result["text"] == f"{result['reasoning_content']}</think>{result['content']}"
 
 
-@pytest.mark.parametrize("special", [False, True])
-def test_reasoning_is_split_from_the_answer_along_a_stream(smol_copy, special):
-    if special:
-        added = json.loads((smol_copy / "tokenizer.json").read_text())["added_tokens"]
-        edit_json(smol_copy / "tokenizer.json", added_tokens=[*added, added[0] | {"id": 49_152, "content": "</think>"}])
-    tokenizer = Tokenizer(open_source(smol_copy))
-    ids, reasoning = tokenizer.encode("<think>\nIs a < b? Yes.\n</think>\n\nIt is."), Reasoning.after([5], tokenizer)
-    parts = [reasoning.split(tokenizer.decode(ids[:n], skip_special=True), ids[:n], False) for n in range(len(ids) + 1)]
-    assert (49_152 in ids) == special and parts[-1] == {"reasoning_content": "Is a < b? Yes.", "content": "It is."}
-    assert all(parts[-1][key].startswith(text) for part in parts for key, text in part.items())
-    closed = Reasoning.after(tokenizer.encode("Assistant: </think>"), tokenizer)
-    assert closed.split("It is.", ids[-3:], True) == {"reasoning_content": "", "content": "It is."}
-
-
 @pytest.mark.parametrize("layout", [{}, keywords(2, 1, 2)], ids=["one group", "two"])
+@pytest.mark.quick_for(layout=[{}])
 def test_a_higher_priority_does_not_wait_for_a_full_engine(tiny, layout, gate):
     prompts = random_prompts([4] * 12)
     with cpu_engine(tiny[0], max_running_requests=2, max_total_tokens=512, **layout) as engine:

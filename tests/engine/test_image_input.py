@@ -1,5 +1,6 @@
 """Opening images from every kind of source, and preparing them as transformers does."""
 
+import asyncio
 import base64
 import contextlib
 import http.server
@@ -15,9 +16,11 @@ import pytest
 from PIL import Image
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 
-from jaxserve.engine import image_fetch, image_files
-from jaxserve.engine.images import ImageProcessor, open_image
 from jaxserve.errors import CheckpointError, InvalidArgumentError
+from jaxserve.images import fetch as image_fetch
+from jaxserve.images import open as image_files
+from jaxserve.images.open import open_image
+from jaxserve.models.vision.gemma3_pixels import Gemma3Pixels
 
 
 def noise(*shape, dtype=np.uint8):
@@ -186,6 +189,13 @@ def test_a_url_is_fetched_within_limits(server, monkeypatch):
             open_image(f"{server}/{path}")
 
 
+def test_a_url_is_fetched_from_within_an_event_loop(server):
+    async def caller():
+        return open_image(f"{server}/hops/1")
+
+    np.testing.assert_array_equal(asyncio.run(caller()), RGB)
+
+
 @pytest.mark.parametrize("part", ["headers", "body"])
 def test_a_slow_drip_ends_at_the_deadline(part, server, monkeypatch):
     monkeypatch.setattr(image_fetch, "MAX_SECONDS", 0.5)
@@ -210,7 +220,7 @@ CONFIGS = [
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_pixels_and_crops_are_those_of_transformers(config):
-    ours, oracle = ImageProcessor.from_config(config, 28), Gemma3ImageProcessorPil(**SIZE | CROPS | config)
+    ours, oracle = Gemma3Pixels.from_config(config, 28), Gemma3ImageProcessorPil(**SIZE | CROPS | config)
     counts = set()
     for shape in [(300, 300), (500, 599), (500, 600), (751, 300), (260, 1501), (255, 900), (300, 510), (40, 100)]:
         image = Image.fromarray(noise(*shape, 3))
@@ -224,9 +234,9 @@ def test_pixels_and_crops_are_those_of_transformers(config):
 
 def test_a_saved_config_is_read():
     saved = Gemma3ImageProcessorPil(**SIZE, do_pan_and_scan=True).to_dict()
-    assert ImageProcessor.from_config(saved, 28).pan_and_scan
-    assert ImageProcessor.from_config(saved | {"do_pan_and_scan": None}, 28) == ImageProcessor.from_config({}, 28)
-    assert not ImageProcessor.from_config({}, 28).pan_and_scan
+    assert Gemma3Pixels.from_config(saved, 28).pan_and_scan
+    assert Gemma3Pixels.from_config(saved | {"do_pan_and_scan": None}, 28) == Gemma3Pixels.from_config({}, 28)
+    assert not Gemma3Pixels.from_config({}, 28).pan_and_scan
 
 
 @pytest.mark.parametrize(
@@ -247,7 +257,7 @@ def test_a_saved_config_is_read():
 )
 def test_an_unsupported_setting_is_refused_by_name(key, value):
     with pytest.raises(CheckpointError, match=rf"preprocessor_config\.json: {key} is"):
-        ImageProcessor.from_config({key: value}, 28)
+        Gemma3Pixels.from_config({key: value}, 28)
 
 
 def test_eight_bit_values_in_a_32_bit_image_are_not_taken_for_black():

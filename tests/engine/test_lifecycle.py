@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import jaxserve
+from jaxserve.api.results import aborted
 from tests.encoders import save_bert
 from tests.fixtures import CRAMPED, cpu_engine, greedy, random_prompts, wait_until_idle
 
@@ -164,7 +165,7 @@ def test_shutdown_aborts_what_runs_and_refuses_more(engine, gate):
     gate.wait_until_blocked()
     threading.Timer(0.2, gate.open).start()
     engine.shutdown()
-    assert list(stream)[-1]["meta_info"]["finish_reason"] == {"type": "abort", "message": "The engine was shut down."}
+    assert list(stream)[-1]["meta_info"]["finish_reason"] == aborted("shutdown", "The engine was shut down.")
     with pytest.raises(jaxserve.EngineError, match="shut down"):
         engine.generate(None, greedy(1), [1])
 
@@ -187,6 +188,7 @@ def test_memory_and_threads_come_back(tiny):
 
 
 @pytest.mark.parametrize("kind", ["decoder", "encoder"])
+@pytest.mark.quick_for(kind=["encoder"])
 def test_compiled_programs_are_freed_at_shutdown(kind, tiny, tmp_path, monkeypatch):
     """On a CPU each holds hundreds of memory maps, and a process that reaches the system's limit crashes."""
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")  # A program from the disk never enters JAX's own caches.
@@ -228,6 +230,7 @@ def test_a_script_without_shutdown_or_pytorch_exits(tiny):
 import sys
 sys.modules["torch"] = None
 import jaxserve
+from jaxserve.api.results import aborted
 engine = jaxserve.Engine({str(tiny[0])!r}, skip_tokenizer_init=True, device="cpu", **{CRAMPED})
 stream = engine.generate(input_ids=[1], sampling_params={{"n": 500}}, stream=True)
 print(len(next(stream)["output_ids"]) > 0)

@@ -10,8 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxserve
+from jaxserve import batch, convert, generate
+from jaxserve.api import other_names
+from jaxserve.api.options import FIXED_OPTIONS, EngineOptions
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.engine.options import FIXED_OPTIONS, EngineOptions
+from jaxserve.sidecar import __main__ as sidecar
 from tests.values import VALUES, examples
 
 NAMES = [*(spec.name for spec in dataclasses.fields(EngineOptions)), *FIXED_OPTIONS]
@@ -67,3 +70,37 @@ def test_numpy_values_become_plain_ones():
 def test_an_error_names_the_keyword_as_it_was_passed(keywords, message):
     with pytest.raises(jaxserve.InvalidArgumentError, match=message):
         EngineOptions.parse({"model_path": "m", **keywords})
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("max_model_len", "context_length"),
+        ("max_model_length", "context_length"),
+        ("tensor_parallel_size", "tp_size"),
+        ("gpu_memory_utilization", "mem_fraction_static"),
+        ("torch_dtype", "dtype"),
+        ("max_num_seqs", "max_running_requests"),
+    ],
+)
+def test_another_engines_name_leads_to_ours(capsys, theirs, ours):
+    with pytest.raises(jaxserve.InvalidArgumentError, match=f"'{theirs}'.*'{ours}'"):
+        jaxserve.Engine("m", **{theirs: 1})
+    for command in (generate, batch, sidecar):
+        with pytest.raises(SystemExit, match="2"):
+            command.main([f"--{theirs.replace('_', '-')}", "1"])
+        assert f"--{ours.replace('_', '-')}" in capsys.readouterr().err
+
+
+def test_so_does_a_name_in_a_request_or_in_the_wrong_place(engine, capsys):
+    with pytest.raises(ValueError, match="Use 'max_new_tokens' instead"):
+        engine.generate(None, {"max_tokens": 1}, [1])
+    with pytest.raises(ValueError, match="'max_new_tokens', which is one of a request's sampling_params"):
+        engine.generate(None, None, [1], max_tokens=1)
+    with pytest.raises(ValueError, match="'return_logprob', which is a keyword of Engine"):
+        engine.generate(None, {"logprobs": 1}, [1])
+    with pytest.raises(SystemExit, match="2"):
+        convert.main(["--model", "m", "--overwite"])
+    assert "Did you mean --overwrite?" in capsys.readouterr().err
+    assert other_names._ENGINE.keys() <= {spec.name for spec in dataclasses.fields(EngineOptions)}
+    assert other_names._SAMPLING.keys() <= {spec.name for spec in dataclasses.fields(jaxserve.SamplingParams)}

@@ -1,6 +1,5 @@
 """Looking inside a served model, steering it, adapting it and replacing its weights."""
 
-import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,6 @@ import pytest
 import torch
 
 import jaxserve
-from jaxserve.sharding.devices import Memory
 from tests.fixtures import (
     ALL_LOGPROBS,
     CRAMPED,
@@ -227,30 +225,6 @@ def test_weights_for_another_config_are_refused(variant, change, name, tmp_path)
         edit_json(tmp_path / "config.json", **change)
         with pytest.raises(ValueError, match=rf"another family or config .*\.{name} is"):
             engine.update_weights_from_disk(tmp_path)
-
-
-def test_pools_are_released_and_borrowed_for_an_update(tiny, monkeypatch):
-    def live_bytes():
-        gc.collect()
-        return sum(array.nbytes for array in jax.live_arrays() if not array.is_deleted())
-
-    [prompt] = random_prompts([13])
-    with cpu_engine(tiny[0], **SMALL | {"max_total_tokens": 2048}) as engine:
-        want, held = engine.generate(None, greedy(6), prompt)["output_ids"], live_bytes()
-        engine.release_memory_occupation()
-        assert held - live_bytes() >= 2048 * 2 * 2 * 2 * 16 * 4
-        with pytest.raises(jaxserve.EngineError, match="resume_memory_occupation"):
-            engine.generate(None, None, prompt)
-        engine.resume_memory_occupation()
-        assert engine.generate(None, greedy(6), prompt)["output_ids"] == want
-        free = iter([0, 10**9, 0, 0, 10**9])
-        monkeypatch.setattr("jaxserve.engine.updates.memory_of", lambda _: Memory(10**9, next(free)))
-        engine.update_weights_from_tensor(engine.model)
-        assert engine.generate(None, greedy(6), prompt)["output_ids"] == want and live_bytes() == held
-        with pytest.raises(jaxserve.EngineError, match="They stay released"):
-            engine.update_weights_from_tensor(engine.model)
-        engine.resume_memory_occupation()
-        assert engine.generate(None, greedy(6), prompt)["output_ids"] == want
 
 
 @pytest.mark.slow

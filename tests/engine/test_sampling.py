@@ -5,8 +5,8 @@ import scipy.stats
 import torch
 import transformers
 
-from jaxserve.engine import sampling
-from jaxserve.engine.sampling_params import SamplingParams
+from jaxserve.api.sampling_params import SamplingParams
+from jaxserve.engine.step import sampling
 from tests.fixtures import ALL_LOGPROBS, CRAMPED, cpu_engine, greedy, oracle_logits, oracle_logprobs, random_prompts
 
 FILTERS = [
@@ -129,6 +129,7 @@ def penalized_greedy(
 
 
 @pytest.mark.slow
+@pytest.mark.every_bucket
 def test_penalties_and_bias_in_one_batch_with_preemption(tiny, engine):
     favoured = {"3": 4.0, 9: 4.5, 20: 5}
     cases = [

@@ -8,8 +8,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jaxserve.engine.pages import Holder, ImageSpan, PageCache, PoolKind, window_pages
-from jaxserve.engine.scheduler import Drafting, Scheduler, Sequence
+from jaxserve.engine.scheduling.pages import Holder, PageCache, PoolKind, window_pages
+from jaxserve.engine.scheduling.scheduler import Drafting, Scheduler, Sequence
+from jaxserve.images.prompts import ImageSpan
 
 
 class Machine(RuleBasedStateMachine):

@@ -34,6 +34,7 @@ TEXTS = [
 
 
 @pytest.mark.slow
+@pytest.mark.every_bucket
 def test_ids_and_logprobs_match_transformers_alone_and_under_preemption(smol, smol_folder):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(smol_folder, dtype=torch.float32)
     prompts = transformers.AutoTokenizer.from_pretrained(smol_folder)(TEXTS).input_ids
@@ -80,6 +81,7 @@ def test_prompt_logprobs_survive_a_cache_hit(smol):
         ({"stop_token_ids": [2531], "no_stop_trim": True, "ignore_eos": True}, " four, five", 3, 2531),
     ],
 )
+@pytest.mark.quick_for(matched=["ive, s", 2531])
 def test_stops(smol, params, text, count, matched):
     chunks = list(smol.generate(P, greedy(12, **params), stream=True))
     for result in (chunks[-1], smol.generate(P, greedy(12, **params))):

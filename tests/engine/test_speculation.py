@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxserve
-from jaxserve.engine import runner, sampling
-from jaxserve.engine.drafters import NGramDrafter
-from jaxserve.engine.runner import Runner
+from jaxserve.engine.speculation.ngram import NGramDrafter
+from jaxserve.engine.step import buffers, sampling
+from jaxserve.engine.step.runner import Runner
 from tests.fixtures import (
     ALL_LOGPROBS,
     CRAMPED,
@@ -199,6 +199,8 @@ def test_rounds_on_the_tuned_kernels(name, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, NGRAM], ids=["plain", "drafts"])
+@pytest.mark.every_bucket
+@pytest.mark.quick_for(options=[{}])
 def test_a_steady_decode_step_takes_no_new_memory(options, tiny, monkeypatch):
     """On a GPU, anything new would move the scratch memory, and XLA would then update all of a CUDA graph."""
     steps, run, dispatch = [], jax.stages.Compiled.__call__, Runner.dispatch
@@ -212,19 +214,20 @@ def test_a_steady_decode_step_takes_no_new_memory(options, tiny, monkeypatch):
         steps[-1] += [*uploads, *(needed - spare)]
         return results
 
-    def zeros(like, make=runner._zeros_from_host):
-        steps[-1].append(like)
-        return make(like)
+    def zeros(types, make=buffers.zeros_from_host):
+        steps[-1] += jax.tree.leaves(types)
+        return make(types)
 
     monkeypatch.setattr(Runner, "dispatch", lambda *arguments: steps.append([]) or dispatch(*arguments))
     monkeypatch.setattr(jax.stages.Compiled, "__call__", watched)
-    monkeypatch.setattr(runner, "_zeros_from_host", zeros)
+    monkeypatch.setattr(buffers, "zeros_from_host", zeros)
     with cpu_engine(tiny[0], **options, page_size=64, max_total_tokens=128, max_running_requests=4) as engine:
         engine.generate(None, {"max_new_tokens": 50, "seed": 0}, [5, 6, 7])
     assert all(steps[:2]) and steps[4:10] == [[]] * 6
 
 
 @pytest.mark.slow
+@pytest.mark.every_bucket
 def test_warmup_covers_the_rounds(tiny, compilations):
     with cpu_engine(tiny[0], **FEW_BUCKETS, **NGRAM, speculative_num_draft_tokens=2) as engine:
         engine.warmup()

@@ -29,6 +29,7 @@ from tests.models.variants import VARIANTS
 
 @pytest.mark.parametrize("variant", ["llama", "deepseek v3"])
 @pytest.mark.slow
+@pytest.mark.every_bucket
 def test_interpreted_kernels_in_a_step(variant, tmp_path, interpreter, tuning, monkeypatch):
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
     monkeypatch.setattr(startup, "choose_ops", lambda needs, *_: Ops(tuple({need.op for need in needs}), tuning))
@@ -181,3 +182,26 @@ def test_bf16_is_as_close_to_float32_as_transformers_is(config, chunk, tmp_path)
     errors = bf16_errors(config, chunk, tmp_path)
     print(errors)
     assert all(ours < 1.5 * theirs for ours, theirs in errors.values()), errors
+
+
+@pytest.mark.gpu
+def test_real_weights_in_bfloat16_are_as_close_to_float32_as_in_transformers(smol_folder):
+    """Prompts go through prefill, and their continuations through decode."""
+    texts = ["Why is the sky blue?", "Write a Python function that sorts a list.", "Tell a story about a lighthouse."]
+    exact, rounded = (
+        transformers.AutoModelForCausalLM.from_pretrained(smol_folder, dtype=dtype).cuda()
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    with jaxserve.Engine(smol_folder, max_total_tokens=4096) as engine:
+        assert "xla" not in engine.get_server_info()["kernels"].values()
+        chats = [[{"role": "user", "content": text}] for text in texts]
+        results = engine.chat(chats, {"max_new_tokens": 200, "ignore_eos": True, "seed": 0}, **ALL_LOGPROBS)
+    ours, theirs = [], []
+    for result in results:
+        ids = [entry[1] for entry in result["meta_info"]["input_token_logprobs"]] + result["output_ids"]
+        want, peer = (oracle_logprobs(model, ids[:-1])[np.arange(len(ids) - 1), ids[1:]] for model in (exact, rounded))
+        ours += list(logprobs_of(result) - want)
+        theirs += list(peer - want)
+    errors = [np.sqrt(np.mean(np.square(each))) for each in (ours, theirs)]
+    print(f"Root mean square error of {len(ours)} logprobs: ours {errors[0]:.4f}, transformers' {errors[1]:.4f}")
+    assert errors[0] <= 1.5 * errors[1]

@@ -13,13 +13,14 @@ from openai.types.chat import ChatCompletion
 from safetensors.numpy import load_file, save_file
 
 import jaxserve
-from jaxserve.checkpoint.tokenizer import Tokenizer
-from jaxserve.engine import image_fetch
-from jaxserve.jobs.runner import RowLimits
+from jaxserve.checkpoint.tokenizer.tokenizer import Tokenizer
+from jaxserve.images import fetch as image_fetch
+from jaxserve.jobs.runner import RequestLimits
 from tests.encoders import save_bert
 from tests.fixtures import cpu_engine, greedy
 from tests.jobs.files import SMALL, bodies, id_rows, read, request, run
 from tests.models.gemma import picture, save_gemma
+from tests.text.test_schemas import chain
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -115,8 +116,11 @@ BAD = [
     ({"prompt": "a", "max_token": 3}, "Did you mean 'max_tokens'"),
     ({"prompt": "a", "max_tokens": 3, "max_new_tokens": 4}, "contradicts"),
     ({"prompt": "a", "stream": True}, "stream"),
+    ({"prompt": "<start_of_image>", "image_data": "file://~a%00"}, "cannot be read"),
+    ({"prompt": "<start_of_image>", "image_data": "~a\0"}, "neither a file"),
     ({"prompt": "a", "lora_path": "x"}, "adapter"),
-    ({"prompt": "a", "model": "base:x"}, "adapter"),
+    ({"prompt": "a", "guided_json": {}}, "Use 'json_schema'"),
+    ({"prompt": "a", "stop_regex": "(a"}, "stop_regex does not compile"),
     ({"prompt": [[1], [9999]]}, "input_ids"),
     ({"prompt": [[[1], [2]]]}, "prompt[0][0] is [1]"),
     ({"messages": HELLO, "tools": True}, "tools is True"),
@@ -132,7 +136,7 @@ BAD = [
 
 
 def test_each_bad_row_is_an_error_row_and_the_rest_completes(gemma, tmp_path):
-    limits = RowLimits(line_bytes=11_000_000, n=4, stops=2, images=1, schema_bytes=200)
+    limits = RequestLimits(line_bytes=11_000_000, n=4, stops=2, images=1, schema_bytes=200)
     good = [request(name, prompt="a", max_tokens=2) for name in ("good", "last")]
     summary, rows = run(gemma, tmp_path, [good[0], *(row for row, _ in BAD), good[1]], limits=limits)
     assert (summary.done, summary.failed, summary.finished) == (len(BAD) + 2, len(BAD), True)
@@ -145,6 +149,13 @@ def test_each_bad_row_is_an_error_row_and_the_rest_completes(gemma, tmp_path):
     assert {"cut", "surrogate", "huge"} <= set(ids) and len(set(ids)) == len(ids)
 
 
+def test_a_grammar_that_would_end_the_process_is_an_error_row(smol, tmp_path):
+    rows = [{"prompt": "a", "json_schema": chain(4000)}, {"prompt": "a", "regex": "a?" * 30_000}]
+    *bad, good = run(smol, tmp_path, [*rows, {"prompt": "a", "regex": "bc"}])[1]
+    assert "too long a chain" in bad[0]["error"]["message"] and "limit is 4,096" in bad[1]["error"]["message"]
+    assert bodies([good])[0]["choices"][0]["text"] == "bc"
+
+
 def test_size_is_checked_before_tokenizing_which_never_holds_up_a_step(gemma, tmp_path, monkeypatch):
     seen, encode = [], Tokenizer.encode
 
@@ -154,7 +165,7 @@ def test_size_is_checked_before_tokenizing_which_never_holds_up_a_step(gemma, tm
 
     monkeypatch.setattr(Tokenizer, "encode", watched)
     large = [{"prompt": "a" * 101}, {"messages": [{"role": "user", "content": "a" * 101}]}]
-    _, rows = run(gemma, tmp_path, [*large, {"prompt": "b", "max_tokens": 1}], limits=RowLimits(text_chars=100))
+    _, rows = run(gemma, tmp_path, [*large, {"prompt": "b", "max_tokens": 1}], limits=RequestLimits(text_chars=100))
     assert [row["error"] and "limit is 100" in row["error"]["message"] for row in rows] == [True, True, None]
     [(text, thread)] = seen
     assert text == "b" and thread is not gemma._served.worker.run(threading.current_thread)
@@ -221,9 +232,10 @@ def test_embedding_rows_share_steps_and_a_bad_one_fails_alone(tmp_path):
     rows = [request(n, "embeddings", input=pair) for n, pair in enumerate(texts)]
     rows += [
         request("packed", "embeddings", input="a c", encoding_format="base64", dimensions=32),
+        request("narrow", "embeddings", input="a c", dimensions=8),
         request("ids", "embeddings", input=[2, 5, 7, 3]),
         request("bad", "embeddings", input=["a", "\ud800"]),
-        request("narrow", "embeddings", input="a", dimensions=8),
+        request("wide", "embeddings", input="a", dimensions=33),
         request("whole", "embeddings", input="b " * 40, truncate=False),
         *id_rows(1),
     ]
@@ -231,7 +243,9 @@ def test_embedding_rows_share_steps_and_a_bad_one_fails_alone(tmp_path):
         summary, rows = run(engine, tmp_path, rows)
         assert engine.get_server_info()["steps"] < 10
         want = np.reshape([r["embedding"] for r in engine.encode([t for pair in texts for t in pair])], (24, 2, -1))
-    *plain, packed, ids = bodies(rows[:-4])
+        cut = engine.encode("a c", dimensions=8)["embedding"]
+    *plain, packed, narrow, ids = bodies(rows[:-4])
+    np.testing.assert_allclose(narrow["data"][0]["embedding"], cut, atol=1e-5)
     got = [[item.embedding for item in CreateEmbeddingResponse.model_validate(body).data] for body in plain]
     np.testing.assert_allclose(got, want, atol=1e-5)
     unpacked = np.frombuffer(base64.b64decode(packed["data"][0]["embedding"]), "<f4")

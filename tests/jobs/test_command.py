@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -41,13 +42,16 @@ def test_exit_codes_and_the_summary(tiny, tmp_path, capsys):
     assert batch.main([*arguments, "-o", str(tmp_path / "half"), "--shard", "0/2"]) == 0
 
 
-def test_refusals_come_before_the_model_is_loaded(tmp_path):
+@pytest.mark.parametrize(
+    ("more", "cause"), [([], "Another runner"), (["-i", "absent"], "No such file"), (["--shard", "2/2"], "I/N")]
+)
+@pytest.mark.quick_for(cause=["Another runner"])
+def test_refusals_come_before_the_model_is_loaded(more, cause, tmp_path):
     source = write(tmp_path / "in", id_rows(1))
     with Job(source, tmp_path / "out"):
-        for more, cause in [([], "Another runner"), (["-i", "absent"], "No such file"), (["--shard", "2/2"], "I/N")]:
-            process = start(*flags(tmp_path / "no model", source, tmp_path / "out"), *more)
-            [message] = process.communicate()[1].splitlines()
-            assert (process.returncode, cause in message) == (2, True)
+        process = start(*flags(tmp_path / "no model", source, tmp_path / "out"), *more)
+        [message] = process.communicate()[1].splitlines()
+    assert (process.returncode, cause in message) == (2, True)
 
 
 def test_the_benchmark_runs_its_prompts(ids_engine, tmp_path):
@@ -55,9 +59,23 @@ def test_the_benchmark_runs_its_prompts(ids_engine, tmp_path):
     assert [len(ids) for _, ids in answers(*tmp_path.glob("*/*.out"))] == [2, 5]
 
 
+def test_a_signal_that_lands_on_another_thread_stops_the_job(ids_engine, tmp_path, monkeypatch):
+    """The system may hand a process's signal to any of its threads, but Python's handlers run on the main one."""
+    monkeypatch.setattr("jaxserve.jobs.runner.SYNC_SECONDS", 0)
+    stop = threading.Event()
+
+    def signal_own_thread(summary):
+        if summary.done:
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+    source = write(tmp_path / "in", id_rows(3000, tokens=8))
+    with Job(source, tmp_path / "out", stop=stop) as job, batch._stopping_on_sigterm(stop):
+        assert not job.run(ids_engine, on_progress=signal_own_thread).finished
+
+
 @pytest.mark.slow
 def test_killed_at_random_moments(ids_engine, tiny, tmp_path):
-    source, output = write(tmp_path / "in", id_rows(600, tokens=8)), tmp_path / "out"
+    source, output = write(tmp_path / "in", id_rows(1500, tokens=8)), tmp_path / "out"
     run_job(ids_engine, source, tmp_path / "unbroken")
     output.touch()
     for attempt, how in enumerate([signal.SIGKILL] * 3 + [signal.SIGTERM]):
@@ -71,7 +89,7 @@ def test_killed_at_random_moments(ids_engine, tiny, tmp_path):
         assert process.returncode == (-how if how == signal.SIGKILL else 143)
         if attempt == 1:
             os.truncate(output, output.stat().st_size - 100)
-    assert f"{len(answers(output))} of 600 rows done" in errors
+    assert f"{len(answers(output))} of 1,500 rows done" in errors
     assert batch.main(flags(tiny[0], source, output)) == 0
     assert answers(output) == answers(tmp_path / "unbroken")
 
@@ -80,8 +98,8 @@ def test_killed_at_random_moments(ids_engine, tiny, tmp_path):
 @pytest.mark.optimized
 def test_memory_is_flat_and_time_is_linear():
     """In a new process, as the command is. Resident memory says little in one whose heap other tests have used."""
-    short, long = in_own_process(measure_jobs, [10_000, 100_000])
-    assert long.megabytes - short.megabytes < 30
+    short, long = in_own_process(measure_jobs, [3000, 30_000])
+    assert long.megabytes - short.megabytes < 9
     assert long.processor_seconds < 15 * short.processor_seconds
 
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from jaxserve.jobs.rows import Input
-from jaxserve.jobs.runner import JobError, RowLimits, run_job
+from jaxserve.jobs.runner import JobError, RequestLimits, run_job
 from tests.jobs.files import request, write
 
 ROWS = [request("é", prompt="café \u2028 🙂"), request(7, prompt="b"), {"prompt": "c"}]
@@ -28,7 +28,7 @@ SAME_JOB = {
 
 def opened(path, data):
     path.write_bytes(data)
-    source = Input(path, RowLimits(), threading.Event())
+    source = Input(path, RequestLimits(), threading.Event())
     rows = source.rows(bytearray([1]) * source.count)
     return source.sha256, [(row.custom_id, row.body.get("prompt"), row.problem) for row in rows]
 
@@ -63,7 +63,7 @@ def test_a_file_that_was_cut_short_is_refused_before_the_output_exists(tmp_path,
 
 @pytest.mark.parametrize("rows", [ROWS[:2], [*ROWS, ROWS[2]], ROWS[::-1]])
 def test_a_change_between_the_two_readings_is_caught(tmp_path, rows):
-    source = Input(write(tmp_path / "in", ROWS), RowLimits(), threading.Event())
+    source = Input(write(tmp_path / "in", ROWS), RequestLimits(), threading.Event())
     write(tmp_path / "in", rows)
     with pytest.raises(JobError, match="changed while the job ran"):
         list(source.rows(bytearray([1, 1, 1])))

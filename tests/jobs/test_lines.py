@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxserve
-from jaxserve.jobs import bodies
 from jaxserve.jobs.rows import Input
-from jaxserve.jobs.runner import RowLimits
+from jaxserve.jobs.runner import RequestLimits
+from jaxserve.openai import requests as bodies
 from tests.encoders import save_bert
 from tests.fixtures import save_llama
 from tests.jobs.files import SMALL, request, run, write
@@ -42,11 +42,12 @@ def start(kind, folder):
 
 
 def paths_of(row):
-    keys = {*bodies._KEYS[row["url"]], *bodies._ONLY_VALUE, *bodies._LABELS, "model", "lora_path"}
+    keys = {*bodies.KEYS[row["url"]], *bodies._ONLY_VALUE, *bodies._HARMLESS, *bodies._LABELS, "model", "lora_path"}
     return sorted({*paths_in(row), *(("body", key) for key in keys)}, key=str)
 
 
 @pytest.mark.parametrize("kind", ROWS)
+@pytest.mark.quick_for(kind=["decoder"])
 def test_a_changed_value_gives_a_result_or_a_clear_error(kind, tmp_path_factory):
     places = st.sampled_from([(row, path) for row in ROWS[kind] for path in paths_of(row)])
     changed = st.builds(lambda place, value: with_value(*place, value), places, VALUES)
@@ -54,7 +55,7 @@ def test_a_changed_value_gives_a_result_or_a_clear_error(kind, tmp_path_factory)
     @examples(12)
     @given(st.lists(changed, min_size=60, max_size=60))
     def holds(lines):
-        _, rows = run(engine, tmp_path_factory.mktemp("job"), [*ROWS[kind], *lines], limits=RowLimits(n=4))
+        _, rows = run(engine, tmp_path_factory.mktemp("job"), [*ROWS[kind], *lines], limits=RequestLimits(n=4))
         assert not any(row["error"] for row in rows[: len(ROWS[kind])])
         for number, (line, row) in enumerate(zip([*ROWS[kind], *lines], rows, strict=True), 1):
             error = row["error"] and (row["response"]["status_code"], row["error"]["line"])
@@ -71,7 +72,7 @@ LINE = json.dumps(request("an id", prompt="é", max_tokens=2), ensure_ascii=Fals
 @given(st.binary(max_size=12) | with_changed_bytes(LINE, len(LINE)))
 def test_damaged_bytes_never_reach_the_rows_around_them(tmp_path, damaged):
     lines = [request("before", prompt="a"), damaged, request("after", prompt="b")]
-    source = Input(write(tmp_path / "in", lines), RowLimits(), threading.Event())
+    source = Input(write(tmp_path / "in", lines), RequestLimits(), threading.Event())
     first, *between, last = source.rows(bytearray([1]) * source.count)
     assert [(row.custom_id, row.body, row.problem) for row in (first, last)] == [
         ("before", {"prompt": "a"}, None),

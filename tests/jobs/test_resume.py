@@ -7,19 +7,14 @@ import resource
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import jaxserve
 from jaxserve.jobs import runner
-from jaxserve.jobs.identity import model_identity
-from jaxserve.jobs.runner import Job, JobError, RowLimits, StorageError, run_job
-from tests.fixtures import cpu_engine, save_llama, wait_until_idle
+from jaxserve.jobs.runner import Job, JobError, RequestLimits, StorageError, run_job
+from tests.fixtures import cpu_engine, wait_until_idle
 from tests.jobs.files import SMALL, answers, id_rows, read, request, run, write
-from tests.models.gemma import processor
-
-STORED = Path(__file__).parent / "stored"
 
 
 @pytest.fixture
@@ -127,7 +122,7 @@ def test_a_full_disk_stops_the_job_and_it_resumes(ids_engine, job, unbroken):
 
 def test_retry_failed_reruns_only_the_failed(ids_engine, tmp_path):
     rows = [*id_rows(2), request("wide", prompt=[1], max_tokens=2, n=2), b"broken"]
-    first, before = run(ids_engine, tmp_path, rows, limits=RowLimits(n=1))
+    first, before = run(ids_engine, tmp_path, rows, limits=RequestLimits(n=1))
     assert first.failed == 2
     assert run(ids_engine, tmp_path, rows) == (first, before)
 
@@ -138,7 +133,7 @@ def test_retry_failed_reruns_only_the_failed(ids_engine, tmp_path):
     summary, after = run(ids_engine, tmp_path, rows, retry_failed=True, on_progress=still_locked)
     assert (summary.done, summary.failed, after[:2]) == (4, 1, before[:2])
     assert [row["error"] is None for row in after] == [True, True, True, False]
-    assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out.jsonl", "out.jsonl.job.json"]
+    assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out.jsonl", "out.jsonl.job.json", "out.jsonl.job.rows"]
 
 
 def test_another_job_is_refused_and_the_output_is_untouched(ids_engine, tiny, job, tmp_path):
@@ -165,41 +160,43 @@ def test_another_job_is_refused_and_the_output_is_untouched(ids_engine, tiny, jo
         refused("model was", engine)
     output.write_bytes(output.read_bytes().splitlines(keepends=True)[0] * 2)
     refused("Line 2 of .* is damaged, repeated")
-    record.write_text(json.dumps({"format": 2}))
-    refused("format 2")
+    record.write_text(json.dumps({"format": 3}))
+    refused("format 3")
     record.unlink()
     refused("no out.jsonl.job.json")
 
 
-def test_the_identity_samples_large_files_and_covers_the_template(tmp_path):
-    def identity(**options):
-        with jaxserve.Engine(tmp_path, device="cpu", **options) as engine:
-            return model_identity(engine)
-
-    save_llama(tmp_path, vocab_size=20_000)
-    processor().save_pretrained(tmp_path)
-    first = identity()
-    assert identity(speculative_algorithm="NGRAM", max_total_tokens=64) == first
-    assert identity(chat_template="{{ messages }}")["chat_template"] != first["chat_template"]
-    with (tmp_path / "model.safetensors").open("r+b") as file:
-        assert file.seek(0, os.SEEK_END) > 4 << 20
-        file.seek(5_000_000)
-        file.write(bytes(8192))
-    assert identity()["model"] != first["model"]
-
-
-def test_a_job_stored_by_format_1_resumes(tmp_path):
-    folder = shutil.copytree(STORED / "version_1", tmp_path / "job")
-    before = (folder / "out.jsonl").read_bytes()
-    with cpu_engine(folder / "model", load_format="dummy", **SMALL) as engine:
-        summary = run_job(engine, folder / "in.jsonl", folder / "out.jsonl")
-    assert (summary.done, summary.failed, summary.completion_tokens, summary.finished) == (4, 1, 12, True)
-    assert (folder / "out.jsonl").read_bytes().startswith(before[: before.rindex(b"\n")])
-    assert [row["custom_id"] for row in read(folder / "out.jsonl")] == ["r0", "r1", "r2", None]
-
-
 def test_every_kind_of_row_has_the_jobs_priority(ids_engine, tmp_path, monkeypatch):
-    groups, seen = ids_engine._served.worker.groups, []
+    groups, seen = ids_engine._served.worker.scheduler, []
     monkeypatch.setattr(groups, "add", lambda request, add=groups.add: seen.append(request.priority) or add(request))
     run(ids_engine, tmp_path, [*id_rows(1), request("vector", "embeddings", input=[1, 2])], priority=-1)
     assert seen == [-1, -1]
+
+
+@pytest.mark.parametrize("shard", [(0, 1), (1, 2)])
+def test_retry_failed_takes_corrected_rows_and_no_other_change(ids_engine, tmp_path, shard):
+    good = id_rows(6)
+    broken = [*good[:3], b"{", *good[4:]]
+    _, before = run(ids_engine, tmp_path, broken, shard=shard)
+    taking_a_later_id = [*good[:3], good[3] | {"custom_id": "r5"}, *good[4:]]
+    for rows, retry, cause in [
+        (good, False, "pass --retry-failed"),
+        ([*good[:3], *good[4:]], True, "had 6 rows and now has 5"),
+        ([*good[:5], request("r5", prompt=[9])], True, "Line 6 of the input has changed"),
+        (taking_a_later_id, True, "Line 6 of the input has changed"),
+    ]:
+        with pytest.raises(JobError, match=cause):
+            run(None, tmp_path, rows, shard=shard, retry_failed=retry)
+        assert read(tmp_path / "out.jsonl") == before
+
+    hashes = (tmp_path / "out.jsonl.job.rows").rename(tmp_path / "aside")
+    with pytest.raises(JobError, match=r"no out\.jsonl\.job\.rows"):
+        run(None, tmp_path, good, shard=shard, retry_failed=True)
+    run(ids_engine, tmp_path, broken, shard=shard)
+    assert (tmp_path / "out.jsonl.job.rows").read_bytes() == hashes.read_bytes()
+
+    summary, after = run(ids_engine, tmp_path, good, shard=shard, retry_failed=True)
+    assert summary.failed == 0 and [row for row in after if row["custom_id"] != "r3"] == [
+        r for r in before if not r["error"]
+    ]
+    assert len(after) == len(before) and run(ids_engine, tmp_path, good, shard=shard)[1] == after

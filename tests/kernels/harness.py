@@ -24,6 +24,7 @@ _POINTERS = {
     "float16": "*fp16",
     "bfloat16": "*bf16",
     "int32": "*i32",
+    "uint16": "*u16",
     "uint8": "*u8",
     "int8": "*i8",
 }
@@ -105,7 +106,7 @@ def compile_for(monkeypatch):
             source = triton.compiler.ASTSource(
                 kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
             )
-            options = {"num_warps": warps, "num_stages": stages, **launch.OPTIONS}
+            options = {"num_warps": warps, "num_stages": stages}
             built.append(triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options))
             assert built[-1].metadata.shared <= SHARED_MEMORY[capability]
             return [jnp.zeros(array.shape, array.dtype) for array in (*updated, *outputs)]

@@ -12,46 +12,54 @@ from jaxserve.kernels.tuning import Tuning
 from tests.kernels.harness import relative_error
 
 SCALE = 0.17
-CASES = [  # lengths, tokens, heads, head size
+CASES = [  # lengths, tokens, heads, head size, and then the reach and the bias's farthest offset
     ((1, 64, 65, 0, 2, 150, 1, 0), 384, 2, 64),
     ((130, 7, 23), 160, 3, 32),
+    ((3, 290, 1), 320, 2, 32, 70, 9),
     ((5,), 32, 1, 72),
     ((0, 0), 32, 1, 32),
+    ((5, 20), 32, 1, 32, 0),
+    ((5, 140), 160, 2, 32, None, 91),
 ]
 
 
-def problem(lengths, tokens, heads, dim, dtype):
-    """The op's arguments, with NaN in the padding, and PyTorch's answer in float64."""
-    arrays = np.random.default_rng(0).normal(size=(3, tokens, heads, dim)).astype(dtype)
+def problem(dtype, lengths, tokens, heads, dim, reach=None, farthest=0):
+    """The op's arguments, with NaN in the padding, its keywords, and PyTorch's answer in float64."""
+    random = np.random.default_rng(0)
+    arrays = random.normal(size=(3, tokens, heads, dim)).astype(dtype)
     arrays[:, sum(lengths) :] = np.nan
-    want = np.zeros(arrays.shape[1:])
+    bias, want = random.normal(size=(heads, 2 * farthest + 1)).astype(np.float32), np.zeros(arrays.shape[1:])
     for end, length in zip(np.cumsum(lengths), lengths, strict=True):
         q, k, v = torch.tensor(arrays[:, end - length : end].astype(np.float64)).transpose(1, 2)
-        want[end - length : end] = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=SCALE).transpose(
-            0, 1
-        )
-    return (*arrays, np.array(lengths, np.int32)), want
+        offsets = np.arange(length) - np.arange(length)[:, None]
+        added = bias[:, offsets.clip(-farthest, farthest) + farthest].astype(np.float64)
+        mask = torch.tensor(np.where(abs(offsets) <= (tokens if reach is None else reach), added, -np.inf))
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=SCALE)
+        want[end - length : end] = out.transpose(0, 1)
+    keywords = {"scale": SCALE, "reach": reach, "bias": bias if farthest else None}
+    return (*arrays, np.array(lengths, np.int32)), keywords, want
 
 
 def full_error(op, batch, tokens, heads, dim, dtype):
-    (*arrays, _), want = problem((tokens,) * batch, batch * tokens, heads, dim, dtype)
+    (*arrays, _), _, want = problem(dtype, (tokens,) * batch, batch * tokens, heads, dim)
     got = jax.jit(functools.partial(op, scale=SCALE))(*(array.reshape(batch, tokens, heads, dim) for array in arrays))
     return relative_error(got.reshape(want.shape), want)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.quick_for(case=CASES[:3])
 def test_packed_reference_matches_pytorch(case):
-    arguments, want = problem(*case, jnp.float32)
+    arguments, keywords, want = problem(jnp.float32, *case)
     assert (
-        relative_error(jax.jit(functools.partial(bidirectional.packed_attention, scale=SCALE))(*arguments), want) < 1e-5
+        relative_error(jax.jit(functools.partial(bidirectional.packed_attention, **keywords))(*arguments), want) < 1e-5
     )
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_packed_kernel_matches_pytorch(case, kernel_dtype, tuning):
     dtype, tolerance = kernel_dtype
-    arguments, want = problem(*case, dtype)
-    got = jax.jit(functools.partial(tuned.packed_attention, scale=SCALE, tuning=tuning))(*arguments)
+    arguments, keywords, want = problem(dtype, *case)
+    got = jax.jit(functools.partial(tuned.packed_attention, **keywords, tuning=tuning))(*arguments)
     assert relative_error(got, want) < tolerance
 
 
@@ -65,11 +73,23 @@ def test_packed_kernel_matches_pytorch(case, kernel_dtype, tuning):
         (80, 72, jnp.float32),
     ],
 )
+@pytest.mark.quick_for(capability=[90])
 def test_packed_kernel_compiles(compile_for, capability, dim, dtype):
     op = functools.partial(tuned.packed_attention, scale=SCALE, tuning=Tuning.for_architecture(f"sm_{capability}"))
     q = jax.ShapeDtypeStruct((2048, 12, dim), dtype)
     [built] = compile_for(capability, op, q, q, q, jax.ShapeDtypeStruct((256,), jnp.int32))
     assert ("mma" in built.asm["ptx"]) == (dtype == jnp.bfloat16)  # Tensor cores, but never TF32.
+
+
+@pytest.mark.slow
+def test_packed_kernel_compiles_with_a_reach_and_a_bias(compile_for):
+    def op(q, lengths, bias):
+        tuning = Tuning.for_architecture("sm_90")
+        return tuned.packed_attention(q, q, q, lengths, scale=SCALE, reach=64, bias=bias, tuning=tuning)
+
+    types = ((2048, 12, 64), jnp.bfloat16), ((256,), jnp.int32), ((12, 183), jnp.float32)
+    [built] = compile_for(90, op, *(jax.ShapeDtypeStruct(*each) for each in types))
+    assert "mma" in built.asm["ptx"]
 
 
 def test_full_reference_matches_pytorch_a_few_heads_at_a_time(monkeypatch):

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.routing import Routing
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.harness import lower_for_hopper, relative_error
+from tests.kernels.test_quantized import random_weight
 
 OPS = ("experts", "route")
 MOSAIC = {"kernel": "mosaic", "programs": 3}
@@ -106,8 +109,55 @@ def test_experts_triton(case, kernel_dtype, tuning):
     [("one expert", 131, 256, 128), ("empty and absent experts", 45, 256, 256), ("all padding", 8, 256, 128)],
     ids=str,
 )
+@pytest.mark.quick_for(case=[("empty and absent experts", 45, 256, 256)])
 def test_experts_mosaic(case, kernel_dtype, tuning):
     check_experts(Ops(OPS, tuning.with_tile("experts", **MOSAIC))["experts"], *case, *kernel_dtype)
+
+
+def clamped(gate, up):
+    gate = gate.clamp(max=0.8)
+    return (up.clamp(-0.8, 0.8) + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+GATES = {
+    "gpt-oss": (experts.Gate(1.702, shift=1.0, limit=0.8), clamped),
+    "gelu": (experts.TANH_GELU, lambda gate, up: torch.nn.functional.gelu(gate, approximate="tanh") * up),
+}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "gate", "held", "tokens"),
+    [
+        ("xla", "gpt-oss", "floats", 9),
+        ("xla", "gpt-oss", "halves", 9),
+        ("triton", "gpt-oss", "floats", 9),
+        ("triton", "gpt-oss", "mxfp4", 1),
+        ("triton", "gpt-oss", "mxfp4", 40),
+        ("triton", "gelu", "floats", 9),
+        ("mosaic", "gelu", "floats", 9),
+    ],
+)
+@pytest.mark.quick_for(kernel=["xla", "triton"])
+def test_other_gates_and_biases(kernel, gate, held, tokens, kernel_dtype, tuning):
+    (dtype, tolerance), random, (ours, theirs) = kernel_dtype, np.random.default_rng(0), GATES[gate]
+    hidden, width = (256, 128) if kernel == "mosaic" else (96, 160)
+    shapes, chosen = ((3, 2, width, hidden), (3, hidden, width)), choices("spread", tokens, 3, random)
+    if held == "mxfp4":
+        (gate_up, both), (down, out) = (random_weight(random, "mxfp4", 32, *shape) for shape in shapes)
+    else:
+        gate_up, down = both, out = [(random.normal(size=s) * s[-1] ** -0.5).astype(dtype) for s in shapes]
+    if held == "halves":
+        gate_up = experts.Sections((both[:, :1], both[:, 1:]), (None, None))
+    x, shares = random.normal(size=(tokens, hidden)).astype(dtype), random.uniform(0.1, 2, chosen.shape)
+    biases = experts.Biases(*((random.normal(size=s[:-1]) * (gate == "gpt-oss")).astype(dtype) for s in shapes))
+
+    halves = np.einsum("ti,tchoi->tcho", x.astype(float), both[chosen].astype(float)) + biases.gate_up[chosen]
+    neurons = theirs(*torch.tensor(halves).unbind(2)).numpy()
+    each = np.einsum("tco,tcio->tci", neurons, out[chosen].astype(float)) + biases.down[chosen]
+    ops = Ops(() if kernel == "xla" else OPS, tuning.with_tile("experts", **MOSAIC) if kernel == "mosaic" else tuning)
+    op = jax.jit(functools.partial(ops["experts"], gate=ours))
+    got = op(x, gate_up, down, chosen, shares, biases=biases if gate == "gpt-oss" else None)
+    assert relative_error(got, (each * shares[..., None]).sum(1)) < tolerance
 
 
 @pytest.mark.gpu
@@ -122,7 +172,7 @@ def test_the_references_work_grows_with_the_experts_chosen():
         weights = np.zeros((64, 2, 1, 1), np.float32)
         seen = []
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(experts, "run_experts", lambda *arguments, seen=seen: seen.append(arguments[3]))
+            patch.setattr(experts, "run_experts", lambda *arguments, seen=seen, **_: seen.append(arguments[3]))
             experts.experts(np.zeros((tokens, 1)), weights, weights[:, 0], chosen, chosen)
         rows, tile_experts, _ = seen[0]
         assert set(tile_experts.tolist()) - {-1} == set(chosen.ravel())
@@ -137,6 +187,7 @@ def expert_types(tokens):
 
 
 @pytest.mark.parametrize(("capability", "tokens"), [(90, 1), (90, 256), (80, 1), (80, 4096)])
+@pytest.mark.quick_for(capability=[90])
 def test_experts_triton_compiles(compile_for, capability, tokens):
     built = compile_for(
         capability, Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))["experts"], *expert_types(tokens)
@@ -163,5 +214,7 @@ def test_route_compiles(compile_for, name):
 
 def test_experts_mosaic_lowers_and_declines_other_gpus(monkeypatch):
     op = Ops(OPS, Tuning.for_architecture("sm_90").with_tile("experts", **MOSAIC))["experts"]
-    assert lower_for_hopper(monkeypatch, op, *expert_types(4096)).count("@mosaic_gpu") == 2
+    for gate in (experts.SILU, experts.TANH_GELU):
+        lowered = lower_for_hopper(monkeypatch, functools.partial(op, gate=gate), *expert_types(4096))
+        assert lowered.count("@mosaic_gpu") == 2
     assert "needs Hopper (sm_90), and this GPU is sm_80" in mosaic_matmul.declines("sm_80", expert_types(1)[1])

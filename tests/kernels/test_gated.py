@@ -32,6 +32,7 @@ def test_reference():
     [(8, 64, 96, 1), (72, 192, 512, 2), (136, 320, 224, 2), (256, 128, 11 * 112, 4)],
     ids=["one step", "two turns", "a team with few rows in its second block", "teams with unequal turns"],
 )
+@pytest.mark.quick_for(rows=[8, 136])
 def test_kernel(rows, inputs, width, programs, kernel_dtype):
     dtype, tile = kernel_dtype[0], {"programs": programs}
     assert not gated_matmul.declines("sm_90", jnp.zeros((rows, inputs), dtype), np.zeros((2, width, inputs)), tile)

@@ -54,15 +54,18 @@ ABSORBED = [  # batch, heads, rank, page size, prefix only
     ("mixed", 16, 64, 64, False),
     ("mixed", 16, 64, 24, True),
     ("prefill", 3, 32, 64, True),
+    ("uneven decodes", 20, 128, 64, False),
 ]
 
 
 @pytest.mark.parametrize("case", ABSORBED, ids=str)
+@pytest.mark.quick_for(case=ABSORBED[3::2])
 def test_absorbed_reference(case):
     check_absorbed(Ops(), *case, jnp.float32, 1e-5)
 
 
 @pytest.mark.parametrize("case", ABSORBED, ids=str)
+@pytest.mark.quick_for(case=ABSORBED[3::3])
 def test_absorbed_triton(case, kernel_dtype, tuning):
     check_absorbed(Ops(OPS, replace(tuning, architecture="no Mosaic")), *case, *kernel_dtype)
 
@@ -89,39 +92,42 @@ def test_absorbed_at_deepseek_v3s_size(name, prefix_only, tuning):
     check_absorbed(Ops(OPS, tuning), name, 128, 512, 64, prefix_only, jnp.bfloat16, 1e-2)
 
 
-def check_expanded(ops, name, dtype, tolerance):
-    """Keys 192 wide and values 128 wide. The prefix's part comes from the oracle, and the whole must match it."""
-    random, heads = np.random.default_rng(0), 3
-    _, batch, contexts = paged_batch(random, name, 16, (heads * 256 + 64,), dtype)
+def check_expanded(ops, name, dtype, tolerance, plain=128, value=128):
+    """The prefix's part comes from the oracle, and the whole must match it."""
+    random, heads, both = np.random.default_rng(0), 3, plain + value
+    _, batch, contexts = paged_batch(random, name, 16, (heads * both + 64,), dtype)
     tokens = len(batch.addresses)
-    q = random.normal(size=(tokens, heads, 192)).astype(dtype)
-    new_entries = np.full((tokens, heads * 256 + 64), np.nan)
-    want, prefix, log_sums = (
-        np.zeros((tokens, heads, 128)),
-        np.zeros((tokens, heads, 128)),
-        np.full((tokens, heads), -1e30),
-    )
+    q = random.normal(size=(tokens, heads, plain + 64)).astype(dtype)
+    new_entries = np.full((tokens, heads * both + 64), np.nan)
+    (want, prefix), log_sums = np.zeros((2, tokens, heads, value)), np.full((tokens, heads), -1e30)
     for start, new, entries in contexts:
         rows, cached = slice(start, start + new), len(entries) - new
-        kv = entries[:, :-64].reshape(-1, heads, 256).swapaxes(0, 1)
-        k, v = np.dstack((kv[..., :128], np.tile(entries[:, -64:], (heads, 1, 1)))), kv[..., 128:]
+        kv = entries[:, :-64].reshape(-1, heads, both).swapaxes(0, 1)
+        k, v = np.dstack((kv[..., :plain], np.tile(entries[:, -64:], (heads, 1, 1)))), kv[..., plain:]
         new_entries[rows], want[rows] = entries[cached:], attend(q[rows].swapaxes(0, 1), k, v, cached)[0]
         if cached:
             prefix[rows], log_sums[rows] = attend(q[rows].swapaxes(0, 1), k, v, cached, cached)
-    kv, k_rope = new_entries[:, :-64].reshape(tokens, heads, 256).astype(dtype), new_entries[:, -64:].astype(dtype)
+    kv, k_rope = new_entries[:, :-64].reshape(tokens, heads, both).astype(dtype), new_entries[:, -64:].astype(dtype)
     run = jax.jit(functools.partial(ops["expanded_attention"], scale=SCALE))
-    got = run(q[..., :128], q[..., 128:], kv, k_rope, Partial(prefix.astype(dtype), log_sums.astype(np.float32)), batch)
-    assert relative_error(got, want) < tolerance
+    so_far = Partial(prefix.astype(dtype), log_sums.astype(np.float32))
+    assert relative_error(run(q[..., :plain], q[..., plain:], kv, k_rope, so_far, batch), want) < tolerance
 
 
 @pytest.mark.parametrize("name", list(BATCHES)[2:5])
+@pytest.mark.quick_for(name=["mixed"])
 def test_expanded_reference(name):
     check_expanded(Ops(), name, jnp.float32, 1e-5)
 
 
 @pytest.mark.parametrize("name", list(BATCHES)[2:5])
+@pytest.mark.quick_for(name=["mixed"])
 def test_expanded_triton(name, kernel_dtype, tuning):
     check_expanded(Ops(OPS, tuning), name, *kernel_dtype)
+
+
+@pytest.mark.slow
+def test_expanded_triton_at_glms_head_sizes(kernel_dtype, tuning):
+    check_expanded(Ops(OPS, tuning), "mixed", *kernel_dtype, plain=192, value=256)
 
 
 def absorbed_types(tokens, heads, page_size):
@@ -142,19 +148,17 @@ def test_absorbed_triton_compiles(compile_for, capability, heads, tokens):
 
 
 @pytest.mark.parametrize("capability", [90, 80])
-def test_expanded_triton_compiles(compile_for, capability):
+@pytest.mark.parametrize(("plain", "value"), [(128, 128), (192, 256)])
+@pytest.mark.quick_for(plain=[128])
+def test_expanded_triton_compiles(compile_for, capability, plain, value):
     op = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))["expanded_attention"]
     *arrays, out = (
         jax.ShapeDtypeStruct((512, *shape), jnp.bfloat16)
-        for shape in ((16, 128), (16, 64), (16, 256), (64,), (16, 128))
+        for shape in ((16, plain), (16, 64), (16, plain + value), (64,), (16, value))
     )
     prefix = Partial(out, jax.ShapeDtypeStruct((512, 16), jnp.float32))
-    assert (
-        "mma"
-        in compile_for(capability, functools.partial(op, scale=SCALE), *arrays, prefix, abstract_batch(512))[0].asm[
-            "ptx"
-        ]
-    )
+    [built] = compile_for(capability, functools.partial(op, scale=SCALE), *arrays, prefix, abstract_batch(512))
+    assert "mma" in built.asm["ptx"]
 
 
 @pytest.mark.parametrize("prefix_only", [False, True])

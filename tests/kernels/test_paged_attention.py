@@ -28,7 +28,7 @@ CASES = [  # batch, KV heads, group, head size, page size, window
 ]
 
 
-def problem(name, kv_heads, group, dim, page_size, window, dtype, image=1):
+def problem(name, kv_heads, group, dim, page_size, window, dtype, image=1, sinks=None):
     """The kernel's arguments, and PyTorch's answer in float64. Each run of `image` new tokens sees all of itself."""
     random = np.random.default_rng(0)
     pool, batch, contexts = paged_batch(random, name, page_size, (kv_heads, 2, dim), dtype, window)
@@ -41,6 +41,10 @@ def problem(name, kv_heads, group, dim, page_size, window, dtype, image=1):
         queries = torch.tensor(np.asarray(q, np.float64)[start : start + new]).permute(1, 2, 0, 3)
         distance = torch.arange(len(entries) - new, len(entries))[:, None] - torch.arange(len(entries))
         mask = torch.tensor(np.arange(len(entries)) <= last[:, None]) & (distance < (window or len(entries)))
+        if sinks is not None:  # One more key of zeros, whose score comes from the mask.
+            k, v = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (k, v))
+            scores = torch.where(mask, 0, -torch.inf).double().expand(kv_heads, group, -1, -1)
+            mask = torch.cat((scores, torch.tensor(sinks)[..., None, None].expand(-1, -1, new, 1)), -1)
         out = torch.nn.functional.scaled_dot_product_attention(queries, k, v, mask, scale=SCALE)
         want[start : start + new] = out.permute(2, 0, 1, 3).numpy()
     return (q, pool, batch._replace(last_visible=last_visible if image > 1 else None)), want
@@ -52,6 +56,7 @@ def problem(name, kv_heads, group, dim, page_size, window, dtype, image=1):
     [("mixed", 1, 2, 256, 64, 100), ("prefill", 2, 4, 64, 64, None), ("short runs among decodes", 1, 2, 64, 4, 9)],
     ids=str,
 )
+@pytest.mark.quick_for(case=[("short runs among decodes", 1, 2, 64, 4, 9)])
 def test_attention_within_images(case, tuned, kernel_dtype, tuning):
     dtype, tolerance = kernel_dtype
     arguments, want = problem(*case, dtype, image=67)
@@ -60,6 +65,7 @@ def test_attention_within_images(case, tuned, kernel_dtype, tuning):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.quick_for(case=CASES[len(BATCHES) :: 2])
 def test_reference_matches_pytorch(case):
     arguments, want = problem(*case, jnp.float32)
     got = jax.jit(functools.partial(attention.paged_attention, scale=SCALE, window=case[-1]))(*arguments)
@@ -67,6 +73,7 @@ def test_reference_matches_pytorch(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.quick_for(case=CASES[len(BATCHES) :: 2])
 def test_kernel_matches_pytorch(case, kernel_dtype, tuning):
     dtype, tolerance = kernel_dtype
     arguments, want = problem(*case, dtype)
@@ -83,6 +90,7 @@ def test_kernel_keeps_float32_precision(name, kernel_dtype, tuning):
 
 
 @pytest.mark.parametrize("long_rows", [(), (11,), (0, 4, 11)], ids=str)
+@pytest.mark.quick_for(long_rows=[(0, 4, 11)])
 def test_only_split_rows_are_merged(long_rows, kernel_dtype, tuning, monkeypatch):
     """The merge has four places for twelve rows."""
     dtype, tolerance = kernel_dtype
@@ -108,6 +116,25 @@ def test_mosaic_prefill_matches_pytorch(case, kernel_dtype, tuning):
     assert relative_error(jax.jit(on_mosaic(tuning))(*arguments), want) < tolerance
 
 
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        ("xla", ("mixed", 2, 3, 64, 16, 40)),
+        ("triton", ("uneven decodes", 2, 3, 64, 16, None)),
+        ("triton", ("mixed", 2, 2, 64, 64, 40)),
+        ("mosaic", ("mixed", 2, 2, 64, 64, None)),
+    ],
+    ids=str,
+)
+@pytest.mark.quick_for(kernel=["xla", "triton"])
+def test_a_sink_counts_once_however_the_keys_are_split(kernel, case, kernel_dtype, tuning):
+    (dtype, tolerance), sinks = kernel_dtype, np.random.default_rng(1).normal(5, 2, case[1:3]).astype(np.float32)
+    arguments, want = problem(*case, dtype, sinks=sinks)
+    ops = Ops(("paged_attention",) * (kernel == "triton"), tuning)
+    op = on_mosaic(tuning) if kernel == "mosaic" else functools.partial(ops["paged_attention"], scale=SCALE)
+    assert relative_error(jax.jit(functools.partial(op, window=case[-1]))(*arguments, sinks=sinks), want) < tolerance
+
+
 @pytest.mark.slow
 def test_mosaic_prefill_keeps_nan_within_its_request(kernel_dtype, tuning):
     dtype, tolerance = kernel_dtype
@@ -117,10 +144,10 @@ def test_mosaic_prefill_keeps_nan_within_its_request(kernel_dtype, tuning):
     assert np.isnan(got[1:71]).all() and relative_error(got[71:], want[71:]) < tolerance
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_mosaic_prefill_lowers(dim, monkeypatch):
+@pytest.mark.parametrize(("dim", "sinks"), [(64, np.ones((8, 4), np.float32)), (128, None)], ids=["64", "128"])
+def test_mosaic_prefill_lowers(dim, sinks, monkeypatch):
     types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((512, 8, 4, dim), (6000, 64, 8, 2, dim)))
-    op = on_mosaic(Tuning.for_architecture("sm_90"))
+    op = functools.partial(on_mosaic(Tuning.for_architecture("sm_90")), sinks=sinks)
     assert "mosaic_gpu" in lower_for_hopper(monkeypatch, op, *types, abstract_batch(512))
 
 
@@ -144,15 +171,18 @@ def test_kernel_reaches_past_2_to_the_31_values(tuning):
         (90, 128, None, jnp.bfloat16),
         (90, 256, 1024, jnp.bfloat16),
         (90, 128, None, jnp.float32),
+        (90, 512, None, jnp.bfloat16),
         (80, 128, None, jnp.bfloat16),
+        (80, 512, None, jnp.bfloat16),
     ],
 )
 @pytest.mark.slow
 def test_kernel_compiles(compile_for, capability, dim, window, dtype, tokens):
     tuning = Tuning.for_architecture(f"sm_{capability}")
+    sinks = np.ones((8, 4), np.float32) if dim == 96 else None
     built = compile_for(
         capability,
-        functools.partial(paged_attention, scale=SCALE, window=window, tuning=tuning),
+        functools.partial(paged_attention, scale=SCALE, window=window, sinks=sinks, tuning=tuning),
         jax.ShapeDtypeStruct((tokens, 8, 4, dim), dtype),
         jax.ShapeDtypeStruct((100, 64, 8, 2, dim), dtype),
         abstract_batch(tokens),

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import torch
 
+from jaxserve.kernels.experts import Biases, Gate
 from jaxserve.kernels.ops import Ops
-from jaxserve.kernels.quantized import NIBBLES, Quantized
+from jaxserve.kernels.quantized import Quantized
 from jaxserve.kernels.tuning import Tuning
+from jaxserve.kernels.weight_formats import FORMATS
 from tests.kernels.batches import abstract_batch, paged_batch
 from tests.kernels.harness import lower_for_hopper, relative_error
 
@@ -26,7 +28,9 @@ def numbers(bits, kind="fp8"):
 
 def random_weight(random, kind, group, *shape):
     """Every byte that is a number occurs."""
-    if kind in NIBBLES:  # The reference decodes these. It is compared with each format's library where they are read.
+    if (
+        FORMATS[kind].bits == 4
+    ):  # The reference decodes these. It is compared with each format's library where they are read.
         grid = (*shape[:-1], shape[-1] // group)
         bits, scales = (
             random.integers(0, 256, (*shape[:-1], shape[-1] // 2), np.uint8),
@@ -34,12 +38,17 @@ def random_weight(random, kind, group, *shape):
         )
         small, runs = random.integers(0, 64, (2, *grid), np.uint8), shape[-1] // math.gcd(shape[-1], 256)
         factors = random.uniform(1e-4, 4e-4, (math.prod(shape[:-1]), runs)).astype(np.float16)
+        format = FORMATS[kind]
+        pairs = np.hstack((factors, factors[::-1])).reshape(*shape[:-1], -1)
         parts = {
-            "uint4": (scales.astype(np.float16), kind, random.integers(0, 17, grid, np.uint8)),
-            "q4_k": (*small[:1], kind, small[1], np.hstack((factors, factors[::-1])).reshape(*shape[:-1], -1)),
-            "q6_k": (small[0].view(np.int8) - 32, kind, bits[..., ::-2], factors.reshape(*shape[:-1], -1)),
-            "nf4": (scales.astype(np.float32) * 5, kind),
-            "fp4": (random.integers(40, 70, grid, np.uint8), kind, None, scales[..., :1].astype(np.float32)),
+            "uint4": (scales.astype(np.float16), format, random.integers(0, 17, grid, np.uint8)),
+            "q4_k": (*small[:1], format, small[1], pairs),
+            "uint5": (scales.astype(np.float16), format, bits[..., ::-4]),
+            "q5_k": (small[0] | small[1].astype(np.uint16) << 8, format, bits[..., ::-4], pairs),
+            "mxfp4": (small[0] % 4 + 121, format),
+            "q6_k": (small[0].view(np.int8) - 32, format, bits[..., ::-2], factors.reshape(*shape[:-1], -1)),
+            "nf4": (scales.astype(np.float32) * 5, format),
+            "fp4": (random.integers(40, 70, grid, np.uint8), format, None, scales[..., :1].astype(np.float32)),
         }
         weight = jax.tree.map(jnp.asarray, Quantized(bits, *parts[kind]))
         return weight, np.asarray(weight.expand(jnp.float32), np.float64)
@@ -47,7 +56,7 @@ def random_weight(random, kind, group, *shape):
         np.uint8
     )
     scales = (random.uniform(0.5, 2, (*shape[:-1], shape[-1] // group)) / 70 / shape[-1] ** 0.5).astype(np.float32)
-    return Quantized(bits, scales, kind), numbers(bits, kind) * scales.repeat(group, -1)
+    return Quantized(bits, scales, FORMATS[kind]), numbers(bits, kind) * scales.repeat(group, -1)
 
 
 def near_fp8_values(random, shape, group):
@@ -73,6 +82,9 @@ DENSE = [  # kind, tokens, outputs, inputs, group
     ("int8", 1, 9, 96, 32),
     ("q4_k", 1, 9, 768, 32),
     ("q4_k", 12, 40, 512, 32),
+    ("uint5", 1, 9, 96, 32),
+    ("q5_k", 12, 40, 512, 32),
+    ("mxfp4", 1, 9, 160, 32),
     ("q6_k", 1, 9, 384, 16),
     ("q6_k", 40, 40, 512, 16),
     ("uint4", 200, 40, 256, 128),
@@ -96,11 +108,13 @@ def test_dense_reference(case):
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("case", DENSE, ids=str)
+@pytest.mark.quick_for(architecture=["sm_90"])
 def test_dense_kernel(case, architecture, kernel_dtype):
     check_dense(Ops(OPS, Tuning.for_architecture(architecture))["quantized_dense"], *case, *kernel_dtype)
 
 
 @pytest.mark.parametrize(("tokens", "outputs", "group"), [(150, 72, 256), (1200, 256, 128)], ids=["cublas", "mosaic"])
+@pytest.mark.quick_for(outputs=[72])
 def test_many_rows_go_through_the_fp8_tensor_cores(tokens, outputs, group, kernel_dtype):
     tuning = Tuning.for_architecture("sm_90")
     tuning = tuning.with_tile("quantized_dense", **MOSAIC) if outputs == 256 else tuning
@@ -137,6 +151,7 @@ def test_experts_kernel(kind, tokens, float_down, kernel_dtype, tuning):
     check_experts(Ops(OPS, tuning)["experts"], kind, tokens, *kernel_dtype, float_down)
 
 
+@pytest.mark.slow
 def test_experts_on_the_fp8_tensor_cores(kernel_dtype):
     """Both products round their inputs to three bits, each by up to 1/16."""
     op = Ops(OPS, Tuning.for_architecture("sm_90").with_tile("experts.quantized", **MOSAIC))["experts"]
@@ -167,11 +182,13 @@ def types(*shapes, dtype=jnp.bfloat16):
 
 
 def abstract_weight(kind, *shape):
-    if kind in NIBBLES:
-        group = {"uint4": 128, "nf4": 64, "fp4": 16, "q4_k": 32, "q6_k": 16}[kind]
+    if FORMATS[kind].bits == 4:
+        group = {"uint4": 128, "nf4": 64, "fp4": 16, "q6_k": 16}.get(kind, 32)
         one_row = random_weight(np.random.default_rng(0), kind, group, shape[-1])[0]
         return jax.tree.map(lambda array: jax.ShapeDtypeStruct((*shape[:-1], *array.shape), array.dtype), one_row)
-    return Quantized(*types(shape, dtype=jnp.uint8), *types((*shape[:-1], shape[-1] // 128), dtype=jnp.float32), kind)
+    return Quantized(
+        *types(shape, dtype=jnp.uint8), *types((*shape[:-1], shape[-1] // 128), dtype=jnp.float32), FORMATS[kind]
+    )
 
 
 def products(ops, kind, tokens):
@@ -193,6 +210,8 @@ def products(ops, kind, tokens):
         (90, "uint4", 1),
         (90, "fp4", 64),
         (90, "q4_k", 16),
+        (90, "q5_k", 1),
+        (80, "uint5", 16),
         (80, "fp8", 128),
         (80, "nf4", 1),
         (80, "q6_k", 64),
@@ -212,6 +231,7 @@ def test_block_fp8_lowers_to_mosaic_for_many_rows(monkeypatch):
 
 
 @pytest.mark.parametrize("capability", [90, 80])
+@pytest.mark.slow
 def test_attention_compiles_for_an_fp8_cache(compile_for, capability):
     ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))
     for op, queries, entry in (
@@ -220,3 +240,18 @@ def test_attention_compiles_for_an_fp8_cache(compile_for, capability):
     ):
         arguments = (*types(*queries), *types((99, 64, *entry), dtype=jnp.uint8), abstract_batch(8))
         assert "mma" in compile_for(capability, functools.partial(ops[op], scale=0.1), *arguments)[0].asm["ptx"]
+
+
+@pytest.mark.parametrize("tokens", [1, 4096])
+@pytest.mark.slow
+def test_gpt_oss_experts_compile(compile_for, tokens):
+    """No tile divides their 2,880 columns."""
+    op = Ops(OPS, Tuning.for_architecture("sm_90"))["experts"]
+    weights = (abstract_weight("mxfp4", 32, 2, 2880, 2880), abstract_weight("mxfp4", 32, 2880, 2880))
+    choices = (*types((tokens, 4), dtype=jnp.int32), *types((tokens, 4), dtype=jnp.float32))
+    kernels = compile_for(
+        90,
+        lambda biases, *rest: op(*rest, gate=Gate(1.702, shift=1.0, limit=7.0), biases=biases),
+        *(Biases(*types((32, 2, 2880), (32, 2880))), *types((tokens, 2880)), *weights, *choices),
+    )
+    assert ["mma" in kernel.asm["ptx"] for kernel in kernels if "quantized_matmul" in kernel.name] == [tokens > 1] * 2

@@ -20,6 +20,7 @@ from transformers.modeling_layers import MtpLayer, MtpModel
 from transformers.models.hy_v3.modeling_hy_v3 import HYV3DecoderLayer, HYV3RMSNorm
 
 from tests.fixtures import TINY, edit_json, oracle_logits, random_prompts, randomize
+from tests.models import derived
 from tests.models.variants import replace_weights, save_mixture
 
 STORED = Path(__file__).parent / "stored" / "eagle"
@@ -88,7 +89,8 @@ NEXTN = "model.layers.2."
 
 def save_nextn(folder, family, **changes):
     """A model of three layers, whose last becomes the NextN layer of a model of two."""
-    whole = save_mixture(folder, family, **changes)
+    glm = family.startswith("Glm")
+    whole = derived.save(family, folder, num_hidden_layers=3) if glm else save_mixture(folder, family, **changes)
     weights, width = safetensors.torch.load_file(folder / "model.safetensors"), whole.config.hidden_size
     # At the usual size, attention is so sharp that four steps magnify the oracle's own rounding past 1e-4.
     weights |= {name: w / 1.5 for name, w in weights.items() if name.startswith(f"{NEXTN}self_attn") and w.ndim == 2}
@@ -110,6 +112,7 @@ def nextn_pair(folder):
         layer = _hunyuan_layer(folder)
     else:
         target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\..*"]
+        target.config.num_mtp_layers, target.config.mtp_mlp_layer_types = 1, ["sparse"]  # GLM's Lite form lacks them.
         layer = MtpModel.from_pretrained(target).layers[0].eval()
 
     def step(ids, states):

@@ -7,10 +7,10 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import jaxserve
-from jaxserve.checkpoint.names import pieces_of
+from jaxserve.checkpoint.mapping.names import pieces_of
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.kernels.ops import Ops
-from tests.encoders import WORDS, open_encoder, save_bert
+from tests.encoders import TINY_BERT, WORDS, open_encoder, randomize, save_bert
 from tests.fixtures import edit_json
 
 IDS, TYPES = (np.random.default_rng(0).integers(1, count, (3, 9)) for count in (len(WORDS), 3))
@@ -108,3 +108,23 @@ def test_variants_that_are_not_built_are_refused(tmp_path, change):
     edit_json(tmp_path / "config.json", **change)
     with pytest.raises(CheckpointError, match=next(iter(change))):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["RobertaForMaskedLM", "XLMRobertaModel", "XLMRobertaForSequenceClassification"])
+def test_roberta_matches_transformers_padded_and_packed(name, tmp_path):
+    kind = getattr(transformers, name)
+    oracle = randomize(kind(kind.config_class(**TINY_BERT | {"type_vocab_size": 1, "max_position_embeddings": 11})))
+    oracle.save_pretrained(tmp_path)
+    model, ids = load(tmp_path), np.where(MASK, IDS, 1)
+    ids[1, 1] = 1  # The padding token, within a text.
+    given = torch.tensor(ids), torch.tensor(MASK)
+    want = oracle.base_model(*given).last_hidden_state.detach().numpy()[MASK == 1]
+    packed = np.pad(ids[MASK == 1], (0, 2))
+    got = model.packed(packed, packed * 0, np.array([9, 4, 1, 0]), Ops())
+    np.testing.assert_allclose(got[:14], want, atol=1e-4, rtol=0)
+    if name.endswith("Classification"):
+        np.testing.assert_allclose(forward(model, ids, MASK), oracle(*given).logits.detach(), atol=1e-4, rtol=0)
+    else:
+        np.testing.assert_allclose(forward(model, ids, MASK)[MASK == 1], want, atol=1e-4, rtol=0)
+    with pytest.raises(InvalidArgumentError, match="the model has 9 positions"):
+        forward(model, [[2] * 10])

@@ -10,17 +10,18 @@ from hypothesis import strategies as st
 
 import jaxserve
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.models.bert import ENCODERS, encoder_family
 from jaxserve.models.config import Settings
-from jaxserve.models.registry import FAMILIES, build_model
+from jaxserve.models.registry import ENCODERS, FAMILIES, build_model, encoder_family
 from jaxserve.sharding.mesh import Sizes
 from tests.encoders import TINY_BERT
 from tests.fixtures import TINY
+from tests.models.derived import BASE, GEMMA4_LARGE, GEMMA4_SMALL, SETTINGS
 from tests.models.gemma import TEXT, VISION
 from tests.models.variants import DEEPSEEK, HUNYUAN, ROPES
 from tests.values import VALUES, examples, paths_in, with_value
 
 LONGROPE = {"type": "longrope", "short_factor": [1.5] * 6, "long_factor": [3.0] * 6}
+BY_LAYER = {"full_attention": {"rope_theta": 900.0}, "sliding_attention": {"rope_theta": 30.0}}
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 16, "symmetric": True, "actorder": None}
 QUANTIZED = {
     "fp8": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 16], "ignored_layers": ["lm_head"]},
@@ -53,7 +54,15 @@ CONFIGS = {
     "gemma 3 with a tower": named(
         "Gemma3ForConditionalGeneration", {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 9}
     ),
+    **{name: named(f"{name}ForCausalLM", BASE | own) for name, own in SETTINGS.items()},
+    "Mistral3": named("Mistral3ForConditionalGeneration", {"text_config": BASE}),
+    "Gemma4, small": named("Gemma4ForConditionalGeneration", {"text_config": BASE | GEMMA4_SMALL}),
+    "Gemma4Unified": named(
+        "Gemma4UnifiedForConditionalGeneration",
+        {"text_config": BASE | GEMMA4_LARGE | {"per_layer_config": {"01": {"head_dim": 32}}}},
+    ),
     **{name: named(name, TINY_BERT, id2label={"0": "yes"}) for name in ENCODERS},
+    **{name: named(name, TINY_BERT, rope_parameters=BY_LAYER) for name in ENCODERS if name.startswith("Modern")},
 }
 BLAMED = {
     "architectures": ["The architecture"],
@@ -100,11 +109,24 @@ def check(folder, config, path, value):
         assert 0 < rope.max_length < 2**31
 
 
+@pytest.mark.parametrize("name", CONFIGS)
+def test_whole_numbers_may_be_written_as_floats(name, tmp_path):
+    floats = json.loads(json.dumps(CONFIGS[name]), parse_int=float)
+    want, got = (jax.tree.flatten(build(tmp_path, config)) for config in (CONFIGS[name], floats))
+    assert got == want
+
+
+def test_a_fraction_is_no_integer(tmp_path):
+    with pytest.raises(jaxserve.CheckpointError, match=r"hidden_size is 48\.5, but must be an integer"):
+        build(tmp_path, named("LlamaForCausalLM", TINY, hidden_size=48.5))
+
+
 def test_every_family_is_here():
     assert {config["architectures"][0] for config in CONFIGS.values()} == {*FAMILIES, *ENCODERS}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.quick_for(name=["llama, yarn with every key", "llama, gptq", "deepseek v3", "gemma 3", "BertModel"])
 def test_a_changed_key_builds_or_is_named(name, tmp_path):
     config = CONFIGS[name]
     assert jax.tree.leaves(build(tmp_path, config))

@@ -15,16 +15,20 @@ import torch
 from flax import nnx
 
 from benchmarks.shapes import SHAPES, config_folder
-from jaxserve.checkpoint.drafts import DraftCheckpoint
+from jaxserve.checkpoint.drafts import DraftCheckpoint, _is_copy
+from jaxserve.checkpoint.io import streaming
+from jaxserve.checkpoint.io.safetensors import read_header
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.kernels.paged import PagedBatch
-from jaxserve.models.layers.context import Context, LayerCache
+from jaxserve.models.layers.context import Context
+from jaxserve.models.layers.contracts import PagedView
+from jaxserve.models.layers.linear import Embedding
 from jaxserve.models.layers.params import parameters
 from jaxserve.sharding.mesh import Layout, Sizes
 from tests.checkpoint.test_eight_bit import FP8, PROJECTION, pack, quantize_folder
 from tests.fixtures import edit_json
-from tests.models.drafts import DRAFTS, NEXTN, nextn_pair
+from tests.models.drafts import DRAFTS, NEXTN, nextn_pair, save_nextn
 from tests.models.variants import replace_weights
 
 ONE, PAGE, LENGTH = Sizes(), 4, 30
@@ -87,12 +91,12 @@ def context(start, count, layout=None):
 @jax.jit
 def first_states(target, draft, tokens):
     ctx = context(0, tokens.shape[1] - 1)
-    return draft.begin(draft.features(*target(target.embed(tokens[:, :-1]), ctx)), ctx)
+    return draft.begin(draft.features(target(target.embed(tokens[:, :-1]), ctx)), ctx)
 
 
 @jax.jit
 def reference_step(target, draft, ids, states):
-    states, _ = draft(target, ids, states, context(0, ids.shape[1]))
+    states = draft(target, ids, states, context(0, ids.shape[1])).hidden
     return states, draft.logits(target, states)
 
 
@@ -110,9 +114,9 @@ def paged_step(layout, target, draft, ids, states, start, pools):
     ctx, count = context(start, ids.shape[1], layout), ids.shape[1]
     row = (jnp.array([value]) for value in (count, start + count, 0))
     batch = PagedBatch(*row, jnp.arange(1, len(pools[0]))[None], PAGE + ctx.positions[0])
-    caches = [LayerCache(pool, jax.tree.map(lambda array: array[None], batch)) for pool in pools]
-    states, outputs = draft(target, ids, states, ctx, caches)
-    return states[:, -1:], draft.logits(target, states[0, -1]), [output.pool for output in outputs]
+    caches = [PagedView(pool, jax.tree.map(lambda array: array[None], batch)) for pool in pools]
+    states, pools, _ = draft(target, ids, states, ctx, caches)
+    return states[:, -1:], draft.logits(target, states[0, -1]), pools
 
 
 def paged_logits(layout, state, target, draft, tokens, chain):
@@ -143,6 +147,7 @@ def assert_same_weights(got, want):
 
 
 @pytest.mark.parametrize("name", DRAFTS)
+@pytest.mark.quick_for(name=["nextn-deepseek", "eagle", "eagle3-narrow"])
 def test_a_chain_has_the_logits_of_the_oracle(name, pairs, caplog):
     target, draft, _ = load(pairs(name).keywords)
     assert_matches(pairs(name), target, draft)
@@ -151,10 +156,18 @@ def test_a_chain_has_the_logits_of_the_oracle(name, pairs, caplog):
     assert "not a copy" not in caplog.text
 
 
+@pytest.mark.parametrize("family", ["Glm4Moe", "Glm4MoeLite"])
+@pytest.mark.slow
+def test_so_has_a_chain_of_glms_nextn_layer(family, tmp_path):
+    pair = save_nextn(tmp_path, family)
+    assert_matches(pair, *load(pair.keywords)[:2])
+
+
 SHARDED = {"nextn-deepseek": Sizes(4, 2), "nextn-hunyuan": Sizes(4), "eagle3-narrow": Sizes(4)}
 
 
 @pytest.mark.parametrize("name", SHARDED)
+@pytest.mark.quick_for(name=["eagle3-narrow"])
 def test_so_it_has_on_pages_over_several_devices(name, pairs):
     target, draft, layout = load(pairs(name).keywords, SHARDED[name])
     states = first_states(*load(pairs(name).keywords)[:2], np.array([pairs(name).text[:LENGTH]]))
@@ -189,6 +202,7 @@ def test_nextn_alone_is_layer_zero_and_has_experts(name, family, pairs, copied):
 
 
 @pytest.mark.parametrize(("name", "format"), [("nextn-deepseek", "block fp8"), ("nextn-hunyuan", "fp8 by tensor")])
+@pytest.mark.quick_for(name=["nextn-hunyuan"])
 def test_nextn_of_a_quantized_checkpoint(name, format, copied, tmp_path):
     keywords, folder = copied(name)
     quantize_folder(folder, format, tmp_path / "floats", keep="eh_proj" if format == "block fp8" else None)
@@ -214,7 +228,7 @@ def test_quantizing_on_load_reaches_the_draft(pairs, copied):
 @pytest.mark.parametrize(("name", "layer"), [("nextn-hunyuan", NEXTN), ("eagle3", "midlayer.")])
 def test_an_fp8_cache_takes_the_drafts_own_scales_or_one(name, layer, copied):
     keywords, folder = copied(name)
-    scales = {f"{layer}self_attn.v_scale": torch.tensor(0.25)}
+    scales = {f"{layer}self_attn.{'v_cache.scale' if layer == NEXTN else 'v_scale'}": torch.tensor(0.25)}
     others = {"model.layers.0.self_attn.k_scale": torch.tensor(3.0)} if layer == NEXTN else {}
     edit_tensors(folder, lambda weights: weights | scales | others)
     draft = load(keywords, fp8_cache=True)[1]
@@ -274,10 +288,24 @@ def test_an_embedding_that_is_no_copy_is_reported_and_eagle_keeps_it(name, prefi
         assert draft.embed is None
     else:
         ids, states, ctx = np.array([[159]]), jnp.ones((1, 1, 64)), context(0, 1)
-        want, _ = draft.step(changed[0].numpy()[ids], states, ctx, None)
+        want = draft.step(changed[0].numpy()[ids], states, ctx, None).hidden
         np.testing.assert_array_equal(draft(target, ids, states, ctx)[0], want)
 
 
+@pytest.mark.parametrize("row", [1, 2998])
+def test_every_row_of_a_table_is_compared(row, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "BLOCK_BYTES", 700 * 8 * 4)
+    layout, values = Layout.of(Sizes(2), jax.devices("cpu")[:2]), torch.randn(3000, 8)
+    table = Embedding(3000, 8, "float32", std=1.0, shares=2)
+    table.weight.set_value(jax.device_put(values.numpy().copy(), layout.sharding("vocab", "embed")))
+    other = values.clone()
+    other[row] *= 1.1
+    safetensors.torch.save_file({"same": values, "other": other}, tmp_path / "tables")
+    stored = read_header(tmp_path / "tables")
+    assert _is_copy(stored["same"], table, layout) and not _is_copy(stored["other"], table, layout)
+
+
+@pytest.mark.slow
 def test_dummy_weights_need_only_configs(copied):
     keywords, folder = copied("eagle3-narrow")
     (folder / "pytorch_model.bin").unlink()
@@ -288,6 +316,7 @@ def test_dummy_weights_need_only_configs(copied):
 
 
 @pytest.mark.parametrize("shapes", ["deepseek-v2-lite", "deepseek-v3", "hy3"])
+@pytest.mark.quick_for(shapes=["deepseek-v2-lite"])
 def test_nextn_builds_on_published_shapes(shapes):
     with config_folder(SHAPES[shapes] | {"num_nextn_predict_layers": 1}) as folder:
         *_, target, draft = build({"model_path": folder, "speculative_algorithm": "NEXTN"}, Sizes(8, 8), "dummy")

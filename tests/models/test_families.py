@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import transformers
 from flax import nnx
 
 import jaxserve
+from jaxserve.models.layers.contracts import paged_specs
 from jaxserve.models.layers.params import parameters
 from jaxserve.models.registry import FAMILIES
 from tests.fixtures import (
@@ -20,15 +22,20 @@ from tests.fixtures import (
     random_prompts,
 )
 from tests.models import gemma
+from tests.models.derived import DERIVED, SETTINGS, save
 from tests.models.variants import MAIN_VARIANTS, VARIANTS, architecture_of
+from tests.sharding.layouts import keywords
+
+EVERY_FAMILY = [*MAIN_VARIANTS, *DERIVED]
 
 
 def test_every_family_has_a_main_variant(tmp_path):
-    covered = {architecture_of(VARIANTS[name], tmp_path / str(index)) for index, name in enumerate(MAIN_VARIANTS)}
+    covered = {architecture_of(VARIANTS[name], tmp_path / str(index)) for index, name in enumerate(EVERY_FAMILY)}
     assert covered == set(FAMILIES)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.quick_for(variant=[*MAIN_VARIANTS, "Qwen3", "Mixtral", "llama, llama3 rope", "llama, yarn rope"])
 def test_logits(variant, tmp_path):
     oracle = VARIANTS[variant](tmp_path)
     [ids] = random_prompts([70])
@@ -36,7 +43,8 @@ def test_logits(variant, tmp_path):
     np.testing.assert_allclose(logits[0], oracle_logits(oracle, ids), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("variant", MAIN_VARIANTS)
+@pytest.mark.parametrize("variant", EVERY_FAMILY)
+@pytest.mark.quick_for(variant=["llama, tied and with biases", "deepseek v3"])
 def test_gradients(variant, tmp_path):
     oracle = VARIANTS[variant](tmp_path / "weights")
     model = jaxserve.load_model(tmp_path / "weights", device="cpu")
@@ -74,16 +82,38 @@ def test_gradients(variant, tmp_path):
 
 @pytest.mark.parametrize("variant", MAIN_VARIANTS)
 @pytest.mark.slow
+@pytest.mark.every_bucket
 def test_generation_with_chunks_preemption_and_cache_hits(variant, tmp_path):
-    oracle = VARIANTS[variant](tmp_path)
+    assert_generates(VARIANTS[variant](tmp_path), tmp_path, **CRAMPED)
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize("family", DERIVED)
+@pytest.mark.slow
+def test_generation_on_one_device_and_sharded(family, devices, tmp_path):
+    """Eight devices copy each KV head four times, and share each expert in pairs."""
+    has_experts = {"num_experts_per_tok", "top_k_experts"} & {*SETTINGS.get(family, ())}
+    layout = keywords(devices, 4 if has_experts and devices > 1 else 1)
+    assert_generates(DERIVED[family](tmp_path), tmp_path, **CRAMPED, **layout)
+
+
+def assert_generates(oracle, folder, **options):
     prompts = random_prompts([37, 1, 22, 30, 9])
-    with cpu_engine(tmp_path, **CRAMPED) as engine:
+    with cpu_engine(folder, **options) as engine:
         for prompt, result in zip(prompts, engine.generate(None, greedy(30), prompts, **ALL_LOGPROBS), strict=True):
             assert_follows_oracle(oracle, prompt, result)
-        assert engine.get_server_info()["preemptions"] > 0
+        keeps_every_token = any(spec.window is None for spec in paged_specs(engine.model.cache_specs))
+        assert (engine.get_server_info()["preemptions"] > 0) == keeps_every_token
 
         engine.generate(None, greedy(1), prompts[0])
         longer = prompts[0] + prompts[2]
         result = engine.generate(None, greedy(4), longer, return_logprob=True)
         assert result["meta_info"]["cached_tokens"] == 36
         assert_follows_oracle(oracle, longer, result)
+
+
+@pytest.mark.parametrize(("remove", "want"), [((), None), (["sliding_window"], 4096)])
+def test_mistral_has_no_window_if_it_is_null_but_has_one_if_it_is_absent(remove, want, tmp_path):
+    save("Mistral", tmp_path, sliding_window=None, max_position_embeddings=8192, remove=remove)
+    assert transformers.AutoConfig.from_pretrained(tmp_path).sliding_window == want
+    assert jaxserve.load_model(tmp_path, device="cpu").layers[0].attention.config.window == want

@@ -116,6 +116,18 @@ def test_the_bank_keeps_the_latest_images(gemma, monkeypatch, compilations):
         assert not compilations
 
 
+def test_an_encoded_image_is_shared_only_under_one_salt(gemma, engine):
+    """Otherwise the time to the first token would show that someone else has sent it."""
+    image, encoded = picture(77), []
+    for salt in ("a", "b", None) * 2:
+        before = engine.get_server_info()["images_encoded"]
+        text = f"{len(encoded)}{MARK}"  # No cached prefix reaches the image.
+        result = engine.generate(text, greedy(1), image_data=image, cache_salt=salt, **EVERY)
+        encoded.append(engine.get_server_info()["images_encoded"] - before)
+        assert_matches(gemma[1], inputs_for(text, [image]), result)
+    assert encoded == [1, 1, 1, 0, 0, 0]
+
+
 def test_new_weights_encode_an_image_again(gemma, engine):
     right = engine.model
     for weights in (jax.tree.map(lambda weight: weight / 2, right), right):

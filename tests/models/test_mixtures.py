@@ -70,6 +70,7 @@ def test_published_parameter_counts(shape, billions):
     assert f"{sum(leaf.size for leaf in jax.tree.leaves(model)) / 1e9:.3g}" == billions
 
 
+@pytest.mark.slow
 def test_shared_experts_apart_give_the_same_result(tmp_path):
     oracle = VARIANTS["deepseek v3"](tmp_path)
     with cpu_engine(tmp_path, disable_shared_experts_fusion=True, **CRAMPED) as engine:
@@ -78,6 +79,7 @@ def test_shared_experts_apart_give_the_same_result(tmp_path):
 
 
 @pytest.mark.parametrize(("variant", "layers"), [("deepseek v3", 3), ("hunyuan", 3)])
+@pytest.mark.quick_for(variant=["deepseek v3"])
 def test_only_the_nextn_layer_is_ignored(variant, layers, tmp_path):
     oracle = VARIANTS[variant](tmp_path)
     weights = safetensors.torch.load_file(tmp_path / "model.safetensors")

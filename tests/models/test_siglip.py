@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
@@ -12,9 +11,10 @@ from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.params import parameters
-from jaxserve.models.siglip import SiglipTower
+from jaxserve.models.vision.siglip import SiglipTower
 from jaxserve.sharding.mesh import Layout, Sizes
 from tests.encoders import randomize
+from tests.fixtures import download
 
 
 def load_tower(folder):
@@ -55,8 +55,9 @@ def test_another_image_size_is_refused(tiny_tower):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_real_weights_match_transformers_on_a_photograph():
-    folder = snapshot_download("google/siglip-base-patch16-224", allow_patterns=["*.json", "model.safetensors"])
+    folder = download("google/siglip-base-patch16-224")
     photo = Image.fromarray(load_sample_image("china.jpg")).resize((224, 224), Image.Resampling.BICUBIC)
     pixels = np.asarray(photo, np.float32)[None] / 127.5 - 1
     with torch.no_grad():  # In float64: on this picture, transformers' own float32 run is off by more than ours.

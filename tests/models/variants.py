@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tests.fixtures import TINY, edit_json, randomized, save_llama
+from tests.models.derived import DERIVED, OTHER_FORMS
 from tests.models.gemma import save_gemma, save_gemma_text
 
 ROPES = {
@@ -269,6 +270,8 @@ MIXTURES = {
 }
 VARIANTS = {
     **MIXTURES,
+    **DERIVED,
+    **OTHER_FORMS,
     "deepseek v2, normalised": v2_normalized,
     "deepseek v2, every other layer": every_other_layer,
     "deepseek v3, stacked, half-split, not normalised": partial(
@@ -313,4 +316,4 @@ MAIN_VARIANTS = [
     "phi3",
     "internlm2",
 ]
-"""Those that also take the gradient and engine tests. Every family has one."""
+"""Those that also take the gradient and engine tests. Every family has one, here or in `DERIVED`."""

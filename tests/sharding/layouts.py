@@ -1,4 +1,4 @@
-"""Tiny checkpoints that divide by eight, and the layouts to run them on. Every family belongs in `WIDE`."""
+"""Tiny checkpoints that divide by eight, and the layouts to run them on."""
 
 from functools import partial
 

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import jaxserve
-from jaxserve.engine.groups import Groups
+from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
 from jaxserve.models.registry import FAMILIES
 from tests.fixtures import ALL_LOGPROBS, cpu_engine, greedy, oracle_logits, oracle_logprobs, random_prompts, save_llama
+from tests.models.derived import DERIVED
 from tests.models.variants import architecture_of
 from tests.sharding.layouts import DENSE, WIDE, keywords
 
@@ -17,8 +18,10 @@ PARAMS = [greedy(9), greedy(2), greedy(14), {"temperature": 0.9, "seed": 5, "max
 MIXED = [(2, 1, 1), (2, 2, 1), (2, 2, 2), (4, 1, 1), (4, 4, 1), (4, 2, 1), (4, 4, 2)]
 MIXED += [(8, 1, 1), (8, 8, 1), (8, 2, 1), (8, 4, 4)]
 PLAIN = [(2, 1, 1), (2, 1, 2), (4, 1, 1), (4, 1, 2), (8, 1, 1), (8, 1, 8)]
-FEW = [(2, 1, 2), (4, 1, 1), (8, 1, 1)]  # For families that split exactly as Llama does.
-CASES = [(f, sizes) for f in WIDE for sizes in (MIXED if f not in DENSE else PLAIN if f == "llama" else FEW)]
+# The other families split with the same code as these two, so they take each kind of layout only once.
+EVERY_SIZE = {"llama": PLAIN, "deepseek v3": MIXED}
+FEW_PLAIN, FEW_MIXED = [(2, 1, 2), (8, 1, 1)], [(2, 1, 1), (4, 4, 1), (8, 2, 1), (8, 4, 4)]
+CASES = [(f, sizes) for f in WIDE for sizes in EVERY_SIZE.get(f, FEW_PLAIN if f in DENSE else FEW_MIXED)]
 CASES += [("deepseek v3", (4, 1, 2)), ("hunyuan", (8, 2, 8))]
 
 
@@ -54,23 +57,27 @@ def one_device(tmp_path_factory):
     return get
 
 
-def test_every_family_is_here(tmp_path):
-    assert {architecture_of(save, tmp_path / name) for name, save in WIDE.items()} == set(FAMILIES)
+def test_every_family_is_here_or_is_sharded_in_its_own_suite(tmp_path):
+    assert {architecture_of(save, tmp_path / name) for name, save in (WIDE | DERIVED).items()} == set(FAMILIES)
 
 
-QUICK = [("llama", (2, 1, 1)), ("deepseek v3", (4, 4, 2))]
+QUICK = [("deepseek v3", (4, 4, 2))]
+EVERY_BUCKET = [("llama", (8, 1, 1)), ("deepseek v3", (8, 4, 4)), ("hunyuan", (8, 2, 1))]
+"""A step of one token has paths of its own."""
 
 
-@pytest.mark.parametrize(
-    ("family", "sizes"),
-    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES],
-    ids=str,
-)
+def marks_of(case):
+    return [pytest.mark.slow] * (case not in QUICK) + [pytest.mark.every_bucket] * (case in EVERY_BUCKET)
+
+
+@pytest.mark.parametrize(("family", "sizes"), [pytest.param(*case, marks=marks_of(case)) for case in CASES], ids=str)
 def test_the_same_ids_and_logits_as_one_device(family, sizes, one_device, monkeypatch):
     folder, ids, logprobs = one_device(family)
-    busy, complete = [], Groups.complete
+    busy, complete = [], DataParallelScheduler.complete
     monkeypatch.setattr(
-        Groups, "complete", lambda g, steps: busy.append([len(s.rows) for s in steps]) or complete(g, steps)
+        DataParallelScheduler,
+        "complete",
+        lambda g, steps: busy.append([len(s.rows) for s in steps]) or complete(g, steps),
     )
     with small_engine(folder, sizes) as engine:
         got_ids, got = run(engine)

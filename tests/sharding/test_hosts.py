@@ -139,7 +139,7 @@ def test_a_waiting_rank_asks_for_a_message_once(monkeypatch):
     monkeypatch.setattr(hosts, "_join", lambda *_: None)
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
     store = mock.Mock(blocking_key_value_get_bytes=get, key_value_dir_get=lambda _: [])
-    monkeypatch.setattr(hosts.distributed.global_state, "client", store)
+    monkeypatch.setattr(hosts.distributed_state(), "client", store)
     cluster = hosts.Cluster(2, 1, "unused", 60)
     threading.Timer(2.5, arrived.set).start()
     assert (cluster.receive(), len(asked)) == ("step", 1)

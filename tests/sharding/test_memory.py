@@ -8,10 +8,10 @@ import pytest
 
 import jaxserve
 from benchmarks.shapes import SHAPES
+from jaxserve.checkpoint.io.stored import StoredTensor
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.checkpoint.safetensors import StoredTensor
 from jaxserve.engine import startup
-from jaxserve.sharding.devices import Memory
+from jaxserve.sharding.devices import DeviceMemory
 from jaxserve.sharding.mesh import Layout, Sizes
 from tests.fixtures import cpu_engine
 from tests.sharding.layouts import WIDE, keywords
@@ -21,8 +21,8 @@ H100 = 85.0e9
 
 @pytest.fixture
 def folder_of(tmp_path):
-    def write(shape):
-        (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
+    def write(shape, **changes):
+        (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape] | changes))
         return tmp_path
 
     return write
@@ -43,13 +43,13 @@ def folder_of(tmp_path):
 )
 def test_sizes_that_do_not_divide(folder_of, shape, sizes, message):
     with pytest.raises(jaxserve.InvalidArgumentError, match=re.escape(message)):
-        jaxserve.plan_memory(folder_of(shape), H100, **keywords(*sizes))
+        jaxserve.plan_memory(folder_of(shape, num_hidden_layers=2), H100, **keywords(*sizes))
 
 
 @pytest.mark.slow
 def test_a_model_that_cannot_fit_is_refused_with_a_layout_that_does(folder_of, monkeypatch):
     folder = folder_of("deepseek-v3")
-    monkeypatch.setattr(startup, "memory_of", lambda _: Memory(H100, 0.93 * H100))
+    monkeypatch.setattr(startup, "memory_of", lambda _: DeviceMemory(H100, 0.93 * H100))
     with pytest.raises(jaxserve.CheckpointError, match=r"needs 170 GB on each device .* with tp_size=32, ep_size=32;"):
         cpu_engine(folder, dtype="bfloat16", tp_size=8)
     assert jaxserve.plan_memory(folder, H100, **keywords(32, 32))["context_length"] == 163_840
@@ -59,6 +59,7 @@ def test_a_model_that_cannot_fit_is_refused_with_a_layout_that_does(folder_of, m
         jaxserve.plan_memory(folder_of("llama-3.1-8b"), 24e9, dtype="float32")
 
 
+@pytest.mark.slow
 def test_the_cache_follows_the_heads_and_the_groups(folder_of):
     def bytes_a_token(shape, *sizes):
         plan = jaxserve.plan_memory(folder_of(shape), H100, **keywords(*sizes))
@@ -108,6 +109,7 @@ def test_windows_leave_room_for_one_whole_context(folder_of):
     ("shape", "size", "options", "devices"),
     [("llama-3.1-8b", 16e9, {"max_total_tokens": 2000}, 2), ("deepseek-v3", H100, {"mem_fraction_static": 0.9}, 32)],
 )
+@pytest.mark.quick_for(shape=["llama-3.1-8b"])
 def test_a_layout_is_named_whatever_the_cache_options(folder_of, shape, size, options, devices):
     with pytest.raises(jaxserve.CheckpointError, match=f"It fits {devices} such devices"):
         jaxserve.plan_memory(folder_of(shape), size, **options)

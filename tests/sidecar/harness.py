@@ -113,7 +113,8 @@ def texts_of(rows):
 
 @pytest.fixture(scope="session")
 def served_folder(tmp_path_factory):
-    save_gemma(folder := tmp_path_factory.mktemp("served"), max_position_embeddings=CONTEXT)
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    save_gemma(folder := tmp_path_factory.mktemp("served"), max_position_embeddings=CONTEXT, **layers)
     return folder
 
 

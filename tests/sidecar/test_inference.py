@@ -53,6 +53,8 @@ def test_stops_say_what_matched(client):
     [by_text], [by_id] = (client.generate("a", forced | stop) for stop in ({"stop": "E E"}, {"stop_token_ids": [40]}))
     assert (by_text.finish.matched_text, by_text.output_ids, by_text.text) == ("E E", [40, 40], " ")
     assert (by_id.finish.matched_token_id, by_id.output_ids) == (40, [40])
+    [by_pattern] = client.generate("a", forced | {"stop_regex": "(E ?){3}"})
+    assert (by_pattern.finish.matched_text, by_pattern.text) == ("(E ?){3}", " E E E")
 
 
 def test_a_stream_sends_deltas_that_join_to_the_whole(client, twin):
@@ -144,7 +146,7 @@ def test_a_client_cannot_make_the_server_read_a_path_or_fetch_a_url(client, twin
         ("a", {}, {"return_routed_experts": True}, "dense"),
         ("a", {}, {"return_logprob": True, "token_ids_logprob": [1] * 4097}, "logprobs.token_ids"),
         (QUESTION, {}, {"image_data": [b"x"]}, "in its parts"),
-        (QUESTION, {}, {"tools": [{"type": "function"}]}, "tools has no effect"),
+        (QUESTION, {}, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools has no effect"),
         ([{"content": "a"}], {}, {}, "no role"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
@@ -235,6 +237,8 @@ def test_abort_returns_the_output_so_far(client):
 def test_a_decoder_embeds_but_does_not_rerank(client, twin):
     got, want = client.embed(["abc", "de"]), twin.encode(["abc", "de"])
     np.testing.assert_allclose([vector.values for vector in got], [result["embedding"] for result in want], atol=1e-5)
+    cut = np.array(want[0]["embedding"][:8])
+    np.testing.assert_allclose(client.embed("abc", dimensions=8)[0].values, cut / np.linalg.norm(cut), atol=1e-5)
     with refused("INVALID_ARGUMENT", "cross-encoder"):
         client.rerank("a", ["b"])
     with refused("INVALID_ARGUMENT", "2,049 inputs"):

@@ -141,17 +141,17 @@ def test_a_live_call_is_not_stuck_behind_a_job(client):
 
 
 def test_a_cancelled_job_keeps_its_rows_and_resumes(client):
-    job = client.submit_job(job_file(400, tokens=30))
+    job = client.submit_job(job_file(200, tokens=30))
     eventually(lambda: client.get_job(job.job_id).finished_rows)
     job = client.cancel_job(job.job_id)
     assert_becomes_idle(client)
     early = list(client.results(job.job_id))
     assert job.state == pb.JOB_STATE_CANCELLED
-    assert 0 < len(early) == job.finished_rows < 400
+    assert 0 < len(early) == job.finished_rows < 200
     with refused("FAILED_PRECONDITION", "cancelled"):
         rows_of(client, job, follow=True)
     client.resume_job(job.job_id)
-    assert len(texts_of([row for row, _ in early] + rows_of(client, job, offset=early[-1][1], follow=True))) == 400
+    assert len(texts_of([row for row, _ in early] + rows_of(client, job, offset=early[-1][1], follow=True))) == 200
 
 
 def test_a_full_disk_stops_a_job_that_resumes_later(server, client):

@@ -15,8 +15,8 @@ import jaxserve
 from benchmarks.sidecar import serving, through_sidecar
 from jaxserve.client import Client, Completion, request
 from jaxserve.engine.intake import Intake
-from jaxserve.engine.request import Request
-from jaxserve.engine.runner import Runner
+from jaxserve.engine.requests.collector import Collector
+from jaxserve.engine.step.runner import Runner
 from jaxserve.v1 import sidecar_pb2 as pb
 from tests.encoders import save_bert
 from tests.fixtures import greedy, save_llama
@@ -66,8 +66,8 @@ def test_a_stream_is_read_only_as_the_engine_makes_room(twin, gate):
 
 
 def test_a_request_that_is_not_streamed_is_reported_once(twin, monkeypatch):
-    reports, report = [], Request.report
-    monkeypatch.setattr(Request, "report", lambda *arguments: reports.append(1) or report(*arguments))
+    reports, report = [], Collector.progress
+    monkeypatch.setattr(Collector, "progress", lambda *arguments: reports.append(1) or report(*arguments))
     with through_sidecar(twin) as generate:
         generate([[1, 2], [3], [4]], [30, 20, 10], temperature=0.6)
     assert len(reports) == 3

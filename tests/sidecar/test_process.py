@@ -17,7 +17,7 @@ import trustme
 from benchmarks.sidecar import serving
 from jaxserve.client import Client, Completion, request
 from jaxserve.jobs.runner import run_job
-from jaxserve.sidecar.server import TOKENIZING_THREADS
+from jaxserve.service.service import TOKENIZING_THREADS
 from tests.fixtures import greedy
 from tests.sidecar import harness
 from tests.sidecar.harness import (
@@ -120,7 +120,7 @@ def test_a_signal_while_loading_ends_the_process(served_folder, tmp_path):
 @pytest.mark.slow
 def test_an_engine_that_fails_ends_the_server(served_folder, tmp_path, monkeypatch):
     script = (
-        "import runpy; from jaxserve.engine.runner import Runner; Runner.dispatch = lambda *_: 1 / 0;"
+        "import runpy; from jaxserve.engine.step.runner import Runner; Runner.dispatch = lambda *_: 1 / 0;"
         "runpy.run_module('jaxserve.sidecar', run_name='__main__')"
     )
     monkeypatch.setattr(harness, "COMMAND", [COMMAND[0], "-c", script])

@@ -13,10 +13,9 @@ import pytest
 from google.protobuf import descriptor_pb2
 
 from jaxserve import InvalidArgumentError, SamplingParams
+from jaxserve.api.admission import RequestLimits
 from jaxserve.client import Completion, request
-from jaxserve.jobs.limits import RowLimits
-from jaxserve.sidecar import requests
-from jaxserve.sidecar.responses import Deltas
+from jaxserve.sidecar import requests, responses
 from jaxserve.v1 import sidecar_pb2 as pb
 from jaxserve.v1 import sidecar_pb2_grpc as stubs
 from tests.sidecar.harness import ROOT
@@ -85,16 +84,17 @@ def test_every_sampling_parameter_has_a_field():
 def test_options_reach_the_engine_as_they_were_given(hidden):
     options = {"return_hidden_states": hidden, "lora_path": "mine", "priority": 3, "pan_and_scan": False}
     options |= {"tools": [{"b": 1, "a": 2}], "chat_template_kwargs": {"thinking": False}}
+    options |= {"tool_choice": "required", "parallel_tool_calls": False, "reasoning_effort": "low", "cache_salt": "a"}
     messages = [{"role": "assistant", "content": "", "tool_calls": [{"id": 1}]}]
     params = {"max_new_tokens": None, "seed": 2**64 - 1, "response_format": {"type": "json_object"}, "top_p": 0.1}
-    arguments = requests.generation(request(messages, params, **options), RowLimits()).arguments
-    assert arguments == {"messages": messages, "sampling_params": params, **options}
+    arguments = requests.generation(request(messages, params, rid="a", **options), RequestLimits()).arguments
+    assert arguments == {"messages": messages, "sampling_params": params, "rid": "a", "stream": False, **options}
 
 
 def sent(**more):
     """What a default client makes of one result."""
     meta = {"finish_reason": {"type": "length"}, "prompt_tokens": 1, **more.pop("meta_info")}
-    pieces = list(Deltas("id", 0).responses({"text": "", "output_ids": [], "meta_info": meta, **more}))
+    pieces = list(responses.pieces("id", 0, {"text": "", "output_ids": [], "meta_info": meta, **more}))
     assert max(piece.ByteSize() for piece in pieces) < 4_000_000
     assert [piece.HasField("finish") for piece in pieces] == [False] * (len(pieces) - 1) + [True]
     return Completion.join(pb.GenerateResponse.FromString(piece.SerializeToString()) for piece in pieces)[0]

@@ -30,11 +30,17 @@ def test_hidden_states_and_adapters(tmp_path):
             np.testing.assert_allclose(result.hidden_states, want, atol=1e-3)
             assert client.generate(short, greedy(1), lora_path="mine")[0].output_ids == [changed] != [plain]
 
-        names = [{}, {"lora_path": "mine"}, {"model": "mine"}, {"model": "base:mine"}]
+        names = [
+            {},
+            {"lora_path": "mine"},
+            {"model": "mine"},
+            {"model": f"{engine.get_server_info()['model_path']}:mine"},
+        ]
         body = {"prompt": short, "temperature": 0, "max_tokens": 1, "return_token_ids": True}
         rows = [request(str(index), **body, **name) for index, name in enumerate(names)]
         found = bodies(run(engine, tmp_path, rows)[1])
         assert [body["choices"][0]["token_ids"] for body in found] == [[plain], *[[changed]] * 3]
+        assert [body["model"] for body in found[1:]] == ["mine"] * 3
         engine.load_lora_adapter_from_tensors("mine", jaxserve.init_lora(engine.model, 2))
         with pytest.raises(JobError, match="lora_adapters was"):
             run(engine, tmp_path, rows)

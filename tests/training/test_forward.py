@@ -13,7 +13,7 @@ import transformers
 from flax import nnx
 
 import jaxserve
-from jaxserve.checkpoint.names import pieces_of
+from jaxserve.checkpoint.mapping.names import pieces_of
 from jaxserve.models.layers.params import parameters
 from tests.fixtures import edit_json, oracle_logits, random_prompts, randomize
 from tests.models.variants import VARIANTS
@@ -34,6 +34,7 @@ def assert_close(got, want, where=MASK, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("variant", ["llama", "deepseek v3", "gemma 3"])
+@pytest.mark.quick_for(variant=["llama"])
 def test_states_maps_and_gradients_match_transformers(variant, tmp_path):
     oracle, model = VARIANTS[variant](tmp_path), jaxserve.load_model(tmp_path)
     oracle.set_attn_implementation("eager")
@@ -111,6 +112,10 @@ def test_steering_is_a_hook_on_the_residual_stream(tiny):
         ("deepseek v3", ATTENTION, {}),
         ("hunyuan", ATTENTION, {}),
         ("phi3", EVERYTHING, {}),
+        ("Qwen3", EVERYTHING, {}),
+        ("MiniMaxM2", ATTENTION, {}),
+        ("Mistral3", EVERYTHING, {}),
+        ("Gemma4, small", EVERYTHING, {}),
         ("gemma 3 with a tower", EVERYTHING, {}),
     ],
     ids=lambda value: value if value in list(VARIANTS) else "",
@@ -135,14 +140,12 @@ def test_internlm2s_interleaved_adapter_equals_merging_it(tmp_path):
     VARIANTS["internlm2"](tmp_path)
     model, random = jaxserve.load_model(tmp_path), np.random.default_rng(0)
     adapter = jax.tree.map(lambda leaf: random.normal(0, 0.1, leaf.shape), jaxserve.init_lora(model, 2))
-    got, weights = (
-        jaxserve.forward(model, IDS, lora=adapter),
-        safetensors.torch.load_file(tmp_path / "model.safetensors"),
-    )
+    forward = jax.jit(jaxserve.forward)
+    got, weights = forward(model, IDS, lora=adapter), safetensors.torch.load_file(tmp_path / "model.safetensors")
     for name, module in adapter.modules.items():
         weights[f"{name}.weight"] = weights[f"{name}.weight"] + torch.tensor(module["B"] @ module["A"]).float()
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
-    np.testing.assert_allclose(got, jaxserve.forward(jaxserve.load_model(tmp_path), IDS), atol=1e-4)
+    np.testing.assert_allclose(got, forward(jaxserve.load_model(tmp_path), IDS), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 from flax import nnx
 
 import jaxserve
-from jaxserve.models.layers.params import Buffer
+from jaxserve.models.layers.params import NonTrainable
 from tests.fixtures import cpu_engine, edit_json, oracle_logits, random_prompts
 
 STORED = Path(__file__).parent / "stored" / "state-v1"
@@ -25,15 +26,15 @@ BATCHES = [np.array([1.0, step, -2.0], np.float32) for step in range(7)]
 
 class Line(nnx.Module):
     def __init__(self, size=3):
-        self.weight, self.offset = nnx.Param(jnp.ones(size)), Buffer(jnp.ones(()))
+        self.weight, self.offset = nnx.Param(jnp.ones(size)), NonTrainable(jnp.ones(()))
 
 
 def squared(line, goal, x):
     return (line.weight[...] @ x + line.offset[...] - goal) ** 2
 
 
-def fit(batches, line=None, optimizer=ADAM, **options):
-    return jaxserve.train(squared, line or Line(), optimizer, batches, frozen=9.0, **options)
+def fit(batches, line=None, optimizer=ADAM, loss=squared, frozen=9.0, **options):
+    return jaxserve.train(loss, line or Line(), optimizer, batches, frozen=frozen, **options)
 
 
 def test_the_loop_is_optaxs_and_leaves_buffers_and_its_input_alone():
@@ -77,9 +78,68 @@ def test_format_1_resumes_and_other_states_are_refused(tmp_path):
     shutil.rmtree(folder / "3" / "state")
     with pytest.raises(jaxserve.CheckpointError, match="cannot be read"):
         fit(BATCHES, checkpoint_dir=folder)
-    edit_json(folder / "3" / "run" / "metadata", format_version=2)
-    with pytest.raises(jaxserve.CheckpointError, match="format version 2"):
+    edit_json(folder / "3" / "run" / "metadata", format_version=3)
+    with pytest.raises(jaxserve.CheckpointError, match="format version 3"):
         fit(BATCHES, checkpoint_dir=folder)
+
+
+def test_a_state_from_another_run_is_refused(tmp_path):
+    def schedule(boundary):
+        return optax.adam(optax.piecewise_constant_schedule(0.03, {boundary: 0.5}))
+
+    def renamed(line, goal, x):
+        return squared(line, goal, x)
+
+    def held(line, goal, x):
+        """The same values as `squared`, with another gradient."""
+        return (line.weight[...] @ x + jax.lax.stop_gradient(line.offset[...]) - goal) ** 2
+
+    fit(BATCHES[:6], optimizer=schedule(4), checkpoint_dir=tmp_path)
+    moved = Line()
+    moved.weight[2] += 1e-6
+    for changes, message in (
+        ({"batches": [*BATCHES[:5], BATCHES[5] + np.float32([0, 0, 1e-6])]}, r"other batches \(batch 6 is"),
+        ({"batches": BATCHES[::-1]}, r"other batches \(batch 1 is"),
+        ({"optimizer": optax.adam(optax.piecewise_constant_schedule(0.01, {4: 0.5}))}, r"has 0\.03 where .* 0\.01"),
+        ({"optimizer": schedule(5)}, "learning rate"),
+        ({"optimizer": optax.chain(optax.clip_by_global_norm(1.0), schedule(4))}, "another optimizer"),
+        ({"line": moved, "frozen": 8.0}, "other values of params at its start and another model"),
+        ({"loss": held}, "another loss function"),
+        ({"loss": lambda *inputs: 2 * squared(*inputs), "batches": [None] * 6 + BATCHES[6:]}, "another loss function"),
+    ):
+        with pytest.raises(jaxserve.CheckpointError, match=message):
+            fit(**{"batches": BATCHES, "optimizer": schedule(4)} | changes, checkpoint_dir=tmp_path)
+    resumed = fit(map(jnp.asarray, BATCHES), optimizer=schedule(4), loss=renamed, checkpoint_dir=tmp_path)
+    assert resumed[1] == fit(BATCHES, optimizer=schedule(4))[1]
+
+
+@pytest.mark.parametrize("written_by", ["format 1", "other libraries"])
+def test_an_older_state_is_checked_by_its_first_losses_and_written_anew(tmp_path, written_by):
+    if written_by == "format 1":
+        shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    else:
+        fit(BATCHES[:3], checkpoint_dir=tmp_path)
+        identity = json.loads((file := tmp_path / "3" / "run" / "metadata").read_text())["identity"]
+        edit_json(file, identity=identity | {"libraries": "jax 0.1", "loss": "0", "optimizer": "0"})
+    for changes, message in (
+        ({"optimizer": optax.adam(0.0301)}, "another learning rate"),
+        ({"loss": lambda *inputs: 2 * squared(*inputs)}, "another loss.*step 1 was 81, and this one's is 162"),
+    ):
+        with pytest.raises(jaxserve.CheckpointError, match=message):
+            fit(BATCHES, checkpoint_dir=tmp_path, **changes)
+    np.testing.assert_allclose(fit(BATCHES, checkpoint_dir=tmp_path)[1], fit(BATCHES)[1], rtol=1e-5)
+    assert json.loads((tmp_path / "7" / "run" / "metadata").read_text())["format_version"] == 2
+    with pytest.raises(jaxserve.CheckpointError, match="batch 3 is"):
+        fit([*BATCHES[:2], *BATCHES], checkpoint_dir=tmp_path)
+
+
+def test_parameters_that_are_not_finite_do_not_replace_the_saved_ones(tmp_path):
+    def distance(line, _, x):
+        return jnp.sqrt(((line.weight[...] * x) ** 2).sum())
+
+    with pytest.raises(jaxserve.JaxserveError, match="Step 2 made the parameters NaN"):
+        fit([BATCHES[1], 0 * BATCHES[1]], loss=distance, checkpoint_dir=tmp_path, save_every=1)
+    assert fit(BATCHES[1:], loss=distance, checkpoint_dir=tmp_path)[1] == fit(BATCHES[1:], loss=distance)[1]
 
 
 def test_bad_input_is_refused():

@@ -68,6 +68,7 @@ def test_eagle3_is_saved_with_the_oracles_names(llama, name, fc_norm, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["nextn-deepseek", "nextn-hunyuan"])
+@pytest.mark.quick_for(name=["nextn-hunyuan"])
 def test_a_saved_nextn_has_the_same_loss_in_transformers(name, tmp_path):
     DRAFTS[name](folder := tmp_path / "model")
     target = jaxserve.load_model(folder)

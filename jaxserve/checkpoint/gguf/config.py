@@ -19,6 +19,14 @@ _NOT_COMPUTED = (
     *("logit_scale", "embedding_scale", "residual_scale", "attn_logit_softcapping", "attention.scale"),
     *("attention.clamp_kqv", "attention.max_alibi_bias", "attention.temperature_scale"),
 )
+_PUBLISHED_GROUPS = {
+    (1, 64, 6): (1, 1),  # DeepSeek V2-Lite
+    (1, 160, 6): (8, 3),  # DeepSeek V2 and V2.5
+    (2, 64, 6): (1, 1),  # Moonlight
+    (2, 256, 8): (8, 4),  # DeepSeek V3 and R1
+    (2, 384, 8): (1, 1),  # Kimi K2
+}
+"""`n_group` and `topk_group`, by the gating function, the number of experts and the number that a token takes."""
 
 
 def read_config(metadata: Metadata, entries: Entries, read: Callable[[Entry], list[float]]) -> Config:
@@ -26,7 +34,7 @@ def read_config(metadata: Metadata, entries: Entries, read: Callable[[Entry], li
     metadata.choice("general.type", ("model",), "model")
     keys = metadata.under(architecture)
     keys.expect(**{"attention.causal": True, "rope.scaling.yarn_ext_factor": 1})
-    for key in (*_NOT_COMPUTED, *(() if family is _deepseek else ("expert_count",))):
+    for key in (*_NOT_COMPUTED, *(() if family in (_deepseek, _qwen3_moe) else ("expert_count",))):
         if keys.get(key):
             raise keys.refuse(key, "absent or 0")
     if "token_embd.weight" not in entries:
@@ -85,6 +93,26 @@ def _llama(keys: Metadata, entries: Entries, config: Config) -> Config:
     }
 
 
+def _qwen2(keys: Metadata, entries: Entries, config: Config) -> Config:
+    keys.expect(**{"rope.dimension_count": config["head_dim"]})
+    return {"architectures": ["Qwen2ForCausalLM"]}
+
+
+def _qwen3(keys: Metadata, entries: Entries, config: Config) -> Config:
+    return _llama(keys, entries, config) | {"architectures": ["Qwen3ForCausalLM"]}
+
+
+def _qwen3_moe(keys: Metadata, entries: Entries, config: Config) -> Config:
+    """No key says whether the experts' weights are normalised. They are in every published model."""
+    return _llama(keys, entries, config) | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "moe_intermediate_size": keys.integer("expert_feed_forward_length"),
+        "num_experts": keys.integer("expert_count"),
+        "num_experts_per_tok": keys.integer("expert_used_count"),
+        "norm_topk_prob": True,
+    }
+
+
 def _phi3(keys: Metadata, entries: Entries, config: Config) -> Config:
     return {
         "architectures": ["Phi3ForCausalLM"],
@@ -117,7 +145,7 @@ def _deepseek(keys: Metadata, entries: Entries, config: Config) -> Config:
     if (gating := keys.get("expert_gating_func") or 1) not in (1, 2):
         raise keys.refuse("expert_gating_func", "1 (softmax) or 2 (sigmoid)")
     biased = any(".exp_probs_b." in name for name in entries)
-    rope_dim, groups = keys.integer("rope.dimension_count"), keys.integer("expert_group_count", 1, minimum=0) or 1
+    rope_dim, groups = keys.integer("rope.dimension_count"), _expert_groups(keys, gating)
     return {
         "architectures": ["DeepseekV3ForCausalLM" if gating == 2 else "DeepseekV2ForCausalLM"],
         "num_key_value_heads": config["num_attention_heads"],
@@ -132,16 +160,27 @@ def _deepseek(keys: Metadata, entries: Entries, config: Config) -> Config:
         "n_shared_experts": keys.integer("expert_shared_count", 0, minimum=0),
         "num_experts_per_tok": keys.integer("expert_used_count"),
         "topk_method": "noaux_tc" if biased else "group_limited_greedy",
-        "n_group": groups,
-        "topk_group": keys.integer("expert_group_used_count") if groups > 1 else 1,
+        "n_group": groups[0],
+        "topk_group": groups[1],
         "norm_topk_prob": keys.flag("expert_weights_norm", False),
         "routed_scaling_factor": keys.get("expert_weights_scale") or 1.0,
         "num_nextn_predict_layers": 0,
     }
 
 
+def _expert_groups(keys: Metadata, gating: int) -> tuple[int, int] | tuple[None, None]:
+    """How many there are, and how many a token uses. Older files do not say, whether or not the model has groups."""
+    if groups := keys.integer("expert_group_count", 0, minimum=0):
+        return groups, keys.integer("expert_group_used_count") if groups > 1 else 1
+    shape = (gating, keys.integer("expert_count"), keys.integer("expert_used_count"))
+    return _PUBLISHED_GROUPS.get(shape, (None, None))
+
+
 _FAMILIES: dict[str, Callable[[Metadata, Entries, Config], Config]] = {
     "llama": _llama,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "qwen3moe": _qwen3_moe,
     "phi3": _phi3,
     "gemma3": _gemma3,
     "deepseek2": _deepseek,

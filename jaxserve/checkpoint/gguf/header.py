@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType
 
-from jaxserve.checkpoint.safetensors import StoredTensor, damaged
-from jaxserve.checkpoint.source import Source
+from jaxserve.checkpoint.io.source import Source
+from jaxserve.checkpoint.io.stored import StoredTensor, damaged
 from jaxserve.errors import CheckpointError
 from jaxserve.models.config import Settings
 
@@ -36,6 +36,10 @@ class Metadata(Settings):
     def __init__(self, name: str, values: Mapping[str, Any], prefix: str = "") -> None:
         super().__init__({key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}, prefix)
         self.name = name
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Unlike JSON's, these values have their own types."""
+        return self._values.get(key, default)
 
     def under(self, prefix: str) -> "Metadata":
         return Metadata(self.name, self._values, f"{prefix}.")

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.checkpoint.gguf.blocks import FLOATS
 from jaxserve.checkpoint.gguf.config import read_config
 from jaxserve.checkpoint.gguf.header import Entry, Metadata, read_headers
+from jaxserve.checkpoint.gguf.matrix import FLOATS
 from jaxserve.checkpoint.gguf.vocabulary import Vocabulary
 from jaxserve.checkpoint.gguf.weights import Weights
-from jaxserve.checkpoint.safetensors import damaged
-from jaxserve.checkpoint.source import HubSource, Source
+from jaxserve.checkpoint.io.source import HubSource, Source
+from jaxserve.checkpoint.io.stored import damaged
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -46,6 +46,9 @@ class GgufSource(Source):
     def read_json(self, file: str) -> dict[str, Any]:
         self.require([file])
         return self._read_json(file)
+
+    def embedded_tokenizer(self) -> Any:
+        return self.vocabulary.backend()
 
     @functools.cached_property
     def weights(self) -> Weights:

@@ -7,8 +7,8 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from jaxserve.checkpoint.gguf.header import Metadata
-from jaxserve.checkpoint.gguf.splits import SPLITS
-from jaxserve.checkpoint.sentencepiece import from_pieces
+from jaxserve.checkpoint.tokenizer.pre_tokenizers import SPLITS
+from jaxserve.checkpoint.tokenizer.sentencepiece import from_pieces
 
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>"}
@@ -92,6 +92,26 @@ class Vocabulary:
         frame = {f"add_{kind}_token": wanted for kind, wanted in self._frame(named, True).items()}
         return from_pieces(model, {"added_tokens_decoder": added, **frame}, named)
 
+    def _with_strips(self) -> list[AddedToken]:
+        """The added tokens. Phi-4's swallow the white space on both sides, and Phi-4-mini's that after them.
+
+        The format has no place for that. Both are also published under the architecture `llama`.
+        """
+        added, pre = dict(self._added().values()), self._keys.get("pre")
+        is_phi = self._metadata.get("general.architecture") == "phi3"
+        both = pre == "dbrx" and (is_phi or added.keys() >= {"<|im_sep|>", "<|dummy_0|>"})
+        after = pre == "gpt-4o" and (is_phi or added.keys() >= {"<|tool_response|>", "<|tag|>"})
+        return [
+            AddedToken(
+                text,
+                special=special,
+                normalized=False,
+                lstrip=both,
+                rstrip=both or (after and text not in ("<|endoftext|>", "<|endofprompt|>")),
+            )
+            for text, special in added.items()
+        ]
+
     def _byte_pairs(self) -> Tokenizer:
         self._keys.expect(add_space_prefix=False)
         split, named = SPLITS[self._keys.choice("pre", SPLITS)], self._named()
@@ -103,9 +123,7 @@ class Vocabulary:
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*steps, to_bytes]), decoders.ByteLevel()
-        backend.add_tokens(
-            [AddedToken(text, special=special, normalized=False) for text, special in self._added().values()]
-        )
+        backend.add_tokens(self._with_strips())
         frame = self._frame(named, split.adds_start)
         start, end = ([(kind, self._keys.get(f"{kind}_token_id"))] * wanted for kind, wanted in frame.items())
         template = [*dict(start), "$A", *dict(end)]

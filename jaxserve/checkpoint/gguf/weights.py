@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.checkpoint.derived import Derived, Tensor, read_whole
-from jaxserve.checkpoint.gguf.blocks import FLOATS, Matrix, unpaired
 from jaxserve.checkpoint.gguf.config import ROPE_TENSORS
 from jaxserve.checkpoint.gguf.header import Entry
-from jaxserve.checkpoint.projections import Format, projections, share_of
-from jaxserve.checkpoint.safetensors import damaged
-from jaxserve.checkpoint.source import Source
+from jaxserve.checkpoint.gguf.matrix import FLOATS, Matrix, unpaired
+from jaxserve.checkpoint.io.lazy import LazyTensor, Tensor, read_whole
+from jaxserve.checkpoint.io.source import Source
+from jaxserve.checkpoint.io.stored import damaged
+from jaxserve.checkpoint.quant.projections import Storage, projections, share_of
 from jaxserve.errors import CheckpointError
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.linear import Linear
@@ -73,10 +73,19 @@ class Weights:
     def experts_are_alike(self) -> bool:
         """Whether the shared experts could be stacked with the routed ones."""
         return all(
-            self._format(name.replace("shared_experts", "experts.0")) == matrix.format
+            self._storage(name.replace("shared_experts", "experts.0")) == matrix.storage
             for name, matrix in self._matrices.items()
             if "shared_experts" in name
         )
+
+    def check_routing(self, config: Mapping[str, Any]) -> None:
+        """`config` has the user's overrides."""
+        if self._architecture == "deepseek2" and None in (config["n_group"], config["topk_group"]):
+            raise CheckpointError(
+                f"{self._name} has no expert_group_count, and its experts are not those of a known model, so its "
+                "routing is unknown. Pass the n_group and topk_group of the model's own config.json, as in "
+                """json_model_override_args='{"n_group": 8, "topk_group": 4}'. Both are 1 if it has no groups."""
+            )
 
     def plan(self, model: Decoder, layout: Layout) -> None:
         """Declares each projection as the file has it."""
@@ -86,7 +95,7 @@ class Weights:
         """Returns, for each module that stays packed, what holds it."""
         held: dict[str, Linear] = {}
         for projection in projections(model):
-            held |= projection.store_as([self._format(part[0]) for part in projection.parts], layout)
+            held |= projection.store_as([self._storage(part[0]) for part in projection.parts], layout)
         return held
 
     def decode(self, model: Decoder, layout: Layout) -> dict[str, Tensor]:
@@ -109,8 +118,8 @@ class Weights:
         self._files.fetch(sorted({entry.file for entry in self._entries.values()}))
         return tensors
 
-    def _format(self, module: str) -> Format:
-        return self._matrices[module].format if module in self._matrices else Format()
+    def _storage(self, module: str) -> Storage:
+        return self._matrices[module].storage if module in self._matrices else Storage()
 
     def _add(self, entry: Entry, layer: str | None, part: str, leaf: str) -> None:
         prefix, matrix = "" if layer is None else f"model.layers.{layer}.", Matrix.of(entry)
@@ -141,7 +150,7 @@ class Weights:
     def _add_vector(self, name: str, entry: Entry, change: Callable[[np.ndarray], np.ndarray]) -> None:
         self._expanded.append(matrix := Matrix.of(entry))
         stored = matrix.floats()
-        self._floats[name] = Derived(
+        self._floats[name] = LazyTensor(
             stored.path, np.dtype(np.float32), entry.shape, lambda: change(read_whole(stored).ravel())
         )
 
@@ -162,4 +171,6 @@ class Weights:
             both = (read_whole(k).reshape(heads, rank, -1).mT, read_whole(v).reshape(heads, -1, rank))
             return np.concatenate(both, 1, dtype=np.float32)
 
-        self._floats[name] = Derived(k.path, np.dtype(np.float32), (heads * (key_dim + values.shape[1]), rank), joined)
+        self._floats[name] = LazyTensor(
+            k.path, np.dtype(np.float32), (heads * (key_dim + values.shape[1]), rank), joined
+        )

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from jaxserve import convert
-from jaxserve.checkpoint.orbax import FORMAT_VERSION
+from jaxserve.checkpoint.io.orbax import FORMAT_VERSION
 from tests.fixtures import TINY, oracle_logits, random_prompts, randomized
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Writing a checkpoint's folder."""

@@ -1,0 +1,5 @@
+"""The names that a checkpoint's weights have in each format."""
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+TORCH_SINGLE, TORCH_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+MANIFEST, ORBAX_FOLDER = "jaxserve.json", "orbax"

@@ -1,0 +1,1 @@
+"""LoRA adapters, and PEFT's format for them."""

@@ -1,0 +1,1 @@
+"""From a checkpoint's named tensors to a model's parameters."""

@@ -1,0 +1,1 @@
+"""Quantized checkpoints: their settings, their layouts, and quantizing on load."""

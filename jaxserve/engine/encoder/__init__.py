@@ -1,0 +1,1 @@
+"""Serving a bidirectional encoder, which needs no cache and no scheduler."""

@@ -1,0 +1,261 @@
+"""Decides what each step runs. Plain Python over integers.
+
+Requests start in the order of `Waiting`, except that one waits for a prefix that another is computing.
+Every running request decodes in every step, and prompt chunks fill the rest.
+The scheduler works ahead of the device: it plans a step while the one before is still *in flight*, not yet read.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxserve.engine.scheduling.pages import Holder, PageCache
+from jaxserve.engine.scheduling.waiting import Waiting, gives_way
+
+
+@dataclass(eq=False)
+class Sequence(Holder):
+    """All that the scheduler knows of a request."""
+
+    max_length: int = 0
+    """It ends when it has this many tokens."""
+    cached_tokens: int | None = None
+    """The prefix that its first admission found."""
+    group: int = 0
+    slot: int = -1
+    prefill_end: int = 0
+    """Its length when last admitted. Later tokens are fed from the device, where they were sampled."""
+    dispatched: int = 0
+    """Its length once the steps in flight are done, if they accept all of its drafts."""
+    in_flight: int = 0
+    """Its tokens in those steps."""
+    may_draft: bool = True
+    priority: int = 0
+    caller: Hashable = None
+    paused: bool = False
+    """It keeps its slot and pages, but does not decode."""
+    adapter: Hashable = None
+    overtaken: int = 0
+    """How many have started while it waited for a place for its adapter."""
+    ended: bool = False
+    aborted: bool = False
+    """Nobody checks the results of its steps any more, so their pages are not cached."""
+    restart_at: int | None = None
+    """Once it has more tokens than this, all of them have to be computed again."""
+
+    def restart(self) -> None:
+        self.restart_at, self.keys = None, []
+
+    def reusable(self) -> int:
+        """How many positions may come from the prefix cache. The last never does, since its logits are needed."""
+        return len(self.tokens) - 1
+
+
+class Row[S: Sequence](NamedTuple):
+    """One sequence's tokens in a step: a chunk of its prompt, or its last token with any drafts."""
+
+    sequence: S
+    start: int
+    """For a decode row, only an upper bound: the device knows how many drafts the step before accepted."""
+    size: int
+    """For a decode row, its last token and its drafts."""
+    fresh: bool
+    """The first row since the sequence was given its slot."""
+
+    @property
+    def decodes(self) -> bool:
+        return self.start >= self.sequence.prefill_end
+
+    @property
+    def yields_token(self) -> bool:
+        return self.sequence.prefill_end <= self.start + self.size < self.sequence.max_length
+
+
+class Batch[S: Sequence](NamedTuple):
+    """One group's part of a step."""
+
+    rows: list[Row[S]]
+    page_updates: list[tuple[int, int, int, int]]
+    """(kind, slot, index, page) entries for the device's page table."""
+
+
+class Drafting(NamedTuple):
+    steps: int
+    max_running: int
+
+
+NO_DRAFTS = Drafting(0, 0)
+_MOST_OVERTAKEN = 256
+
+
+class Scheduler[S: Sequence]:
+    """The caller ensures that a sequence of `max_length` would fit if it ran alone. Then every sequence ends."""
+
+    def __init__(
+        self,
+        cache: PageCache,
+        max_running: int,
+        chunk: int,
+        step_tokens: int,
+        drafting: Drafting = NO_DRAFTS,
+        adapter_fits: Callable[[Hashable], bool] = lambda _: True,
+    ) -> None:
+        """A chunk holds an image, and a step holds a chunk, or an image beside every decode row."""
+        self.cache = cache
+        self.waiting = Waiting[S]()
+        self.running: list[S] = []
+        self._slots_of = Counter[Hashable]()
+        """By caller."""
+        self.preemptions = 0
+        self._chunk = chunk
+        self._step_tokens = step_tokens
+        self._drafting, self._adapter_fits = drafting, adapter_fits
+        self._free_slots = list(range(max_running, 0, -1))  # Slot 0 is spare, for padding rows.
+        self._steps_in_flight = 0
+        self._blocked: S | None = None
+        """The last to find no slot or no pages."""
+
+    def add(self, sequence: S) -> None:
+        self.waiting.add(sequence)
+
+    def schedule(self) -> Batch[S] | None:
+        """The next step. None if nothing can run, or nothing before the step in flight is read."""
+        blocked = self._blocked
+        if blocked and blocked in self.waiting and gives_way(self.running, blocked, self._slots_of):
+            if self._steps_in_flight:
+                return None
+            self._preempt()
+        self._blocked = None
+        preemptions = self.preemptions
+        drafts = self._drafting.steps if len(self.running) <= self._drafting.max_running else 0
+        while (rows := self._continue_running(drafts)) is None:
+            if self._steps_in_flight:
+                return None  # It may free pages, and a victim's own pages cannot be reused until it is read.
+            if not drafts:
+                self._preempt()
+            drafts = 0
+        if preemptions == self.preemptions:
+            self._admit(rows)
+        if not rows:
+            return None
+
+        updates = []
+        for sequence, _, size, _ in rows:
+            sequence.dispatched += size
+            sequence.in_flight += size
+            if sequence.unsent:
+                updates += [(kind, sequence.slot, index, page) for kind, index, page in sequence.unsent]
+                sequence.unsent = []
+        self._steps_in_flight += 1
+        return Batch(rows, updates)
+
+    def complete(self, batch: Batch[S]) -> None:
+        """Call once the step's tokens are appended, and the sequences that they finish are ended."""
+        self._steps_in_flight -= 1
+        for sequence, start, size, _ in batch.rows:
+            sequence.in_flight -= size
+            # What was stored past a wrong draft or a stop is not cached.
+            end = len(sequence.tokens) - 1 if start >= sequence.prefill_end else start + size
+            sequence.dispatched = end + sequence.in_flight
+            if not sequence.aborted:
+                self.cache.confirm(sequence, end)
+            if sequence.ended and not sequence.in_flight:
+                self._release(sequence)
+            elif not sequence.ended and len(sequence.tokens) > (sequence.restart_at or math.inf):
+                self._requeue(sequence)
+                sequence.restart()
+
+    def end(self, sequence: S, *, aborted: bool = False) -> None:
+        """Stops scheduling `sequence`. Its pages are released once no step in flight touches them."""
+        sequence.ended, sequence.aborted = True, aborted
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        else:
+            self._stop_running(sequence)
+            if not sequence.in_flight:
+                self._release(sequence)
+
+    def _continue_running(self, drafts: int) -> list[Row[S]] | None:
+        """A row for each running sequence with work left, or None if pages run out."""
+        rows = [
+            Row(s, s.dispatched, min(room, 1 + drafts * s.may_draft), False)
+            for s in self.running
+            if s.prefill_end <= s.dispatched
+            and not s.paused
+            and (room := min(s.max_length - 1, s.restart_at or 2**31) - s.dispatched) > 0
+        ]
+        free = self._step_tokens - (sum(row.size for row in rows) if drafts else len(rows))
+        for sequence in self.running:
+            if (size := min(sequence.prefill_end - sequence.dispatched, self._chunk)) > 0:
+                end = sequence.cut_before(sequence.dispatched + min(size, free))
+                rows.append(Row(sequence, sequence.dispatched, end - sequence.dispatched, False))
+        return rows if all(self.cache.grow(row.sequence, row.start + row.size) for row in rows) else None
+
+    def _admit(self, rows: list[Row[S]]) -> None:
+        if self.waiting and not self._free_slots:
+            self._blocked = next(self.waiting.in_turn(self._slots_of))
+        # An image can cut a chunk short. Still only one prompt at a time is left part-way.
+        if not self.waiting or any(row.start + row.size < row.sequence.prefill_end for row in rows):
+            return
+        prefill = sum(row.size for row in rows if not row.decodes)
+        budget = min(self._chunk - prefill, self._step_tokens - sum(row.size for row in rows))
+        passed, without_adapter = 0, list[S]()
+        # Those that are passed over keep their claim to a slot, which also bounds this loop.
+        for sequence in list(itertools.islice(self.waiting.in_turn(self._slots_of), len(self._free_slots))):
+            if budget <= 0:
+                return
+            if sequence.adapter is not None and not self._adapter_fits(sequence.adapter):
+                if sequence.overtaken >= _MOST_OVERTAKEN:
+                    return
+                without_adapter.append(sequence)
+                continue
+            if self.cache.is_coming(sequence, sequence.reusable(), self.running):
+                passed += 1
+                continue
+            length = len(sequence.tokens)
+            if (
+                sequence.images
+                and sequence.cut_before((known := self.cache.cached(sequence, sequence.reusable())) + budget) == known
+            ):
+                return
+            # A page in reserve for each running request keeps a newcomer from being preempted at once.
+            hit = self.cache.attach(sequence, sequence.reusable(), self._chunk, reserve=len(self.running) + passed)
+            if hit is None:
+                self._blocked = sequence
+                return
+            size = sequence.cut_before(min(length, hit + budget)) - hit
+            self.cache.grow(sequence, hit + size)
+            sequence.slot, sequence.prefill_end, sequence.dispatched = self._free_slots.pop(), length, hit
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = hit
+            for earlier in without_adapter:
+                earlier.overtaken += 1
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            self._slots_of[sequence.caller] += 1
+            rows.append(Row(sequence, hit, size, True))
+            budget = budget - size if hit + size == length else 0
+
+    def _preempt(self) -> None:
+        """The newest sequence of the caller with the most slots, among those of the lowest priority."""
+        self._requeue(min(reversed(self.running), key=lambda s: (s.priority, -self._slots_of[s.caller])))
+        self.preemptions += 1
+
+    def _requeue(self, sequence: S) -> None:
+        self._stop_running(sequence)
+        self._release(sequence)
+        self.waiting.add(sequence, first=True)
+
+    def _stop_running(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self._slots_of[sequence.caller] -= 1
+        if not self._slots_of[sequence.caller]:
+            del self._slots_of[sequence.caller]
+
+    def _release(self, sequence: S) -> None:
+        self.cache.detach(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.slot = -1

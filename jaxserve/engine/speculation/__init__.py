@@ -1,0 +1,1 @@
+"""The kinds of draft, one in each file."""

@@ -1,0 +1,78 @@
+"""A step, as a function of the device state: it drafts, runs the trunk, and draws each row's next token.
+
+It touches nothing else, and no branch depends on data. So `run` may queue compiled programs one by one, as the runner's
+does, or be `Program.apply`, which makes the whole step one JAX function that can be looped on the device.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypedDict
+
+from jaxtyping import Array
+
+from jaxserve.engine.step import drafting, sampling, trunk
+from jaxserve.engine.step.program import Program
+from jaxserve.engine.step.state import PLAIN, DeviceState, Variant
+from jaxserve.engine.step.variants import VariantArrays
+
+
+class Run(Protocol):
+    def __call__(
+        self, program: Program, size: int, state: DeviceState, *inputs: Any, variant: Variant = PLAIN
+    ) -> tuple[DeviceState, Any]: ...
+
+
+class Switches(TypedDict):
+    """Which programs a step takes. A flag is set if some row needs that program."""
+
+    tokens: int
+    rows: int
+    """The buckets of the trunk and of the head."""
+    adjusts: bool
+    masks: bool
+    filters: bool
+    top_k: bool
+    greedy: bool
+    """Set only if every row is."""
+
+
+class Drawn(NamedTuple):
+    tokens: Array
+    raw_logits: Array
+    final_logits: Array
+    """After penalties, masks and filters."""
+    trunk: trunk.TrunkOutput
+
+
+def advance(
+    run: Run,
+    state: DeviceState,
+    switches: Switches,
+    upload: Array,
+    *,
+    drafting_rows: Array | None = None,
+    variant: Variant = PLAIN,
+    variant_arrays: VariantArrays | None = None,
+    masks: Callable[[], Array] | None = None,
+) -> tuple[DeviceState, Drawn]:
+    """A grammar's mask depends on the token before, so `masks` is called only once the trunk is queued."""
+    tokens, rows = switches["tokens"], switches["rows"]
+    if drafting_rows is not None:
+        state, _ = run(drafting.PROPOSE, drafting_rows.shape[1], state, drafting_rows)
+    state, output = run(trunk.TRUNK, tokens, state, upload, variant_arrays, variant=variant)
+
+    state, raw = run(sampling.LOGITS, rows, state, output.last_hidden)
+    final, controls = raw, output.controls
+    if switches["adjusts"]:
+        state, final = run(sampling.ADJUST, rows, state, final, controls)
+    if switches["masks"] and masks is not None:
+        state, final = run(sampling.MASK, rows, state, final, masks())
+    if switches["filters"]:
+        state, final = run(
+            sampling.TRUNCATE if switches["top_k"] else sampling.TRUNCATE_BY_MASS, rows, state, final, controls
+        )
+    state, drawn = run(sampling.DRAW_GREEDY if switches["greedy"] else sampling.DRAW, rows, state, final, controls)
+
+    if output.for_drafter is not None:
+        state, drawn = run(drafting.ACCEPT, rows, state, drawn, controls)
+        state, _ = run(drafting.REMEMBER, tokens, state, output.for_drafter)
+    return state, Drawn(drawn, raw, final, output)

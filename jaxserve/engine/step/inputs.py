@@ -1,0 +1,253 @@
+"""From the groups' batches to plain arrays and flags: all that any host needs to run the step.
+
+Every array is new, since on a CPU the device may alias it, and has a leading axis of groups.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from jaxserve.engine.adapters import Adapters
+from jaxserve.engine.limits import Limits
+from jaxserve.engine.requests.sample import Sample
+from jaxserve.engine.scheduling.scheduler import Batch, Row
+from jaxserve.engine.step import sampling, trunk
+from jaxserve.engine.step.advance import Switches
+from jaxserve.engine.step.banks import AdapterSlots, ImageBatch, ImageSlots, LoraInput
+from jaxserve.images.prompts import ImageSpan
+
+type Scored = list[list[Sample | None]]
+"""For each group and each row of a block of logprobs, the request that wants it."""
+
+
+class ScoreInput(TypedDict):
+    top: bool
+    picks: list[np.ndarray]
+
+
+class PromptInput(ScoreInput):
+    indices: np.ndarray
+    targets: np.ndarray
+
+
+class VariantInput(TypedDict):
+    rows: np.ndarray
+    lora: LoraInput | None
+    steers: bool
+    steering_rows: list[list[Any]]
+    """Group, slot, and a `Steering`'s fields."""
+    embeds: np.ndarray | None
+    """Given in place of ids."""
+
+
+class StepInput(Switches):
+    upload: np.ndarray
+    page_blocks: list[np.ndarray]
+    """Page updates that do not fit in the upload, as a long cached prefix's, or that a draft needs before the trunk."""
+    drafting: np.ndarray | None
+    """The upload's rows for the requests that draft."""
+    penalty_rows: list[list[Any]]
+    """Group, slot, token ids, and those ids' entries in `PenaltyTables`."""
+    experts: bool
+    embeddings: bool
+    """Whether some request wants its routed experts, or its last state as an embedding."""
+    states: list[int]
+    """The hidden states to read."""
+    variant: VariantInput | None
+    images: list[ImageBatch]
+    prompt_scores: list[PromptInput]
+    output_scores: ScoreInput | None
+
+
+class PackedStep(NamedTuple):
+    input: StepInput
+    scored_prompts: list[Scored]
+    scored_outputs: Scored
+    sampled: list[list[Row[Sample]]]
+    """For each group and each row of the head, the step's row."""
+
+
+class Packer:
+    def __init__(self, limits: Limits, vocab_size: int, adapters: Adapters) -> None:
+        self._limits, self._vocab_size = limits, vocab_size
+        self.images, self._adapters = ImageSlots(limits.image_slots), AdapterSlots(limits.lora_slots, adapters)
+        self._token_buckets, self._row_buckets = limits.token_buckets, limits.row_buckets
+
+    def pack(self, batches: Sequence[Batch[Sample]]) -> PackedStep:
+        """All groups are padded to the sizes of the busiest."""
+        tokens = _bucket(self._token_buckets, (sum(row.size for row in batch.rows) for batch in batches))
+        sampled = [_sampled(batch) if self._limits.drafts else batch.rows for batch in batches]
+        rows = _bucket(self._row_buckets, map(len, sampled))
+        drafts = any(len(own) > len(batch.rows) for own, batch in zip(sampled, batches, strict=True))
+        upload = np.zeros((len(batches), sum(trunk.upload_sizes(self._limits, tokens))), np.int32)
+        images = []
+        if self._limits.image_slots:
+            images = self.images.hold([image for batch in batches for row in batch.rows for image in _images_in(row)])
+        overflow = [self._fill(*pair, tokens, drafts) for pair in zip(upload, batches, strict=True)]
+        samples = [row.sequence for batch in batches for row in batch.rows]
+        requests, collectors = [sample.request for sample in samples], [sample.collector for sample in samples]
+        # Samples of one call mostly share their parameters, so look at each set once.
+        params = {id(request.params): request.params for request in requests}.values()
+        adjusts = any(p.adjusts for p in params)
+
+        prompts: list[tuple[PromptInput, Scored]] = []
+        outputs: Scored = []
+        if any(request.logprobs for request in requests):
+            prompts = self._prompt_blocks(batches)
+            outputs = [[row.sequence if _scores_output(row) else None for row in own] for own in sampled]
+        step = StepInput(
+            tokens=tokens,
+            rows=rows,
+            upload=upload,
+            page_blocks=[_padded(block, trunk.PAGE_BLOCK, 4) for block in _blocks(overflow, trunk.PAGE_BLOCK)],
+            drafting=self._drafting(upload, tokens) if drafts else None,
+            penalty_rows=[
+                self._penalty_row(r) for batch in batches for r in batch.rows if adjusts and _starts_adjusting(r)
+            ],
+            adjusts=adjusts,
+            masks=any(collector.constraint for collector in collectors),
+            filters=any(p.filters for p in params),
+            top_k=any(p.filters and p.top_k > 0 for p in params),
+            greedy=all(p.greedy for p in params),
+            experts=any(collector.routed for collector in collectors),
+            embeddings=any(request.returns_embedding for request in requests),
+            states=sorted({index for each in collectors if each.captures for index in each.captures.states}),
+            variant=self._variant(batches, tokens)
+            if any(r.adapter or r.steering or r.input_embeds is not None for r in requests)
+            else None,
+            images=images,
+            prompt_scores=[block for block, _ in prompts],
+            output_scores=_score_input(outputs, rows) if any(map(any, outputs)) else None,
+        )
+        return PackedStep(step, [scored for _, scored in prompts], outputs, sampled)
+
+    def _fill(
+        self, upload: np.ndarray, batch: Batch[Sample], tokens: int, drafts: bool
+    ) -> list[tuple[int, int, int, int]]:
+        """Writes one group's upload. Returns its page updates if they have to be made before the trunk runs."""
+        if not batch.rows:
+            return []
+        views = trunk.split_upload(upload, self._limits, tokens)
+        heads: list[int] = []
+        offset = 0
+        for row in batch.rows:
+            sample, start, size, _ = row
+            if prefills := start < sample.prefill_end:
+                views.ids[offset : offset + size] = sample.tokens[start : start + size]
+                for image in _images_in(row):
+                    first, count = offset + image.start - start, image.end - image.start
+                    views.ids[first : first + count] = ~(self.images[image] * count + np.arange(count))
+            after = sample.tokens[start + size] if start + size < sample.prefill_end else trunk.FROM_SLOT
+            heads += (sample.slot, size, start if prefills else trunk.FROM_SLOT, sample.rope_length, after)
+            offset += size
+        views.rows[: len(batch.rows), :5] = np.reshape(heads, (-1, 5))
+        views.rows[: len(batch.rows), 5:] = [row.sequence.request.settings for row in batch.rows]
+        if drafts or len(batch.page_updates) > len(views.page_updates):
+            return batch.page_updates
+        if batch.page_updates:
+            views.page_updates[: len(batch.page_updates)] = batch.page_updates
+        return []
+
+    def _drafting(self, upload: np.ndarray, tokens: int) -> np.ndarray:
+        rows = [trunk.split_upload(own, self._limits, tokens).rows for own in upload]
+        chosen = [own[(own[:, 1] > 1) & (own[:, 2] == trunk.FROM_SLOT)].tolist() for own in rows]
+        return _padded(chosen, _bucket(self._limits.drafting_buckets, map(len, chosen)), trunk.ROW_WIDTH)
+
+    def _variant(self, batches: Sequence[Batch[Sample]], tokens: int) -> VariantInput:
+        requests = [row.sequence.request for batch in batches for row in batch.rows]
+        adapters = list(dict.fromkeys(request.adapter for request in requests if request.adapter))
+        lora, embeds = self._adapters.hold(adapters) if adapters else None, None
+        for group, batch in enumerate(batches):
+            offset = 0
+            for sample, start, size, _ in batch.rows:
+                whole = sample.request.input_embeds
+                if whole is not None and len(given := whole[start : start + size]):
+                    embeds = np.zeros((len(batches), tokens, given.shape[1]), np.float32) if embeds is None else embeds
+                    embeds[group, offset : offset + len(given)] = given
+                offset += size
+        rows = [[(self._adapters[s.adapter], bool(s.request.steering)) for s, *_ in batch.rows] for batch in batches]
+        starting = [row.sequence for batch in batches for row in batch.rows if row.fresh]
+        return VariantInput(
+            rows=_padded(rows, min(tokens, self._limits.max_running), 2),
+            lora=lora,
+            steers=any(request.steering for request in requests),
+            steering_rows=[[s.group, s.slot, *s.request.steering] for s in starting if s.request.steering],
+            embeds=embeds,
+        )
+
+    def _penalty_row(self, row: Row[Sample]) -> list[Any]:
+        sample, request = row.sequence, row.sequence.request
+        history, bias = sampling.penalty_row(
+            request.params, sample.tokens, len(request.prompt), request.stop_ids, self._vocab_size
+        )
+        ids = np.flatnonzero((history != 0) | (bias != 0))
+        return [sample.group, sample.slot, ids, history[ids], bias[ids]]
+
+    def _prompt_blocks(self, batches: Sequence[Batch[Sample]]) -> list[tuple[PromptInput, Scored]]:
+        """In blocks of rows, so that a long prompt never has a tokens x vocabulary array."""
+        wanted: list[list[tuple[Sample, int, int]]] = [[] for _ in batches]
+        for own, batch in zip(wanted, batches, strict=True):
+            offset = 0
+            for sample, start, size, _ in batch.rows:
+                positions = sample.positions_to_score(start + size)
+                own += [(sample, offset + p - start, sample.tokens[p + 1]) for p in positions]
+                offset += size
+        most, blocks = self._row_buckets[-1], []
+        for block in _blocks(wanted, most):
+            size = _bucket(self._row_buckets, map(len, block))
+            samples, indices, targets = ([[entry[n] for entry in own] for own in block] for n in range(3))
+            scores = _score_input(samples, size)
+            blocks.append(
+                (PromptInput(**scores, indices=_padded(indices, most), targets=_padded(targets, size)), samples)
+            )
+        return blocks
+
+
+def _sampled(batch: Batch[Sample]) -> list[Row[Sample]]:
+    return [row for row in batch.rows for _ in range(row.size if row.decodes else 1)]
+
+
+def _images_in(row: Row[Sample]) -> list[ImageSpan]:
+    return [image for image in row.sequence.images if row.start <= image.start < row.start + row.size]
+
+
+def _starts_adjusting(row: Row[Sample]) -> bool:
+    return row.fresh and row.sequence.request.params.adjusts
+
+
+def _scores_output(row: Row[Sample]) -> bool:
+    return row.yields_token and row.sequence.request.logprobs is not None
+
+
+def _score_input(scored: Scored, rows: int) -> ScoreInput:
+    options = {
+        (group, row): sample.request.logprobs
+        for group, own in enumerate(scored)
+        for row, sample in enumerate(own)
+        if sample and sample.request.logprobs
+    }
+    count = -(-max(len(option.ids) for option in options.values()) // sampling.PICK_WIDTH)
+    ids = np.zeros((len(scored), rows, count * sampling.PICK_WIDTH), np.int32)
+    for place, option in options.items():
+        ids[*place, : len(option.ids)] = option.ids
+    return ScoreInput(top=any(o.top for o in options.values()), picks=np.split(ids, count, -1) if count else [])
+
+
+def _bucket(buckets: list[int], sizes: Iterable[int]) -> int:
+    return buckets[bisect.bisect_left(buckets, max(sizes))]
+
+
+def _blocks(groups: Sequence[Sequence[Any]], size: int) -> Iterable[tuple[Sequence[Any], ...]]:
+    """The first `size` entries of every group, then the next, until the longest is done."""
+    return itertools.zip_longest(*(itertools.batched(own, size) for own in groups), fillvalue=())
+
+
+def _padded(groups: Sequence[Sequence[Any]], *shape: int) -> np.ndarray:
+    array = np.zeros((len(groups), *shape), np.int32)
+    for target, own in zip(array, groups, strict=True):
+        if own:
+            target[: len(own)] = own
+    return array

@@ -1,0 +1,125 @@
+"""What only some steps need on the device: adapters, steering, given embeddings and images.
+
+All but the last select a `Variant` of the trunk. Images are encoded into a bank by a program of their own, and a
+negative id names a row of that bank, so the trunk is the same with or without them.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt8
+
+from jaxserve.engine.adapters import Loaded
+from jaxserve.engine.limits import IMAGE_BATCH_SIZES
+from jaxserve.engine.step.program import Program, TraceContext, set_slot
+from jaxserve.engine.step.state import DeviceState, Shapes, SteeringBank, Variant
+from jaxserve.kernels.ops import Ops
+from jaxserve.models.layers.edits import Edits, LayerLora, LowRank
+from jaxserve.models.layers.image_encoder import ImageEncoder
+from jaxserve.sharding.mesh import Layout
+
+
+class VariantArrays(NamedTuple):
+    """What a trunk that is not plain takes besides."""
+
+    rows: Int[Array, "groups rows 2"]
+    """Each row's adapter slot or -1, and whether it steers."""
+    lora: Sequence[LayerLora] | None
+    steering: SteeringBank[Array] | None
+    embeds: Float[Array, "groups tokens hidden"] | None
+    """For the ids that equal the vocabulary's size."""
+
+    @classmethod
+    def types(cls, shapes: Shapes, tokens: int, variant: Variant) -> "VariantArrays | None":
+        if not (variant.ranks or variant.steers or variant.takes_embeds):
+            return None
+        return cls(
+            shapes.array(min(tokens, shapes.limits.max_running), 2),
+            shapes.adapters(variant.ranks) if variant.ranks else None,
+            shapes.state.steering if variant.steers else None,
+            shapes.array(tokens, shapes.config.hidden_size, dtype=jnp.float32) if variant.takes_embeds else None,
+        )
+
+    def edits(self, layout: Layout, row: Array, slots: Array, positions: Array) -> tuple[Edits, Array]:
+        """From each token's row, slot and position. Also returns each token's adapter slot."""
+        own = layout.each_group(lambda rows, row: rows[row])(self.rows, row)
+        if (bank := self.steering) is None:
+            return Edits(self.lora), own[..., 0]
+        chosen = (own[..., 1] > 0) & layout.each_group(lambda where, *at: where[at])(bank.where, slots, positions)
+
+        def steer(index: int, x: Array) -> Array:
+            vectors = layout.each_group(lambda vectors, slots: vectors[slots, index])(bank.vectors, slots)
+            return x + jnp.where(chosen[..., None], vectors, 0)
+
+        return Edits(self.lora, steer), own[..., 0]
+
+
+def as_one_slot(adapter: Loaded, types: Sequence[LayerLora]) -> list[dict[str, LowRank]]:
+    """With zeros where it has a lower rank than the slot, or nothing."""
+    layers: Any = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types)
+    for filled, own in zip(layers, adapter.layers, strict=True):
+        for role, (a, b) in own.items():
+            filled[role].a[:, : a.shape[1]], filled[role].b[..., : a.shape[1]] = a, b
+    return layers
+
+
+def _set_adapter(_: TraceContext, state: DeviceState, slot: Array, adapter: Any) -> tuple[DeviceState, None]:
+    def put(old: LowRank, new: LowRank) -> LowRank:
+        update = jax.lax.dynamic_update_slice_in_dim
+        return LowRank(update(old.a, new.a, slot, 0), update(old.b, new.b, slot, old.b.ndim - 2))
+
+    bank = jax.tree.map(put, state.adapters, adapter, is_leaf=lambda node: isinstance(node, LowRank))
+    return state._replace(adapters=bank), None
+
+
+SET_ADAPTER = Program(
+    name="set_adapter",
+    function=_set_adapter,
+    inputs=lambda shapes, _, variant: (shapes.whole(), shapes.adapters(variant.ranks, slots=1)),
+    sizes=lambda _: (),
+    updates=("adapters",),
+)
+SET_STEERING = Program(
+    name="set_steering",
+    function=set_slot("steering"),
+    inputs=lambda shapes, *_: (shapes.array(), shapes.steering()),
+    sizes=lambda _: (),
+    updates=("steering",),
+)
+
+
+def _into_bank(
+    bank: Float[Array, "slots count hidden"],
+    slots: Int[Array, " images"],
+    pixels: UInt8[Array, "images size size 3"],
+    scale_and_offset: Float[Array, "2 3"],
+    encoder: ImageEncoder,
+    ops: Ops,
+) -> Array:
+    scale, offset = scale_and_offset
+    return bank.at[slots].set(encoder(pixels.astype(jnp.float32) * scale + offset, ops))
+
+
+def _encode_images(context: TraceContext, state: DeviceState, *inputs: Any) -> tuple[DeviceState, None]:
+    # Every device encodes every image. The kernels still need a `shard_map` around them.
+    encode: Any = context.layout.map(functools.partial(_into_bank, ops=context.ops), [()] * 5, ())
+    return state._replace(images=encode(state.images, *inputs, context.model.vision)), None
+
+
+ENCODE_IMAGES = Program(
+    name="encode_images",
+    function=_encode_images,
+    inputs=lambda shapes, count, _: (
+        shapes.whole(count),
+        shapes.whole(count, shapes.image_size, shapes.image_size, 3, dtype=jnp.uint8),
+        shapes.whole(2, 3, dtype=jnp.float32),
+    ),
+    sizes=lambda shapes: IMAGE_BATCH_SIZES if shapes.limits.image_slots else (),
+    updates=("images",),
+    weights="all",
+    rows_each=lambda shapes: shapes.patches,
+)

@@ -1,0 +1,1 @@
+"""Between text and tokens: chat messages, tools, grammars, detokenizing, and the parsers of an answer."""

@@ -1,0 +1,1 @@
+"""Reasoning and tool calls in a model's output: their formats, their parser, and grammars that enforce calls."""

@@ -1,0 +1,1 @@
+"""The families that generate, one in each file."""

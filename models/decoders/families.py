@@ -1,0 +1,50 @@
+"""The decoders that jaxserve brings, by their `architectures` entries."""
+
+from jaxserve.models.decoders.deepseek import DeepseekV2, DeepseekV3
+from jaxserve.models.decoders.gemma3 import Gemma3, Gemma3WithImages
+from jaxserve.models.decoders.gemma4 import Gemma4, Gemma4Text, Gemma4UnifiedText
+from jaxserve.models.decoders.glm import Glm4Moe, Glm4MoeLite
+from jaxserve.models.decoders.gpt_oss import GptOss
+from jaxserve.models.decoders.granite import Granite, GraniteMoe
+from jaxserve.models.decoders.hunyuan import HunyuanV3
+from jaxserve.models.decoders.internlm2 import InternLM2
+from jaxserve.models.decoders.llama import Llama
+from jaxserve.models.decoders.minimax import MiniMaxM2
+from jaxserve.models.decoders.mistral import Ministral3, Mistral, Mistral3Text, Mixtral
+from jaxserve.models.decoders.phi3 import Phi3
+from jaxserve.models.decoders.qwen import Qwen2, Qwen3, Qwen3Moe
+from jaxserve.models.layers.decoder import Decoder
+
+FAMILIES: dict[str, type[Decoder]] = {
+    "DeepseekV2ForCausalLM": DeepseekV2,
+    "DeepseekV3ForCausalLM": DeepseekV3,
+    "Gemma3ForCausalLM": Gemma3,
+    "Gemma3ForConditionalGeneration": Gemma3WithImages,
+    "Gemma4ForCausalLM": Gemma4,
+    "Gemma4ForConditionalGeneration": Gemma4Text,
+    "Gemma4UnifiedForConditionalGeneration": Gemma4UnifiedText,
+    "Glm4MoeForCausalLM": Glm4Moe,
+    "Glm4MoeLiteForCausalLM": Glm4MoeLite,
+    "GptOssForCausalLM": GptOss,
+    "GraniteForCausalLM": Granite,
+    "GraniteMoeForCausalLM": GraniteMoe,
+    "HYV3ForCausalLM": HunyuanV3,
+    "InternLM2ForCausalLM": InternLM2,
+    "LlamaForCausalLM": Llama,
+    "MiniMaxM2ForCausalLM": MiniMaxM2,
+    "Ministral3ForCausalLM": Ministral3,
+    "MinistralForCausalLM": Mistral,
+    "Mistral3ForConditionalGeneration": Mistral3Text,
+    "MistralForCausalLM": Mistral,
+    "MixtralForCausalLM": Mixtral,
+    "Phi3ForCausalLM": Phi3,
+    "Qwen2ForCausalLM": Qwen2,
+    "Qwen3ForCausalLM": Qwen3,
+    "Qwen3MoeForCausalLM": Qwen3Moe,
+}
+HEADLESS = {
+    name.replace("ForCausalLM", "TextModel" if family in (Gemma3, Gemma4) else "Model"): name
+    for name, family in FAMILIES.items()
+    if name.endswith("ForCausalLM")
+}
+"""A decoder as `AutoModel` and sentence-transformers save it, and the architecture that it is the body of."""

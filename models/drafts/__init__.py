@@ -1,0 +1,1 @@
+"""Small models that guess what a decoder will write."""

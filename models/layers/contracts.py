@@ -1,0 +1,137 @@
+"""What a decoder's layer asks of its two blocks, and how a block keeps state from one step to the next.
+
+A mixer's caches are a pytree, which has the same structure in three forms:
+
+| Form | Leaves | Who makes it |
+|---|---|---|
+| `CacheSpecs` | What to allocate | The mixer, as `cache_spec` |
+| `CacheViews` | Each array, with where the step's tokens lie in it | The engine, for every step |
+| `CacheArrays` | Each array, updated | The mixer, as its output's `cache` |
+
+The tree is a lone leaf for a mixer with one cache, and any dict or tuple of leaves for one with several. The leaf's
+class says what kind of cache it is. Another kind, such as a state for each request, is another class of spec with
+its own view; the signatures here stay as they are.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypedDict
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxserve.kernels.paged import PagedBatch
+from jaxserve.models.layers.context import Context
+from jaxserve.sharding.mesh import Axes
+
+type CacheSpecs = Any
+type CacheViews = Any
+type CacheArrays = Any
+
+
+@dataclass(frozen=True)
+class PagedSpec:
+    """A cache with an entry for each token, in a pool `[pages, page_size, *shape]`.
+
+    Caches with the same window share page ids, and keep only the pages of their window.
+    """
+
+    shape: tuple[int, ...]
+    axes: Axes
+    window: int | None = None
+    fp8: bool = False
+
+    def dtype(self, model_dtype: DTypeLike) -> np.dtype:
+        return np.dtype(np.uint8 if self.fp8 else model_dtype)
+
+
+class PagedView(NamedTuple):
+    """The view of a `PagedSpec`. The batch has a leading axis of data-parallel groups, whose pages lie end to end."""
+
+    pool: Array
+    batch: PagedBatch
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class BorrowedSpec:
+    """The whole spec of a mixer that reads an earlier layer's cache.
+
+    It is a tree without leaves, so nothing is allocated, and it is its own `CacheArrays` too. Its view is the `Lent`
+    that the earlier layer captures, with or without a cache.
+    """
+
+    layer: int
+
+
+class Lent(NamedTuple):
+    """A layer's keys and values, the step's own among them."""
+
+    entries: PagedView | tuple[Array, Array]
+    """Without a cache, the keys and the values themselves."""
+    scales: Float[Array, "2"] | None
+    """Those of an FP8 pool."""
+
+
+def paged_specs(specs: CacheSpecs) -> list[PagedSpec]:
+    """Those in one mixer's tree, or in a list of such trees."""
+    return [spec for spec in jax.tree.leaves(specs) if isinstance(spec, PagedSpec)]
+
+
+class Captures(TypedDict, total=False):
+    """Values from inside one layer, for a caller to inspect. Under `jit`, those that nobody reads cost nothing."""
+
+    entering: Float[Array, "batch tokens hidden"]
+    """The residual stream that entered the layer."""
+    attention_weights: Float[Array, "batch heads tokens tokens"]
+    """Only without a cache, and if the context asks for them."""
+    routed_experts: Int[Array, "batch tokens top_k"]
+    lent: Lent
+
+
+class MixerOutput(NamedTuple):
+    result: Float[Array, "batch tokens hidden"]
+    cache: CacheArrays | None
+    """None if it was given none."""
+    captures: Captures
+
+
+class FeedForwardOutput(NamedTuple):
+    result: Float[Array, "batch tokens hidden"]
+    captures: Captures
+
+
+class Mixer(Protocol):
+    """An `nnx.Module` that moves information between tokens, such as attention."""
+
+    @property
+    def cache_spec(self) -> CacheSpecs: ...
+
+    @property
+    def heads(self) -> int:
+        """What tensor parallelism has to divide."""
+
+    def values_per_token(self, *, shares: int, groups: int) -> int:
+        """About the most activations that a device has at one time, for each token of its data-parallel group.
+
+        There are `groups` such groups, and the `shares` devices of each one split its heads and widths.
+        """
+
+    def __call__(
+        self, x: Float[Array, "batch tokens hidden"], ctx: Context, cache: CacheViews | None = None
+    ) -> MixerOutput:
+        """Without a cache, each row of the batch is a whole sequence, and the result must be differentiable."""
+
+
+class FeedForward(Protocol):
+    """An `nnx.Module` that works on each token alone."""
+
+    @property
+    def experts_per_token(self) -> int:
+        """0 for a dense block. Any other captures `routed_experts`."""
+
+    def values_per_token(self, *, shares: int, groups: int) -> int:
+        """As for a `Mixer`."""
+
+    def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> FeedForwardOutput: ...
