@@ -10,7 +10,17 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels import attention, bidirectional, experts, latent_attention, matmul, quantized, routing, store
+from jaxserve.kernels import (
+    attention,
+    bidirectional,
+    delta,
+    experts,
+    latent_attention,
+    matmul,
+    quantized,
+    routing,
+    store,
+)
 from jaxserve.kernels.tuning import Tuning
 
 logger = logging.getLogger(__name__)
@@ -60,6 +70,11 @@ def _declines_odd_latents(**sizes: int) -> str | None:
     return None
 
 
+def _declines_wide_states(key_dim: int) -> str | None:
+    """A program holds all keys of a state in its registers."""
+    return f"the key size {key_dim} is above 128" if key_dim > 128 else None
+
+
 def _declines_quantized(group: int = 0, nibbles: int = 0, untuned: bool = False) -> str | None:
     """Sizes are 0 for floats. `group` is also 0 where a scale covers a whole row, and `nibbles` for 8-bit weights."""
     if untuned:
@@ -86,6 +101,8 @@ OPS = {
         # MLA on the cached latents, and on a step's own keys and values.
         Op("absorbed_attention", latent_attention.absorbed_attention, _declines_odd_latents),
         Op("expanded_attention", latent_attention.expanded_attention, _declines_odd_latents),
+        # A gated delta net's convolution and recurrence, on a pool of states.
+        Op("delta_net", delta.delta_net, _declines_wide_states),
         # Bidirectional attention over texts that lie end to end, and over images of one size.
         Op("packed_attention", bidirectional.packed_attention, _declines_wide_heads),
         Op("full_attention", bidirectional.full_attention, _declines_wide_heads, library=_cudnn_or_triton),

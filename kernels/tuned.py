@@ -23,6 +23,7 @@ from jaxserve.kernels.mosaic import gated_matmul, paged_prefill
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import Quantized, Weight
+from jaxserve.kernels.triton import delta as triton_delta
 from jaxserve.kernels.triton import experts as triton_experts
 from jaxserve.kernels.triton import latent_attention, quantized_matmul, routing
 from jaxserve.kernels.triton import packed_attention as triton_packed
@@ -86,6 +87,10 @@ def expanded_attention(
     widest = max(q_plain.shape[-1], kv.shape[-1] - q_plain.shape[-1])
     tile = tuning.tile("expanded_attention", value_bytes=q_plain.dtype.itemsize, head_dim=widest)
     return latent_attention.expanded_attention(q_plain, q_rope, kv, *arguments, scale=scale, tile=tile)
+
+
+def delta_net(*arguments: Any, tuning: Tuning) -> tuple[Array, Array, Array]:
+    return triton_delta.delta_net(*arguments, step=tuning.tile("delta_net.step"), tile=tuning.tile("delta_net.tile"))
 
 
 def packed_attention(

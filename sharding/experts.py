@@ -16,7 +16,7 @@ from jaxserve.kernels.experts import Biases, Gate, Sections
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.quantized import Weight
 from jaxserve.kernels.routing import Routing
-from jaxserve.sharding.mesh import Layout
+from jaxserve.sharding.mesh import Axes, Layout
 
 
 class ExpertWeights(NamedTuple):
@@ -31,6 +31,13 @@ class ExpertWeights(NamedTuple):
     biases: Biases | None
 
 
+class Shared(NamedTuple):
+    result: Float[Array, "parts batch tokens hidden"] | None
+    """Of a shared MLP that is not among the experts, before its all-reduce, which it then has in common with them."""
+    gain: Float[Array, "batch tokens 1"] | None
+    """What multiplies the shared MLP's result, wherever that is computed."""
+
+
 def mix_experts(
     layout: Layout | None,
     ops: Ops,
@@ -40,18 +47,18 @@ def mix_experts(
     x: Float[Array, "batch tokens hidden"],
     logits: Array,
     present: Array,
-    shared: Float[Array, "parts batch tokens hidden"] | None,
+    shared: Shared,
 ) -> tuple[Array, Array]:
-    """The weighted sum of each token's experts, and the routed ones that it chose.
+    """The weighted sum of each token's experts, and the routed ones that it chose."""
 
-    `shared` is the shared MLP's result before its all-reduce, which it then has in common with the experts.
-    """
-
-    def on_device(x: Array, logits: Array, present: Array, shared: Array | None, *weights: Any) -> tuple[Array, Array]:
-        bias, factors, matrices, orders, down, up_bias, down_bias = weights
+    def on_device(x: Array, logits: Array, present: Array, *arrays: Any) -> tuple[Array, Array]:
+        shared, gain, bias, factors, matrices, orders, down, up_bias, down_bias = arrays
         gate_up = matrices[0] if len(matrices) == 1 and orders[0] is None else Sections(matrices, orders)
         chosen, gains = ops["route"](logits.reshape(present.size, -1), bias, present.ravel(), routing)
         gains = gains if factors is None else gains * factors[chosen]
+        if gain is not None:
+            gains = gains.at[:, routing.top_k :].multiply(gain.reshape(-1, 1))
+            shared = None if shared is None else (shared * gain).astype(shared.dtype)
         rows = x.reshape(present.size, -1)
         own = None if shared is None else shared.reshape(rows.shape)
         # The devices that split an expert's width each add their share of its last bias.
@@ -66,9 +73,10 @@ def mix_experts(
         return y.reshape(x.shape), chosen[:, : routing.top_k].reshape(*present.shape, -1)
 
     tokens, stack = ("groups",), ("experts", None, "expert_mlp")
-    inputs = (tokens, tokens, tokens, ("mlp", "groups"), (), (), stack, ("experts",), stack, stack, ("experts",))
+    inputs: tuple[Axes, ...] = (tokens, tokens, tokens, ("mlp", "groups"), tokens)
+    inputs += ((), (), stack, ("experts",), stack, stack, ("experts",))
     run = on_device if layout is None else layout.map(on_device, inputs, tokens)
-    return run(x, logits, present, shared, *weights[:-1], *weights.biases or (None, None))
+    return run(x, logits, present, *shared, *weights[:-1], *weights.biases or (None, None))
 
 
 def _dispatch(layout: Layout, x: Array, chosen: Array, gains: Array, own_experts: int) -> tuple[Array, Array, Array]:

@@ -71,6 +71,9 @@ class EngineOptions:
         None, "Most prompt tokens in a step. 8192 on an accelerator, 512 on a CPU."
     )
     page_size: int | None = _option(None, "Tokens in a cache page. 64 on an accelerator, 16 on a CPU.")
+    max_mamba_cache_size: int | None = _option(
+        None, "Recurrent states that a hybrid model keeps, for requests and as snapshots; each group's, with dp_size."
+    )
     disable_radix_cache: bool = _option(False, "Do not reuse the cache of shared prefixes.")
 
     device: str | None = _option(None, "cpu, cuda or tpu, with an optional :index. JAX's first device by default.")
@@ -128,6 +131,7 @@ class EngineOptions:
             "max_queued_requests",
             "chunked_prefill_size",
             "page_size",
+            "max_mamba_cache_size",
             *("ep_size", "dp_size", "nnodes", "dist_timeout"),
             *("speculative_eagle_topk", "speculative_num_draft_tokens", "speculative_max_batch_size"),
             *("max_loras_per_batch", "max_lora_rank"),

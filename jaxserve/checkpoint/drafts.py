@@ -34,7 +34,7 @@ from jaxserve.sharding.mesh import Layout, Sizes
 logger = logging.getLogger(__name__)
 
 _ALGORITHMS = ("NEXTN", "EAGLE", "EAGLE3")
-_CACHE_SCALE = re.compile(rf"^(?:model\.)?layers\.(\d+)({SCALE_ENDING})$")
+_CACHE_SCALE = re.compile(rf"^(?:model\.|mtp\.)?layers\.(\d+)({SCALE_ENDING})$")
 _ROUNDING = 0.01  # Of a row's length. Rounding to bfloat16 moves it by at most 0.004.
 
 
@@ -109,8 +109,11 @@ class DraftCheckpoint:
                 f"{self.algorithm} for a {type(target).__name__} needs {wanted}."
             )
         if nextn:
-            alone = self._separate and Settings(self.config).integer("num_hidden_layers") == 1
-            return functools.partial(NextN, family=cast(type[DecoderWithNextN], type(target)), alone=alone)
+            family, config = cast(type[DecoderWithNextN], type(target)), Settings(self.config)
+            text = config.section(family.text_section) if family.text_section else config
+            return functools.partial(
+                NextN, family=family, alone=self._separate and text.integer("num_hidden_layers") == 1
+            )
         named = EAGLE_ARCHITECTURES[fitting[0]] or "EAGLE"
         self._expect("EAGLE3" if "draft_vocab_size" in self.config else named, "config")
         return Eagle3 if self.algorithm == "EAGLE3" else Eagle
@@ -166,7 +169,7 @@ def _nextn_layer(draft: NextN, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
 
 def _scales_from_zero(draft: Draft, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Names the cache's scales as those of a decoder with the draft's layers."""
-    first = draft.number if isinstance(draft, NextN) else 0
+    first = draft.number if isinstance(draft, NextN) and "*" in draft.family.nextn_names["layer"] else 0
     return {
         _CACHE_SCALE.sub(lambda match: f"model.layers.{int(match[1]) - first}{match[2]}", name): tensor
         for name, tensor in tensors.items()

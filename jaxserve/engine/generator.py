@@ -17,6 +17,7 @@ from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
 from jaxserve.engine.scheduling.pages import PageCache
 from jaxserve.engine.scheduling.scheduler import Drafting
+from jaxserve.engine.scheduling.snapshots import SnapshotCache
 from jaxserve.engine.startup import Started
 from jaxserve.engine.step.inputs import Packer
 from jaxserve.engine.weight_updates import Updates
@@ -38,8 +39,11 @@ class Generator:
         self.files.check_unchanged()
         self._facts["parsers"] = prepare.reader.markup and prepare.reader.markup.names
         self._facts["embedding_length"] = prepare.text_length
-        reuse = not options.disable_radix_cache
-        caches = [PageCache(limits.kinds, limits.page_size, reuse, runner.looks_ahead) for _ in range(options.dp_size)]
+        pages, rules = (limits.kinds, limits.page_size), (not options.disable_radix_cache, runner.looks_ahead)
+        caches = [
+            PageCache(*pages, *rules) if limits.snapshots is None else SnapshotCache(*pages, limits.snapshots, *rules)
+            for _ in range(options.dp_size)
+        ]
         drafting = Drafting(limits.drafts, limits.max_drafting)
         scheduler = DataParallelScheduler[Sample](
             caches,
@@ -99,6 +103,7 @@ class Generator:
             "max_total_tokens": limits.total_tokens,
             "max_running_requests": limits.max_running * len(scheduler.schedulers),
             "chunked_prefill_size": limits.chunk * len(scheduler.schedulers),
+            "max_mamba_cache_size": None if limits.snapshots is None else limits.max_running + limits.snapshots,
             "page_size": limits.page_size,
             "pages_total": sum(pool.size for pool in pools),
             "pages_in_use": sum(pool.size - pool.available for pool in pools),

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from jaxserve.api import checks
 from jaxserve.api.options import EngineOptions
 from jaxserve.engine.scheduling.pages import PoolKind, window_pages
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.errors import CheckpointError, InvalidArgumentError, gigabytes
-from jaxserve.models.layers.contracts import paged_specs
+from jaxserve.models.layers.contracts import paged_specs, state_specs
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.splitting import weight_bytes_each, weights_need
 from jaxserve.sharding.devices import DeviceMemory
@@ -42,6 +43,13 @@ class Limits:
     """With more requests running, none drafts."""
     lora_slots: int = 1
     """For all groups."""
+    snapshots: int | None = None
+    """Recurrent states in the prefix cache. None for a model without recurrent layers."""
+
+    @property
+    def states(self) -> int:
+        """With the spare one."""
+        return 0 if self.snapshots is None else 1 + self.max_running + self.snapshots
 
     @property
     def sampled_rows(self) -> int:
@@ -124,6 +132,14 @@ def plan_limits(
     weights = sum(weight_bytes_each(module, layout) for module in (model, drafter) if module is not None)
     step = step_bytes(model, drafter, layout, chunk, max_running + max_drafting * drafts)
     budget = _cache_budget(options, memory, weights, step, CPU_CACHE_BYTES / layout.mesh.size if on_cpu else None)
+    snapshots, windows_for = None, max_running
+    if each := state_bytes(model, layout, drafts):
+        asked = options.max_total_tokens and size_of(-(-options.max_total_tokens // page_size))
+        room = budget - asked if asked and asked < budget else budget / 2
+        max_running, snapshots = _share_states(options, max_running, each, room=room, most=budget - size_of(1))
+        budget, max_drafting = budget - (1 + max_running + snapshots) * each, min(max_drafting, max_running)
+    elif options.max_mamba_cache_size is not None:
+        raise InvalidArgumentError("max_mamba_cache_size needs a model with recurrent layers. Leave it out.")
     # When memory is short, one whole context comes before a window for every request.
     windows_for, wanted = max_running, -(-(options.max_total_tokens or context) // page_size)
     while windows_for > 1 and size_of(wanted) > budget:
@@ -149,9 +165,43 @@ def plan_limits(
         )
     total = pages * page_size
     extras = (image_tokens, _image_slots(model, layout, chunk), drafts, max_drafting, options.max_loras_per_batch)
-    return Limits(
-        page_size, kinds_with(pages, windows_for), total, min(context, total), max_running, min(chunk, total), *extras
-    )
+    sizes = (total, min(context, total), max_running, min(chunk, total))
+    return Limits(page_size, kinds_with(pages, windows_for), *sizes, *extras, snapshots)
+
+
+def _share_states(options: EngineOptions, running: int, each: int, *, room: float, most: float) -> tuple[int, int]:
+    """The running requests and the snapshots, given states of `each` bytes.
+
+    By default they have `room`, which gives each request up to two snapshots and at least half of one. A size that the
+    options ask for may take the `most`.
+    """
+    reuses, fitting = not options.disable_radix_cache, int(most // each) - 1
+    fixed, total = options.max_running_requests is not None, options.max_mamba_cache_size
+    if total is not None and fixed and (total < running or (total > running and not reuses)):
+        needed = f"{'at least' if reuses else 'with disable_radix_cache just'} {running}"
+        raise checks.refuse("max_mamba_cache_size", total, f"{needed}, one state for each running request of a group")
+    if (total or running * fixed) > fitting > 0:
+        name = "max_running_requests" if total is None else "max_mamba_cache_size"
+        raise InvalidArgumentError(
+            f"{name} is {getattr(options, name)}, but a request's recurrent state takes {each / 1e6:,.1f} MB, and only "
+            f"{fitting} fit a group's cache. Lower it, or raise mem_fraction_static."
+        )
+    if total is None:
+        least = min(running + -(-running // 2) * reuses, fitting) if fixed else 1
+        total = max(min(int(room // each) - 1, running * (3 if reuses else 1)), least, 1)
+    if not fixed:
+        running = max(min(running, total * 2 // 3), 1) if reuses else total
+    return running, total - running
+
+
+def state_bytes(model: Decoder, layout: Layout, drafts: int) -> int:
+    """One request's recurrent state, on one device."""
+    return sum(_bytes_of_states(model, layout, drafts))
+
+
+def _bytes_of_states(model: Decoder, layout: Layout, drafts: int) -> list[int]:
+    specs = (spec.with_room_for(drafts) for spec in state_specs(model.cache_specs))
+    return [layout.values_each(spec.shape, spec.axes) * spec.dtype(model.dtype).itemsize for spec in specs]
 
 
 def cache_bytes(
@@ -174,7 +224,8 @@ def step_bytes(model: Decoder, drafter: Drafter | None, layout: Layout, chunk: i
     if (vision := model.vision) is not None:
         values = max(values, 2 * max(IMAGE_BATCH_SIZES) * vision.values_per_image)
         values += _image_slots(model, layout, chunk) * vision.tokens_per_image * model.config.hidden_size
-    return values * model.dtype.itemsize + 10 * max(rows, 32) * model.config.vocab_size * 4
+    states = 2 * rows * max(_bytes_of_states(model, layout, 0), default=0)  # The reference's copies, of one layer.
+    return values * model.dtype.itemsize + states + 10 * max(rows, 32) * model.config.vocab_size * 4
 
 
 def _image_slots(model: Decoder, layout: Layout, chunk: int) -> int:

@@ -9,7 +9,7 @@ from jaxserve.api import checks
 from jaxserve.api.options import EngineOptions
 from jaxserve.checkpoint.drafts import DraftCheckpoint
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.engine.limits import Limits, NoRoomError, cache_bytes, gpu_share, plan_limits, step_bytes
+from jaxserve.engine.limits import Limits, NoRoomError, cache_bytes, gpu_share, plan_limits, state_bytes, step_bytes
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.engine.speculation.model import ModelDrafter
 from jaxserve.engine.speculation.ngram import NGramDrafter
@@ -98,11 +98,13 @@ def plan_memory(model_path: str | os.PathLike[str], device_bytes: float, **keywo
     memory = DeviceMemory(int(total), math.floor(total * gpu_share(options)))
     model, drafter, limits = fit_model(checkpoint, open_draft(checkpoint, options), options, memory, on_cpu=False)
     layout = Layout.of(options.sizes)
+    states = limits.states * state_bytes(model, layout, limits.drafts)
     return {
         "weight_bytes": sum(weight_bytes_each(module, layout) for module in (model, drafter) if module is not None),
-        "cache_bytes": cache_bytes(model, drafter, layout, limits.page_size, limits.kinds),
+        "cache_bytes": cache_bytes(model, drafter, layout, limits.page_size, limits.kinds) + states,
         "step_bytes": step_bytes(model, drafter, layout, limits.chunk, limits.sampled_rows),
         "max_total_tokens": limits.total_tokens,
         "tokens_in_all_groups": limits.total_tokens * layout.groups,
         "context_length": limits.context_length,
+        "max_running_requests": limits.max_running * layout.groups,
     }

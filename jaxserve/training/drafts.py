@@ -53,15 +53,20 @@ def init_draft(
         raise InvalidArgumentError(
             f"algorithm is {algorithm!r} and target is a {family.__name__}, but they must be {pairs}."
         )
-    config = {key: value for key, value in json.loads(target.config_json).items() if key not in _ONLY_THE_TARGETS}
-    config |= {"num_hidden_layers": 1, "dtype": "float32"}
+    config = text = json.loads(target.config_json)
+    if section := getattr(family, "text_section", None):
+        text = config[section]
+    for key in _ONLY_THE_TARGETS:
+        config.pop(key, None)
+        text.pop(key, None)
+    text |= {"num_hidden_layers": 1, "dtype": "float32"}
     make: Callable[..., Draft]
     if algorithm == "NEXTN":
         for name, value in {"draft_vocab": draft_vocab, "captures": captures, "fc_norm": fc_norm}.items():
             if value is not None:
                 raise InvalidArgumentError(f"{name} is for EAGLE3, not NEXTN. Leave it out.")
         name = next(name for name in json.loads(target.config_json)["architectures"] if decoder_family(name))
-        config |= {"architectures": [f"{name}NextN"], "num_nextn_predict_layers": 1}
+        config["architectures"], text[cast(Any, family).nextn_key] = [f"{name}NextN"], 1
         make = functools.partial(NextN, target=target.config, family=cast(Any, family), alone=True)
     else:
         ids = _vocabulary(draft_vocab, target.config.vocab_size)

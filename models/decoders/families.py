@@ -13,6 +13,7 @@ from jaxserve.models.decoders.minimax import MiniMaxM2
 from jaxserve.models.decoders.mistral import Ministral3, Mistral, Mistral3Text, Mixtral
 from jaxserve.models.decoders.phi3 import Phi3
 from jaxserve.models.decoders.qwen import Qwen2, Qwen3, Qwen3Moe
+from jaxserve.models.decoders.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
 from jaxserve.models.layers.decoder import Decoder
 
 FAMILIES: dict[str, type[Decoder]] = {
@@ -41,9 +42,14 @@ FAMILIES: dict[str, type[Decoder]] = {
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+    "Qwen3NextForCausalLM": Qwen3Next,
+    "Qwen3_5ForCausalLM": Qwen35,
+    "Qwen3_5ForConditionalGeneration": Qwen35Text,
+    "Qwen3_5MoeForCausalLM": Qwen35Moe,
+    "Qwen3_5MoeForConditionalGeneration": Qwen35MoeText,
 }
 HEADLESS = {
-    name.replace("ForCausalLM", "TextModel" if family in (Gemma3, Gemma4) else "Model"): name
+    name.replace("ForCausalLM", "TextModel" if family in (Gemma3, Gemma4, Qwen35, Qwen35Moe) else "Model"): name
     for name, family in FAMILIES.items()
     if name.endswith("ForCausalLM")
 }

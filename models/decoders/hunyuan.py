@@ -23,7 +23,7 @@ class HunyuanV3(DecoderWithNextN):
         r"\.mlp\.e_score_correction_bias": ".mlp.expert_bias",
         r"\.mlp\.shared_experts\.": ".mlp.shared_mlp.",
     }
-    nextn_norm = "final_layernorm"
+    nextn_names = DecoderWithNextN.nextn_names | {"norm": "model.layers.*.final_layernorm"}
 
     @classmethod
     def from_config(cls, config: Settings, dtype: DTypeLike) -> "HunyuanV3":

@@ -46,9 +46,7 @@ class Qwen3Moe(Qwen3):
 
     @classmethod
     def feed_forward(cls, config: Settings, layer: int, dtype: DTypeLike) -> FeedForward:
-        if not isinstance(dense := config.get("mlp_only_layers", []), list) or {*map(type, dense)} - {int}:
-            raise config.refuse("mlp_only_layers", "a list of layer numbers")
-        if layer in dense or (layer + 1) % config.integer("decoder_sparse_step", 1):
+        if not has_experts(config, layer):
             return super().feed_forward(config, layer, dtype)
         # transformers 5 saves the count under the second name.
         key = "num_local_experts" if "num_local_experts" in config and "num_experts" not in config else "num_experts"
@@ -58,6 +56,12 @@ class Qwen3Moe(Qwen3):
             normalize=config.flag("norm_topk_prob", False),
         )
         return MoE(MoEConfig.from_config(config, routing), dtype)
+
+
+def has_experts(config: Settings, layer: int) -> bool:
+    if not isinstance(dense := config.get("mlp_only_layers", []), list) or {*map(type, dense)} - {int}:
+        raise config.refuse("mlp_only_layers", "a list of layer numbers")
+    return layer not in dense and (layer + 1) % config.integer("decoder_sparse_step", 1) == 0
 
 
 def _window(config: Settings) -> int | None:

@@ -1,4 +1,4 @@
-"""NextN, the multi-token prediction layer that DeepSeek V3 and Hunyuan V3 are published with."""
+"""NextN, the multi-token prediction layer that DeepSeek V3, Qwen3.5 and others are published with."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ class NextN(Draft):
         decoder, layer = family.blocks(config, dtype)
         if not decoder.draft_layers:
             raise CheckpointError(
-                "It has no NextN layer: num_nextn_predict_layers in config.json is 0 or missing. "
+                f"It has no NextN layer: {family.nextn_key} in config.json is 0 or missing. "
                 "Pass a NextN checkpoint as speculative_draft_model_path, or use NGRAM."
             )
         check_fit(decoder, target, decoder.hidden_size)
@@ -39,19 +39,21 @@ class NextN(Draft):
 
     @property
     def prefix(self) -> str:
-        return f"model.layers.{self.number}"
+        """Of all its tensors."""
+        return str(self.tensor_names["join"]).rpartition(".")[0]
 
     @property
     def tensor_names(self) -> TensorNames:  # type: ignore[override]
-        def numbered(name: str) -> str:
-            return name if name.endswith(".cache_scales") else name.replace("*", str(self.number))
+        own = {path: name.replace("*", str(self.number)) for path, name in self.family.nextn_names.items()}
+        layer = own.pop("layer")
 
-        own = {"embed_norm": "enorm", "state_norm": "hnorm", "join": "eh_proj", "norm": self.family.nextn_norm}
-        own |= {"embed": "embed_tokens", "head": "shared_head.head"}
+        def numbered(name: str) -> str:
+            return name if name.endswith(".cache_scales") else name.replace("model.layers.*", layer)
+
         return {
             path: numbered(names) if isinstance(names, str) else tuple(map(numbered, names))
             for path, names in self.family.tensor_names.items()
-        } | {path: f"{self.prefix}.{name}" for path, name in own.items()}
+        } | own
 
     @property
     def other_spellings(self) -> Mapping[str, str]:  # type: ignore[override]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -57,6 +58,8 @@ class AttentionConfig:
     """Values are normalised as keys are, but without weights."""
     keys_as_values: bool = False
     """There is no projection for the values, which start as the keys do."""
+    gated: bool = False
+    """Each query is followed by a gate, whose sigmoid multiplies that head's result."""
     lends: bool = False
     """Later layers read its keys and values."""
     lender: int | None = None
@@ -109,8 +112,9 @@ class Attention(nnx.Module):
         # qkv is `[kv_heads, group + 2, head_dim, in]`. Each KV head sits beside its own queries, so splitting the
         # heads over devices moves no data.
         own = 0 if borrows else 1 if config.keys_as_values else 2
-        fused = {"heads": config.kv_heads, "_role": config.group + own, "_dim": config.head_dim}
-        parts, copies = ("_role", (config.group, *[1] * own)), (1, *[config.kv_copies] * own)
+        queries = config.group * (1 + config.gated)
+        fused = {"heads": config.kv_heads, "_role": queries + own, "_dim": config.head_dim}
+        parts, copies = ("_role", (queries, *[1] * own)), (1, *[config.kv_copies] * own)
         inputs = {"embed": config.input_size or config.hidden_size}
         self.qkv = Linear(inputs, fused, dtype, bias=config.qkv_bias, parts=parts, copies=copies)
         self.out = Linear({**fused, "_role": config.group}, hidden, dtype, bias=config.out_bias)
@@ -127,14 +131,18 @@ class Attention(nnx.Module):
 
     def values_per_token(self, *, shares: int, groups: int) -> int:
         config = self.config
-        return 2 * config.kv_heads * (config.group + 2) * config.head_dim // shares
+        return 2 * config.kv_heads * (config.group * (1 + config.gated) + 2) * config.head_dim // shares
 
     def __call__(
         self, x: Float[Array, "batch tokens hidden"], ctx: Context, cache: PagedView | Lent | None = None
     ) -> MixerOutput:
         config, stores = self.config, not isinstance(cache, Lent)
         entries, scales = cache if isinstance(cache, Lent) else (cache, value_of(self.cache_scales))
-        qkv = self._before_rotation(self.qkv(x, ctx), ctx)
+        qkv, gates = self.qkv(x, ctx), None
+        if config.gated:
+            pairs, rest = jnp.split(qkv, [2 * config.group], axis=3)
+            qkv, gates = jnp.concatenate((pairs[:, :, :, ::2], rest), axis=3), pairs[:, :, :, 1::2]
+        qkv = self._before_rotation(qkv, ctx)
         rotation, interleaved = config.rope.rotation(ctx), config.rope.interleaved
         sinks = None if self.sinks is None else self.sinks[...].astype(jnp.float32).reshape(config.kv_heads, -1)
         options: dict[str, Any] = {"scale": config.scale or config.head_dim**-0.5, "window": config.window}
@@ -158,6 +166,8 @@ class Attention(nnx.Module):
                 captures["attention_weights"] = weights
         if config.lends:
             captures["lent"] = Lent(entries, scales)
+        if gates is not None:
+            mixed = (mixed * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(mixed.dtype)
         return MixerOutput(self.out(mixed, ctx), updated, captures)
 
     def _before_rotation(self, qkv: Float[Array, "batch tokens kv_heads roles dim"], ctx: Context) -> Array:

@@ -9,8 +9,7 @@ A mixer's caches are a pytree, which has the same structure in three forms:
 | `CacheArrays` | Each array, updated | The mixer, as its output's `cache` |
 
 The tree is a lone leaf for a mixer with one cache, and any dict or tuple of leaves for one with several. The leaf's
-class says what kind of cache it is. Another kind, such as a state for each request, is another class of spec with
-its own view; the signatures here stay as they are.
+class says what kind of cache it is: pages of tokens, a state for each request, or another layer's.
 """
 
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.states import StateBatch
 from jaxserve.models.layers.context import Context
 from jaxserve.sharding.mesh import Axes
 
@@ -53,6 +53,34 @@ class PagedView(NamedTuple):
     batch: PagedBatch
 
 
+@dataclass(frozen=True)
+class StateSpec:
+    """A cache of fixed size for each request, in a pool `[states, *shape]` that also holds the snapshots."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+    wide: bool = False
+    """It is in float32, whatever the model is in."""
+    history: int | None = None
+    """If given, it is a tail, `[states, tokens, *shape]`: an entry for so many last tokens, and one for each draft."""
+
+    def dtype(self, model_dtype: DTypeLike) -> np.dtype:
+        return np.dtype(np.float32 if self.wide else model_dtype)
+
+    def with_room_for(self, drafts: int) -> "StateSpec":
+        """The whole of one request's entry."""
+        if self.history is None:
+            return self
+        return StateSpec((self.history + drafts, *self.shape), (None, *self.axes), self.wide)
+
+
+class StateView(NamedTuple):
+    """The view of a `StateSpec`. Data-parallel groups lie as in a `PagedView`."""
+
+    pool: Array
+    batch: StateBatch
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class BorrowedSpec:
@@ -77,6 +105,10 @@ class Lent(NamedTuple):
 def paged_specs(specs: CacheSpecs) -> list[PagedSpec]:
     """Those in one mixer's tree, or in a list of such trees."""
     return [spec for spec in jax.tree.leaves(specs) if isinstance(spec, PagedSpec)]
+
+
+def state_specs(specs: CacheSpecs) -> list[StateSpec]:
+    return [spec for spec in jax.tree.leaves(specs) if isinstance(spec, StateSpec)]
 
 
 class Captures(TypedDict, total=False):

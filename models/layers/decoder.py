@@ -295,8 +295,19 @@ class DecoderWithNextN(Decoder):
     """A family whose checkpoints can have a NextN layer, which is one more of its own layers with experts."""
 
     drafts = ("NEXTN",)
-    nextn_norm: ClassVar[str] = "shared_head.norm"
-    """The name of that layer's last norm, after the layer's prefix."""
+    nextn_key: ClassVar[str] = "num_nextn_predict_layers"
+    nextn_names: ClassVar[dict[str, str]] = {
+        "layer": "model.layers.*",
+        "embed_norm": "model.layers.*.enorm",
+        "state_norm": "model.layers.*.hnorm",
+        "join": "model.layers.*.eh_proj",
+        "norm": "model.layers.*.shared_head.norm",
+        "embed": "model.layers.*.embed_tokens",
+        "head": "model.layers.*.shared_head.head",
+    }
+    """The prefixes of that layer and of the modules around it. `*` is the number after the model's last layer."""
+    text_section: ClassVar[str | None] = None
+    """The key of the config that holds the decoder's settings, if they are not at its top."""
 
     @classmethod
     def blocks(cls, config: Settings, dtype: DTypeLike) -> tuple[DecoderConfig, LayerMaker]:

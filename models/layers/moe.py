@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -18,7 +19,7 @@ from jaxserve.models.layers.contracts import FeedForwardOutput
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.mlp import GatedMLP
 from jaxserve.models.layers.params import NonTrainable, declare, value_of
-from jaxserve.sharding.experts import ExpertWeights, mix_experts
+from jaxserve.sharding.experts import ExpertWeights, Shared, mix_experts
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class MoEConfig:
     """The router and both of an expert's matrices have a bias."""
     factors: bool = False
     """Each expert has a trained factor for its result."""
+    gates_shared: bool = False
+    """The shared MLP's result is multiplied by the sigmoid of a projection of the token."""
 
     @classmethod
     def from_config(
@@ -92,6 +95,7 @@ class MoE(nnx.Module):
         self.down = StackedLinear(routing, width, hidden, dtype, bias=biased)
         apart = config.shared and not config.fuse_shared
         self.shared = GatedMLP(config.hidden_size, config.shared * config.width, dtype) if apart else None
+        self.shared_gate = Linear(hidden, {"_one": 1}, dtype, quantizable=False) if config.gates_shared else None
 
     @property
     def experts_per_token(self) -> int:
@@ -115,9 +119,10 @@ class MoE(nnx.Module):
             self.down.matrix,
             None if self.down.bias is None else Biases(value_of(self.gate_up.bias), self.down.bias[...]),
         )
+        gain = None if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x, ctx).astype(jnp.float32))
         shared = None if self.shared is None else self.shared.down.unsummed(self.shared.activations(x, ctx), ctx)
         rules = (ctx.layout, ctx.ops, self.routing, self.gate)
-        result, chosen = mix_experts(*rules, weights, x, logits, ctx.present, shared)
+        result, chosen = mix_experts(*rules, weights, x, logits, ctx.present, Shared(shared, gain))
         return FeedForwardOutput(result, {"routed_experts": chosen})
 
 

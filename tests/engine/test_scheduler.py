@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jaxserve.engine.scheduling.pages import Holder, PageCache, PoolKind, window_pages
 from jaxserve.engine.scheduling.scheduler import Drafting, Scheduler, Sequence
+from jaxserve.engine.scheduling.snapshots import MOST_SAVES, SnapshotCache
 from jaxserve.images.prompts import ImageSpan
 
 
@@ -24,13 +25,16 @@ class Machine(RuleBasedStateMachine):
         image=st.sampled_from([0, 0, 2, 3]),
         drafting=st.sampled_from([(0, 0), (0, 0), (1, 4), (3, 2), (6, 4)]),
         ahead=st.booleans(),
+        snapshots=st.sampled_from([None, None, None, 0, 1, 3, 9]),
     )
-    def build(self, page_size, pages, windows, chunk, max_running, reuse, image, drafting, ahead):
+    def build(self, page_size, pages, windows, chunk, max_running, reuse, image, drafting, ahead, snapshots):
         self.image, chunk = image, max(chunk, image)
         self.ahead, self.step_tokens = ahead and not image, max(chunk, max_running + image + math.prod(drafting))
         self.lengths, self.luck = {}, random.Random(pages)
         kinds = [PoolKind(pages if w is None else min(pages, window_pages(w, chunk, page_size)), w) for w in windows]
-        self.cache = PageCache(kinds, page_size, reuse, self.ahead)
+        self.cache, self.states = PageCache(kinds, page_size, reuse, self.ahead), {}
+        if snapshots is not None:
+            self.cache = SnapshotCache(kinds, page_size, snapshots, reuse, self.ahead)
         self.scheduler = Scheduler(self.cache, max_running, chunk, self.step_tokens, Drafting(*drafting))
         self.capacity, self.chunk, self.max_running = pages * page_size, chunk, max_running
         self.sequences, self.in_flight = [], deque()
@@ -99,8 +103,11 @@ class Machine(RuleBasedStateMachine):
         size = self.cache.page_size
         starts = [self.lengths[row.sequence.slot] if row.decodes else row.start for row in step.rows]
         kept = [self.luck.randint(1, row.size) if row.decodes else row.size for row in step.rows]
+        written = [snapshot for moves in step.moves for _, snapshot in moves.saves]
+        assert len(set(written)) == len(written) and not {moves.restores for moves in step.moves} & {*written}
         for reading in (False, True):
-            for (sequence, bound, count, _), start, right in zip(step.rows, starts, kept, strict=True):
+            for number, (sequence, bound, count, _) in enumerate(step.rows):
+                start, right = starts[number], kept[number]
                 assert count > 0 and not sequence.ended and start <= bound
                 assert all(sequence.cut_before(edge) == edge for edge in (start, start + count))
                 assert start + count <= min(sequence.restart_at or 10**9, sequence.max_length)
@@ -108,6 +115,8 @@ class Machine(RuleBasedStateMachine):
                 tokens = [*sequence.tokens, *(place % 2 for place in range(len(sequence.tokens), start + count + 1))]
                 for image in sequence.images:
                     tokens[image.start] = (tokens[image.start], image.digest)
+                if step.moves and reading:
+                    self.advance_state(sequence, step.moves[number], tokens, start, right, count)
                 for kind, pool in enumerate(self.cache.pools):
                     first = max(start - (pool.window or 10**9) + 1, 0) if reading else start
                     for position in range(first, start + count):
@@ -118,6 +127,17 @@ class Machine(RuleBasedStateMachine):
                             self.memory[address] = entry
                         assert self.memory[address] == entry
         return [right if row.decodes else 1 for row, right in zip(step.rows, kept, strict=True)]
+
+    def advance_state(self, sequence, moves, tokens, start, right, count):
+        """A state stands for the tokens that went into it."""
+        source = moves.restores or f"slot {sequence.slot}"
+        assert start == 0 or self.states[source] == (sequence.salt, tokens[:start])
+        assert len(moves.saves) <= MOST_SAVES
+        self.states[f"slot {sequence.slot}"] = (sequence.salt, tokens[: start + right])
+        for length, snapshot in moves.saves:
+            assert snapshot not in self.cache.snapshots.key_of
+            if start < length <= start + count:
+                self.states[snapshot] = (sequence.salt, tokens[:length]) if length <= start + right else "wrong drafts"
 
     @invariant()
     def pages_are_accounted_for(self):
@@ -131,11 +151,12 @@ class Machine(RuleBasedStateMachine):
         if hasattr(self, "scheduler"):
             assert not all(self.turn() for _ in range(20_000))
             assert all(sequence.ended for sequence in self.sequences)
-            assert all(pool.available == pool.size for pool in self.cache.pools)
+            pools = self.cache.pools + ([self.cache.snapshots] if isinstance(self.cache, SnapshotCache) else [])
+            assert all(pool.available == pool.size and not any(pool.holders) for pool in pools)
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=300, stateful_step_count=30, deadline=None, derandomize=True)
+TestMachine.settings = settings(max_examples=400, stateful_step_count=30, deadline=None, derandomize=True)
 
 
 def stored(cache, tokens):

@@ -27,13 +27,14 @@ from tests.fixtures import (
 from tests.models.variants import VARIANTS
 
 
-@pytest.mark.parametrize("variant", ["llama", "deepseek v3"])
+@pytest.mark.parametrize("variant", ["llama", "deepseek v3", "Qwen3_5"])
 @pytest.mark.slow
 @pytest.mark.every_bucket
 def test_interpreted_kernels_in_a_step(variant, tmp_path, interpreter, tuning, monkeypatch):
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
     monkeypatch.setattr(startup, "choose_ops", lambda needs, *_: Ops(tuple({need.op for need in needs}), tuning))
-    oracle, prompts = VARIANTS[variant](tmp_path), random_prompts([3, 76])
+    few_heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2} if variant == "Qwen3_5" else {}
+    oracle, prompts = VARIANTS[variant](tmp_path, **few_heads), random_prompts([3, 76])
     with cpu_engine(tmp_path, chunked_prefill_size=72, max_running_requests=2, max_total_tokens=128) as engine:
         assert "xla" not in engine.get_server_info()["kernels"].values()
         for prompt, result in zip(prompts, engine.generate(None, greedy(2), prompts, **ALL_LOGPROBS), strict=True):

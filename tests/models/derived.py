@@ -34,10 +34,17 @@ GEMMA4_SMALL = GEMMA4 | {
     "vocab_size_per_layer_input": 168,
 }
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 24}
+DELTA = {"linear_num_key_heads": 8, "linear_num_value_heads": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 6}
+DELTA |= {"layer_types": ["linear_attention", "full_attention"]}
+DELTA_EXPERTS = DELTA | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+DELTA_EXPERTS |= {"shared_expert_intermediate_size": 48}
 SETTINGS = {
     "Qwen2": WINDOWS,
     "Qwen3": {"attention_bias": True},
     "Qwen3Moe": EXPERTS | {"moe_intermediate_size": 24, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    "Qwen3_5": DELTA | {"attention_bias": True},
+    "Qwen3_5Moe": DELTA_EXPERTS,
+    "Qwen3Next": DELTA_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False, "linear_conv_kernel_dim": 3},
     "Mistral": {"sliding_window": 11},
     "Ministral": {"sliding_window": 11, "layer_types": ["full_attention", "sliding_attention"]},
     "Ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}},
@@ -54,7 +61,7 @@ TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "nu
 
 
 def config_of(family, **changes):
-    name = "Gemma4TextConfig" if family == "Gemma4" else f"{family}Config"
+    name = f"{family}TextConfig" if family in ("Gemma4", "Qwen3_5", "Qwen3_5Moe") else f"{family}Config"
     return getattr(transformers, name)(**copy.deepcopy(BASE | SETTINGS[family] | changes))
 
 
@@ -88,13 +95,32 @@ def save_gemma4(kind, text, folder):
     return oracle
 
 
+def save_qwen35(family, folder, *, tied=False, **changes):
+    """With a tower, which is not loaded."""
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "num_position_embeddings": 4}
+    text = config_of(family, **changes).to_dict()
+    config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=tower, tie_word_embeddings=tied)
+    oracle = randomize(getattr(transformers, f"{family}ForConditionalGeneration")(config))
+    oracle.save_pretrained(folder)
+    return oracle
+
+
 DERIVED = {
     **{family: partial(save, family) for family in SETTINGS},
     "Mistral3": partial(save_mistral3, "Ministral3"),
     "Gemma4, small": partial(save_gemma4, "Gemma4", GEMMA4_SMALL | {"pad_token_id": 0}),
     "Gemma4Unified": partial(save_gemma4, "Gemma4Unified", GEMMA4_LARGE | {"pad_token_id": 0}),
 }
+WITH_TOWERS = {
+    "Qwen3_5, with a tower": partial(save_qwen35, "Qwen3_5", tied=True),
+    "Qwen3_5Moe, with a tower": partial(save_qwen35, "Qwen3_5Moe"),
+}
+"""These have the very layers of an entry in `DERIVED`, so they take only the test of logits."""
 OTHER_FORMS = {
+    **WITH_TOWERS,
+    "Qwen3Next, layers by interval": partial(
+        save, "Qwen3Next", remove=["layer_types"], edits={"full_attention_interval": 2}, stacked=True
+    ),
     "Qwen2, with its window off": partial(
         save, "Qwen2", use_sliding_window=False, remove=["layer_types"], edits={"sliding_window": 11}
     ),

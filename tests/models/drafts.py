@@ -110,6 +110,9 @@ def nextn_pair(folder):
     target = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if target.config.model_type == "hy_v3":
         layer = _hunyuan_layer(folder)
+    elif target.config.model_type.startswith("qwen3"):
+        layer = _qwen_layer(target)
+        layer.load_state_dict(torch.load(folder / "oracle_layer.pt"))
     else:
         target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\..*"]
         target.config.num_mtp_layers, target.config.mtp_mlp_layer_types = 1, ["sparse"]  # GLM's Lite form lacks them.
@@ -117,7 +120,8 @@ def nextn_pair(folder):
 
     def step(ids, states):
         embeds, positions = target.model.embed_tokens(ids), torch.arange(ids.shape[1])[None]
-        rope = target.model.rotary_emb(embeds, positions)
+        by_axis = target.config.model_type.startswith("qwen3_5")
+        rope = target.model.rotary_emb(embeds, positions.expand(3, 1, -1) if by_axis else positions)
         return layer(embeds, states, rope, causal_mask(ids.shape[1]), positions, None)
 
     oracle = partial(chained_logits, target, lambda hidden: hidden[-1], step, target.lm_head)
@@ -135,6 +139,29 @@ def _hunyuan_layer(folder):
     for name in ("enorm", "hnorm", "eh_proj", "post_norm"):
         getattr(layer, name).weight.data = weights[f"{NEXTN}{name.replace('post_norm', 'final_layernorm')}.weight"]
     return layer
+
+
+def _qwen_layer(target):
+    """transformers drops Qwen's `mtp` tensors, but its `MtpLayer` has the same arithmetic."""
+    attending = target.model.layers[1]
+    return MtpLayer(target.config, type(attending), type(attending.input_layernorm), 1).eval()
+
+
+def save_qwen_nextn(folder, family):
+    """The draft's experts are stacked, whatever the target's are."""
+    target = derived.save(family, folder, **{"mlp_only_layers": [0]} if family == "Qwen3Next" else {})
+    target.config._attn_implementation = "eager"
+    layer = randomize(_qwen_layer(target))
+    for name, weight in layer.state_dict().items():
+        weight -= float("norm" in name)  # These norms add 1 themselves.
+    torch.save(layer.state_dict(), folder / "oracle_layer.pt")
+    names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc", "post_norm": "norm"}
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    for name, weight in layer.state_dict().items():
+        first, _, rest = name.partition(".")
+        weights[f"mtp.{names.get(first, 'layers.0')}.{rest}"] = weight
+    replace_weights(folder, weights)
+    return nextn_pair(folder)
 
 
 LLAMA = TINY | {"hidden_size": 64, "num_hidden_layers": 8}

@@ -55,6 +55,10 @@ CONFIGS = {
         "Gemma3ForConditionalGeneration", {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 9}
     ),
     **{name: named(f"{name}ForCausalLM", BASE | own) for name, own in SETTINGS.items()},
+    **{
+        f"{name}, with a tower": named(f"{name}ForConditionalGeneration", {"text_config": BASE | SETTINGS[name]})
+        for name in ("Qwen3_5", "Qwen3_5Moe")
+    },
     "Mistral3": named("Mistral3ForConditionalGeneration", {"text_config": BASE}),
     "Gemma4, small": named("Gemma4ForConditionalGeneration", {"text_config": BASE | GEMMA4_SMALL}),
     "Gemma4Unified": named(

@@ -28,7 +28,7 @@ from jaxserve.models.layers.params import parameters
 from jaxserve.sharding.mesh import Layout, Sizes
 from tests.checkpoint.test_eight_bit import FP8, PROJECTION, pack, quantize_folder
 from tests.fixtures import edit_json
-from tests.models.drafts import DRAFTS, NEXTN, nextn_pair, save_nextn
+from tests.models.drafts import DRAFTS, NEXTN, nextn_pair, save_nextn, save_qwen_nextn
 from tests.models.variants import replace_weights
 
 ONE, PAGE, LENGTH = Sizes(), 4, 30
@@ -156,10 +156,10 @@ def test_a_chain_has_the_logits_of_the_oracle(name, pairs, caplog):
     assert "not a copy" not in caplog.text
 
 
-@pytest.mark.parametrize("family", ["Glm4Moe", "Glm4MoeLite"])
+@pytest.mark.parametrize("family", ["Glm4Moe", "Glm4MoeLite", "Qwen3_5", "Qwen3Next"])
 @pytest.mark.slow
-def test_so_has_a_chain_of_glms_nextn_layer(family, tmp_path):
-    pair = save_nextn(tmp_path, family)
+def test_so_has_a_chain_of_another_familys_nextn_layer(family, tmp_path):
+    pair = (save_qwen_nextn if family.startswith("Qwen") else save_nextn)(tmp_path, family)
     assert_matches(pair, *load(pair.keywords)[:2])
 
 

@@ -22,7 +22,7 @@ from tests.fixtures import (
     random_prompts,
 )
 from tests.models import gemma
-from tests.models.derived import DERIVED, SETTINGS, save
+from tests.models.derived import DERIVED, SETTINGS, WITH_TOWERS, save
 from tests.models.variants import MAIN_VARIANTS, VARIANTS, architecture_of
 from tests.sharding.layouts import keywords
 
@@ -30,12 +30,14 @@ EVERY_FAMILY = [*MAIN_VARIANTS, *DERIVED]
 
 
 def test_every_family_has_a_main_variant(tmp_path):
-    covered = {architecture_of(VARIANTS[name], tmp_path / str(index)) for index, name in enumerate(EVERY_FAMILY)}
+    covered = {architecture_of(VARIANTS[name], tmp_path / name) for name in (*EVERY_FAMILY, *WITH_TOWERS)}
     assert covered == set(FAMILIES)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.quick_for(variant=[*MAIN_VARIANTS, "Qwen3", "Mixtral", "llama, llama3 rope", "llama, yarn rope"])
+@pytest.mark.quick_for(
+    variant=[*MAIN_VARIANTS, "Qwen3", "Qwen3_5Moe", "Mixtral", "llama, llama3 rope", "llama, yarn rope"]
+)
 def test_logits(variant, tmp_path):
     oracle = VARIANTS[variant](tmp_path)
     [ids] = random_prompts([70])

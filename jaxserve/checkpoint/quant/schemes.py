@@ -46,7 +46,7 @@ class Scheme:
     @property
     def skips_shared_experts(self) -> bool:
         """They then stay apart from the routed ones, since one stack cannot hold two formats."""
-        return any(re.search("shared_(experts|mlp)(?!_gate)", name) for name in self.skipped)
+        return any(re.search("shared_(experts?|mlp)(?!s?_gate)", name) for name in self.skipped)
 
     def skips(self, module: str) -> bool:
         """Only a forecast, for the memory plan: the tensors decide. Every tool writes these lists in its own way."""
@@ -102,6 +102,16 @@ class _QuantizationSettings(Settings):
                 raise self.refuse(key, "a list of module names or patterns") from None
         return tuple(names)
 
+    def left_out(self) -> tuple[str, ...]:
+        """GPTQ's `dynamic` maps patterns of modules to their own settings. After `-:`, a pattern's stay in floats."""
+        rules = self.get("dynamic") or {}
+        try:
+            if not any(own for pattern, own in rules.items() if not pattern.startswith("-:")):
+                return tuple(f"re:{re.compile(pattern[2:]).pattern}" for pattern in rules if pattern.startswith("-:"))
+        except (re.error, AttributeError):
+            pass
+        raise self.refuse("dynamic", "an object whose patterns only leave modules out, and give none other settings")
+
 
 def _in_config(config: Mapping[str, Any]) -> _QuantizationSettings | None:
     """`compression_config` is compressed-tensors' older key, under which the method may be its older name."""
@@ -142,15 +152,13 @@ def _stored_scheme(config: Mapping[str, Any], source: Source) -> Scheme | None:
         return Scheme(method, Uint4(), settings.groups(128), settings.skipped())
     if method == "gptq":
         settings.expect(bits=4, pack_dtype="int32", rotation=None)
-        if settings.get("dynamic"):
-            raise settings.refuse("dynamic", "empty")
         layouts = ("gptq", "gptq_v2")
         layout, groups = (
             settings.choice("checkpoint_format", layouts, settings.choice("format", layouts, "gptq")),
             settings.groups(128),
         )
         scattered = settings.flag("desc_act", False) and groups is not None
-        return Scheme(layout, Uint4(), groups, settings.skipped(), scattered=scattered)
+        return Scheme(layout, Uint4(), groups, settings.skipped() + settings.left_out(), scattered=scattered)
     if method == "bitsandbytes":
         settings.expect(load_in_4bit=True, bnb_4bit_quant_storage="uint8")
         settings.choice("bnb_4bit_quant_type", ("nf4",))

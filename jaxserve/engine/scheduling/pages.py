@@ -38,8 +38,8 @@ class Holder:
     keys: list[bytes] = field(default_factory=list)
     published: int = 0
     """How many pages were found in the prefix cache or offered to it."""
-    added: list[tuple[int, bytes]] = field(default_factory=list)
-    """(kind, key) of the cache entries that came from this holder."""
+    added: list[tuple["PagePool", bytes]] = field(default_factory=list)
+    """The cache entries that came from this holder."""
     epoch: int = 0
     images: Sequence[ImageSpan] = ()
 
@@ -95,6 +95,10 @@ class PagePool:
                 del self.evictable[page]
                 self.free.append(page)
 
+    def forget_all(self) -> None:
+        for key in list(self.page_of):
+            self.forget(key)
+
 
 class PageCache:
     def __init__(
@@ -112,13 +116,8 @@ class PageCache:
 
     def is_coming(self, holder: Holder, reusable: int, others: Iterable[Holder]) -> bool:
         """Whether one of `others`, which are attached, is about to lengthen `holder`'s cached prefix."""
-        index = self.cached(holder, reusable) // self.page_size
-        if not self._reuse or index == reusable // self.page_size:
-            return False
-        key = holder.keys[index]
-        return any(
-            o.published <= index < len(o.keys) and o.keys[index] == key and o.epoch == self._epoch for o in others
-        )
+        most = reusable // self.page_size
+        return self._reuse and self._page_is_coming(holder, self._match(holder, most), most, others)
 
     def attach(self, holder: Holder, reusable: int, chunk: int, reserve: int) -> int | None:
         """Gives `holder` its longest cached prefix of at most `reusable` tokens, and returns that length.
@@ -171,7 +170,7 @@ class PageCache:
             for kind, pool in enumerate(self.pools):
                 for index in range(holder.published, full):
                     if pool.remember(holder.keys[index], holder.pages[kind][index]):
-                        holder.added.append((kind, holder.keys[index]))
+                        holder.added.append((pool, holder.keys[index]))
             holder.published = full
         for pool, pages in zip(self.pools, holder.pages, strict=True):
             if pool.window is not None:
@@ -190,15 +189,20 @@ class PageCache:
 
     def retract(self, holder: Holder) -> None:
         """Removes from the prefix cache all that `holder` put there."""
-        for kind, key in holder.added:
-            self.pools[kind].forget(key)
+        for pool, key in holder.added:
+            pool.forget(key)
 
     def flush(self) -> None:
         """Empties the prefix cache. Holders that are attached now add nothing more to it."""
         self._epoch += 1
         for pool in self.pools:
-            for key in list(pool.page_of):
-                pool.forget(key)
+            pool.forget_all()
+
+    def _page_is_coming(self, holder: Holder, index: int, most: int, others: Iterable[Holder]) -> bool:
+        return index < most and any(
+            o.published <= index < len(o.keys) and o.keys[index] == holder.keys[index] and o.epoch == self._epoch
+            for o in others
+        )
 
     def _match(self, holder: Holder, most: int) -> int:
         """The most pages such that every kind has all that the next token would attend to."""

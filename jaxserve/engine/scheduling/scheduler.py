@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxserve.engine.scheduling.pages import Holder, PageCache
+from jaxserve.engine.scheduling.snapshots import Moves, SnapshotCache
 from jaxserve.engine.scheduling.waiting import Waiting, gives_way
 
 
@@ -80,6 +81,8 @@ class Batch[S: Sequence](NamedTuple):
     rows: list[Row[S]]
     page_updates: list[tuple[int, int, int, int]]
     """(kind, slot, index, page) entries for the device's page table."""
+    moves: tuple[Moves, ...] = ()
+    """For each row, if the model has recurrent layers."""
 
 
 class Drafting(NamedTuple):
@@ -105,6 +108,7 @@ class Scheduler[S: Sequence]:
     ) -> None:
         """A chunk holds an image, and a step holds a chunk, or an image beside every decode row."""
         self.cache = cache
+        self._snapshots = cache if isinstance(cache, SnapshotCache) else None
         self.waiting = Waiting[S]()
         self.running: list[S] = []
         self._slots_of = Counter[Hashable]()
@@ -142,7 +146,7 @@ class Scheduler[S: Sequence]:
         if not rows:
             return None
 
-        updates = []
+        updates, moves = [], () if self._snapshots is None else tuple(_moves(self._snapshots, row) for row in rows)
         for sequence, _, size, _ in rows:
             sequence.dispatched += size
             sequence.in_flight += size
@@ -150,18 +154,21 @@ class Scheduler[S: Sequence]:
                 updates += [(kind, sequence.slot, index, page) for kind, index, page in sequence.unsent]
                 sequence.unsent = []
         self._steps_in_flight += 1
-        return Batch(rows, updates)
+        return Batch(rows, updates, moves)
 
     def complete(self, batch: Batch[S]) -> None:
         """Call once the step's tokens are appended, and the sequences that they finish are ended."""
         self._steps_in_flight -= 1
-        for sequence, start, size, _ in batch.rows:
+        for index, (sequence, start, size, _) in enumerate(batch.rows):
             sequence.in_flight -= size
             # What was stored past a wrong draft or a stop is not cached.
-            end = len(sequence.tokens) - 1 if start >= sequence.prefill_end else start + size
+            end = len(sequence.tokens) - 1 if (decodes := start >= sequence.prefill_end) else start + size
             sequence.dispatched = end + sequence.in_flight
             if not sequence.aborted:
                 self.cache.confirm(sequence, end)
+            if self._snapshots is not None:
+                sound = None if sequence.aborted else end
+                self._snapshots.finish_row(sequence, batch.moves[index], sound, decodes=decodes)
             if sequence.ended and not sequence.in_flight:
                 self._release(sequence)
             elif not sequence.ended and len(sequence.tokens) > (sequence.restart_at or math.inf):
@@ -259,3 +266,10 @@ class Scheduler[S: Sequence]:
         self.cache.detach(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot = -1
+
+
+def _moves[S: Sequence](cache: SnapshotCache, row: Row[S]) -> Moves:
+    sequence, start, size, fresh = row
+    # A step in flight adds at least one token, and only its drafts are in doubt.
+    earliest = len(sequence.tokens) - (not sequence.in_flight) if row.decodes else start
+    return cache.moves(sequence, earliest, start + size, fresh=fresh, decodes=row.decodes)

@@ -145,6 +145,9 @@ class Packer:
             offset += size
         views.rows[: len(batch.rows), :5] = np.reshape(heads, (-1, 5))
         views.rows[: len(batch.rows), 5:] = [row.sequence.request.settings for row in batch.rows]
+        for index, (restores, saves) in enumerate(batch.moves):
+            if restores or saves:
+                views.moves[index, : 1 + 2 * len(saves)] = (restores, *itertools.chain(*saves))
         if drafts or len(batch.page_updates) > len(views.page_updates):
             return batch.page_updates
         if batch.page_updates:

@@ -20,7 +20,7 @@ from jaxserve.engine.adapters import Ranks
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.kernels.ops import Ops
-from jaxserve.models.layers.contracts import PagedSpec
+from jaxserve.models.layers.contracts import PagedSpec, StateSpec
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.edits import LayerLora, LowRank
 from jaxserve.models.layers.linear import Linear
@@ -54,7 +54,9 @@ class DeviceState(NamedTuple):
     """
 
     pools: Any = None
-    """A `CacheArrays` for each layer. A pool is never reshaped, since XLA would then copy it."""
+    """A `CacheArrays` for each layer. A pool is never reshaped, since XLA would then copy it.
+
+    In a pool of recurrent states, each group has its slots' and then its snapshots."""
     page_table: Any = None
     """`[groups, kinds, slots, pages]`. It is updated by deltas, so a step's upload does not grow with the context."""
     lengths: Any = None
@@ -166,7 +168,10 @@ class Shapes:
 
         return list(map(of_layer, self.structure.unflatten(self.weights)[0].layers))
 
-    def _pool(self, spec: PagedSpec) -> Any:
+    def _pool(self, spec: PagedSpec | StateSpec) -> Any:
+        if isinstance(spec, StateSpec):
+            spec, states = spec.with_room_for(self.limits.drafts), self.layout.groups * self.limits.states
+            return self._placed((states, *spec.shape), spec.dtype(self.dtype), "groups", *spec.axes)
         pages = next(kind.pages + 1 for kind in self.limits.kinds if kind.window == spec.window)
         shape = (self.layout.groups * pages, self.limits.page_size, *spec.shape)
         return self._placed(shape, spec.dtype(self.dtype), "groups", None, *spec.axes)

@@ -5,6 +5,7 @@ The ids, the rows, their sampling settings and the changes to the page table all
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.engine.limits import Limits
+from jaxserve.engine.scheduling.snapshots import MOST_SAVES
 from jaxserve.engine.step.program import (
     BY_GROUP,
     EVERYWHERE,
@@ -25,12 +27,21 @@ from jaxserve.engine.step.program import (
     token_buckets,
 )
 from jaxserve.engine.step.sampling import SETTINGS_WIDTH, controls_type
-from jaxserve.engine.step.state import DeviceState, Shapes
+from jaxserve.engine.step.state import DeviceState, Drafts, Shapes
 from jaxserve.engine.step.variants import VariantArrays
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import SPARE_PAGE, PagedBatch, spread
+from jaxserve.kernels.states import EMPTY, SPARE_STATE, StateBatch
 from jaxserve.models.layers.context import Context
-from jaxserve.models.layers.contracts import CacheArrays, CacheSpecs, CacheViews, PagedView
+from jaxserve.models.layers.contracts import (
+    CacheArrays,
+    CacheSpecs,
+    CacheViews,
+    PagedSpec,
+    PagedView,
+    StateSpec,
+    StateView,
+)
 from jaxserve.models.layers.edits import NO_EDITS
 from jaxserve.sharding.mesh import Layout
 
@@ -39,6 +50,7 @@ FROM_SLOT = -1
 PAGE_BLOCK = 2048
 """Page updates that `assign_pages` takes at once, when it runs as a program of its own."""
 ROW_WIDTH = 5 + SETTINGS_WIDTH
+MOVES_WIDTH = 1 + 2 * MOST_SAVES
 
 
 class Upload[A: (np.ndarray, Array)](NamedTuple):
@@ -50,6 +62,9 @@ class Upload[A: (np.ndarray, Array)](NamedTuple):
     """The fields of `RowColumns`."""
     page_updates: A
     """Kind, slot, index, page."""
+    moves: A
+    """For each row of a model with recurrent layers: the snapshot to restore, then a length and a snapshot for each
+    one to save. 0 is none."""
 
 
 class RowColumns(NamedTuple):
@@ -72,16 +87,17 @@ class RowColumns(NamedTuple):
         return jnp.column_stack((self.slots, positions, decodes, self.settings))
 
 
-def upload_sizes(limits: Limits, tokens: int) -> tuple[int, int, int]:
+def upload_sizes(limits: Limits, tokens: int) -> tuple[int, int, int, int]:
     rows = min(tokens, limits.max_running)
     # At least two page updates: XLA rewrites a single one in a way that copies the whole table.
     updates = max(len(limits.kinds) * min(tokens, rows + tokens // limits.page_size), 2)
-    return tokens, rows * ROW_WIDTH, 4 * updates
+    return tokens, rows * ROW_WIDTH, 4 * updates, 0 if limits.snapshots is None else rows * MOVES_WIDTH
 
 
 def split_upload[A: (np.ndarray, Array)](upload: A, limits: Limits, tokens: int) -> Upload[A]:
-    end = tokens + upload_sizes(limits, tokens)[1]
-    return Upload(upload[:tokens], upload[tokens:end].reshape(-1, ROW_WIDTH), upload[end:].reshape(-1, 4))
+    _, rows, updates, _ = itertools.accumulate(upload_sizes(limits, tokens))
+    parts = (upload[tokens:rows].reshape(-1, ROW_WIDTH), upload[rows:updates].reshape(-1, 4))
+    return Upload(upload[:tokens], *parts, upload[updates:].reshape(-1, MOVES_WIDTH))
 
 
 class DrafterInput(NamedTuple):
@@ -118,13 +134,21 @@ class Placed(NamedTuple):
     present: Array
     batches: Sequence[PagedBatch]
     """One for each kind of pool."""
+    states: StateBatch | None = None
 
     def context(self, ops: Ops, layout: Layout) -> Context:
         return Context(self.positions, self.rope_lengths, self.present, ops=ops, layout=layout)
 
     def caches(self, pools: Sequence[CacheArrays], specs: Sequence[CacheSpecs], limits: Limits) -> list[CacheViews]:
         batches = {kind.window: batch for kind, batch in zip(limits.kinds, self.batches, strict=True)}
-        return jax.tree.map(lambda spec, pool: PagedView(pool, batches[spec.window]), list(specs), list(pools))
+
+        def view(spec: PagedSpec | StateSpec, pool: Array) -> PagedView | StateView:
+            if isinstance(spec, PagedSpec):
+                return PagedView(pool, batches[spec.window])
+            assert self.states is not None, "A draft cannot have recurrent layers."
+            return StateView(pool, self.states)
+
+        return jax.tree.map(view, list(specs), list(pools))
 
 
 def assign_pages(page_table: Int[Array, "kinds slots max_pages"], updates: Int[Array, "updates 4"]) -> Array:
@@ -149,8 +173,7 @@ def _trunk(
 ) -> tuple[DeviceState, TrunkOutput]:
     tokens, variant, limits, ops, layout, model, drafter = context
     unpack = functools.partial(_unpack, tokens=tokens, limits=limits)
-    drafts = None if state.drafts is None else state.drafts.proposed
-    step = layout.each_group(unpack)(upload, state.page_table, state.lengths, state.last_tokens, drafts)
+    step = layout.each_group(unpack)(upload, state.page_table, state.lengths, state.last_tokens, state.drafts)
     x = model.embed(step.ids)
     if state.images is not None:
         x = jnp.where(
@@ -280,13 +303,13 @@ def _unpack(
     page_table: Array,
     lengths: Array,
     last_tokens: Array,
-    drafts: Array | None,
+    drafts: Drafts | None,
     *,
     tokens: int,
     limits: Limits,
 ) -> _Unpacked:
     """One group's step, from the upload and the slots."""
-    ids, packed, page_updates = split_upload(upload, limits, tokens)
+    ids, packed, page_updates, moves = split_upload(upload, limits, tokens)
     page_table, rows = assign_pages(page_table, page_updates), RowColumns.of(packed)
     decodes = rows.starts == FROM_SLOT
     rows = rows._replace(starts=jnp.where(decodes, lengths[rows.slots], rows.starts))
@@ -295,18 +318,36 @@ def _unpack(
     row, index = spread(rows.counts, tokens)
     own, controls = last_tokens[rows.slots[row]], rows.controls(ends, decodes.astype(jnp.int32))
     if drafts is not None:
-        own = jnp.where(index > 0, drafts[rows.slots[row], jnp.clip(index - 1, 0, limits.drafts - 1)], own)
+        own = jnp.where(index > 0, drafts.proposed[rows.slots[row], jnp.clip(index - 1, 0, limits.drafts - 1)], own)
         last_index, controls = _every_draft(rows, decodes, last_index, min(tokens, limits.row_buckets[-1]))
+    placed = place(page_table, rows, ahead, tokens, limits)
+    if limits.snapshots is not None:
+        placed = placed._replace(states=_state_batch(rows, decodes, moves, drafts, limits))
     return _Unpacked(
         ids=jnp.where(decodes[row], own, ids),
         row=row,
         slots=rows.slots[row],
         rows=jnp.column_stack(rows),
-        placed=place(page_table, rows, ahead, tokens, limits),
+        placed=placed,
         last_index=last_index,
         controls=controls,
         page_table=page_table,
         lengths=lengths.at[rows.slots].set(ends),
+    )
+
+
+def _state_batch(rows: RowColumns, decodes: Array, moves: Array, drafts: Drafts | None, limits: Limits) -> StateBatch:
+    """A slot's state stops after a decode row's first token, which is the only one that cannot be rejected."""
+    restores, saves, after = moves[:, 0], moves[:, 2::2], moves[:, 1::2] - rows.starts[:, None]
+    sources = jnp.where(restores > 0, limits.max_running + restores, rows.slots)
+    passes = (saves > 0) & (after > 0) & (after <= rows.counts[:, None])
+    accepted = 0 if drafts is None else (drafts.accepted[rows.slots] >= 0).sum(1)
+    return StateBatch(
+        counts=rows.counts,
+        sources=jnp.where(rows.starts == 0, EMPTY, sources),
+        replays=jnp.where(decodes, accepted, 0),
+        stops=jnp.column_stack((jnp.where(decodes, 1, rows.counts), jnp.where(passes, after, 0))),
+        targets=jnp.column_stack((rows.slots, jnp.where(passes, limits.max_running + saves, SPARE_STATE))),
     )
 
 
