@@ -38,20 +38,26 @@ def full_attention(
     present: Bool[Array, "batch tokens"] | None = None,
     reach: int | None = None,
     bias: Float[Array, "heads offsets"] | None = None,
+    segments: Int[Array, "batch tokens"] | None = None,
 ) -> Float[Array, "batch tokens heads dim"]:
-    """Differentiable. Only this version of the op takes `present`, which is False at padding, and `by_offset`'s two."""
+    """Differentiable. Only this version of the op takes the last four arguments.
+
+    `present` is False at padding, and a token sees only those of its own segment. The other two are `by_offset`'s.
+    """
     batch, tokens, heads, dim = q.shape
 
-    def one_head(arrays: tuple[Array, Array, Array, Array | None, Array | None]) -> Array:
-        q, k, v, visible, own_bias = arrays
+    def one_head(arrays: tuple[Array, Array, Array, Array | None, Array | None, Array | None]) -> Array:
+        q, k, v, visible, segment, own_bias = arrays
         scores = by_offset(einsum32("qd,kd->qk", q, k) * scale, all_offsets(tokens), reach, own_bias)
+        if segment is not None:
+            scores = jnp.where(segment[:, None] == segment, scores, _NO_SCORE)
         if visible is not None:
             scores, v = jnp.where(visible, scores, _NO_SCORE), jnp.where(visible[:, None], v, 0)
         return einsum32("qk,kd->qd", jax.nn.softmax(scores).astype(v.dtype), v).astype(q.dtype)
 
     q, k, v = (array.swapaxes(1, 2).reshape(-1, tokens, dim) for array in (q, k, v))
-    visible = None if present is None else jnp.repeat(present, heads, axis=0)
-    by_head = (q, k, v, visible, None if bias is None else jnp.tile(bias, (batch, 1)))
+    visible, segments = (None if each is None else jnp.repeat(each, heads, axis=0) for each in (present, segments))
+    by_head = (q, k, v, visible, segments, None if bias is None else jnp.tile(bias, (batch, 1)))
     if (at_once := max(_MOST_SCORES // tokens**2, 1)) >= len(q):
         out = jax.vmap(one_head)(by_head)
     else:  # Rematerialized, or a gradient would keep every head's scores after all.

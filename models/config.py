@@ -1,14 +1,14 @@
-"""Typed reading of a checkpoint's `config.json`."""
+"""Typed reading of a checkpoint's `config.json`, and of its image processor's."""
 
 import json
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from jaxserve.errors import CheckpointError
 
 _REMEDY = "Correct the file, or override the key with json_model_override_args."
-_MOST = {"num_hidden_layers": 1024}
+_MOST = {"num_hidden_layers": 1024, "depth": 1024}
 """A model is built layer by layer before its size is checked, so a damaged count would never end."""
 SMALLEST, LARGEST = 1e-20, 1e16
 """Within these, what is derived from a number stays finite in float32."""
@@ -94,11 +94,11 @@ class Settings:
             if self.get(key, value) != value:
                 raise self.refuse(key, json.dumps(value))
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> Self:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.refuse(key, "an object")
-        section = Settings(value, f"{self._prefix}{key}.", self.arrangement)
+        section = type(self)(value, f"{self._prefix}{key}.", self.arrangement)
         section.read = self.read
         return section
 
@@ -111,3 +111,39 @@ class Settings:
         settings = Settings({**defaults, **self._values}, self._prefix, self.arrangement)
         settings.read, settings._nulls = self.read, self._nulls
         return settings
+
+
+type Channels = tuple[float, ...]
+
+
+class PixelSettings(Settings):
+    """`preprocessor_config.json`."""
+
+    def refuse(self, key: str, expected: str) -> CheckpointError:
+        return CheckpointError(
+            f"preprocessor_config.json: {self._prefix}{key} is {self.get(key)!r}, but must be {expected}. "
+            "Correct the file, or override the key with mm_process_config."
+        )
+
+    def resample(self, default: int) -> int:
+        if type(number := self.get("resample", default)) is bool or not isinstance(number, int) or not 0 <= number <= 5:
+            raise self.refuse("resample", "one of Pillow's filters, 0 to 5")
+        return number
+
+    def normalization(self, mean: Any, std: Any, *, by_default: bool = True) -> tuple[Channels, Channels]:
+        """What multiplies each channel's bytes, and what is then added. The arguments are for absent keys."""
+        self.expect(do_convert_rgb=True, do_center_crop=False)
+        factor = self.number("rescale_factor", 1 / 255) if self.flag("do_rescale", True) else 1.0
+        means, stds = [0.0] * 3, [1.0] * 3
+        if self.flag("do_normalize", by_default):
+            means, stds = self._channels("image_mean", mean), self._channels("image_std", std)
+        if min(stds) <= 0:
+            raise self.refuse("image_std", "positive")
+        return tuple(factor / each for each in stds), tuple(-m / s for m, s in zip(means, stds, strict=True))
+
+    def _channels(self, key: str, default: Any) -> list[float]:
+        value = self.get(key, default)
+        values = list(value) if isinstance(value, list | tuple) else [value] * 3
+        if len(values) != 3 or not all(type(each) in (int, float) and abs(each) < 1e38 for each in values):
+            raise self.refuse(key, "a number, or one for each of red, green and blue")
+        return values

@@ -1,6 +1,7 @@
 """Checkpoints for tests: tiny ones that transformers makes and saves, and the real SmolLM2."""
 
 import json
+import re
 import shutil
 import threading
 import time
@@ -53,11 +54,14 @@ def randomize(model, seed=0):
     model.eval()
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
-            tensor.normal_(float("norm" in name), 0.2 if tensor.ndim == 1 else 1.5 * tensor.shape[-1] ** -0.5)
+            tensor.normal_(float("norm" in name), 0.2 if tensor.ndim <= 1 else 1.5 * tensor.shape[-1] ** -0.5)
         # Gemma 4 leaves the scale of its scores to the norms. Without one, transformers' own float32 is off by 2e-4.
         for module in model.modules():
             if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
                 module.q_norm.weight *= module.head_dim**-0.5
+            # These add 1 themselves. With every norm at 2, transformers' own float32 is off by 1.5e-4.
+            if re.fullmatch("Qwen3(_5|_5Moe|Next)RMSNorm", type(module).__name__):
+                module.weight -= 1
     return model
 
 

@@ -1,6 +1,8 @@
 """`Engine`'s keywords, declared once for Python and for the command line."""
 
+import contextlib
 import dataclasses
+import json
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -58,6 +60,9 @@ class EngineOptions:
     context_length: int | None = _option(None, "Most tokens in a request, prompt and output together.")
     chat_template: str | None = _option(None, "A Jinja template, or its path, to use instead of the checkpoint's.")
     json_model_override_args: str | None = _option(None, "A JSON object whose keys replace those of config.json.")
+    mm_process_config: str | Mapping[str, Any] | None = _option(
+        None, "A JSON object whose entry image has keys that replace those of the image processor's config."
+    )
     reasoning_parser: str = _option("auto", f"auto follows the template. Or none, {', '.join(REASONING_PARSERS)}.")
     tool_call_parser: str = _option("auto", f"auto follows the template. Or none, {', '.join(TOOL_CALL_PARSERS)}.")
     served_model_name: str | None = _option(None, "The model's name in requests and results. model_path by default.")
@@ -161,6 +166,7 @@ class EngineOptions:
             raise InvalidArgumentError(
                 "quantization_param_path needs kv_cache_dtype='fp8_e4m3' and real weights. Pass those, or leave it out."
             )
+        put("mm_process_config", self.mm_process_config and json.dumps({"image": self.image_settings}))
         self._check_parallelism()
         self._check_speculation()
         if self.lora_paths is not None:
@@ -171,6 +177,15 @@ class EngineOptions:
         from jaxserve.sharding.mesh import Sizes  # Not above, where `--help` would wait for JAX.
 
         return Sizes(self.tp_size, self.ep_size, self.dp_size)
+
+    @property
+    def image_settings(self) -> dict[str, Any]:
+        given = self.mm_process_config or {"image": {}}
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            match json.loads(given if isinstance(given, str) else json.dumps(given)):
+                case {"image": dict(settings), **others} if not others:
+                    return settings
+        raise checks.refuse("mm_process_config", given, 'a JSON object such as {"image": {"max_pixels": 1000000}}')
 
     @property
     def arrangement(self) -> tuple[bool, bool]:

@@ -19,6 +19,7 @@ from jaxserve.checkpoint.io.source import Source
 from jaxserve.checkpoint.io.stored import StoredTensor
 from jaxserve.checkpoint.mapping.cache_scales import with_cache_scales
 from jaxserve.checkpoint.mapping.fused import split_fused
+from jaxserve.checkpoint.mapping.names import pieces_of
 from jaxserve.checkpoint.mapping.stacked import published_names
 from jaxserve.checkpoint.mapping.tied import untie, with_one_table
 from jaxserve.checkpoint.mapping.weights import load_weights, randomize_weights
@@ -33,6 +34,7 @@ from jaxserve.models.config import Arrangement, Settings
 from jaxserve.models.encoders.base import EncoderModel
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.model import Model
+from jaxserve.models.layers.params import parameters
 from jaxserve.models.registry import ENCODERS, encoder_family
 from jaxserve.models.splitting import Splitter, weight_bytes_each, weights_need
 from jaxserve.sharding.devices import find_devices, memory_of
@@ -169,6 +171,7 @@ class Checkpoint:
         else:
             tensors = published_names(model, opened)
             if isinstance(model, Decoder):
+                _drop_absent_tower(model, tensors)
                 tensors = with_cache_scales(model, tensors, cache_scales)
                 if self.scheme is not None:
                     tensors = decode_quantized(self.scheme, model, layout, tensors)
@@ -188,6 +191,15 @@ class Checkpoint:
             logger.warning("config.json ties the head to the embedding, but %s differs from it, and is used.", head)
             untie(model)
         return tensors
+
+
+def _drop_absent_tower(model: Decoder, tensors: Mapping[str, Tensor]) -> None:
+    """Fine-tunes and quantized copies often keep the config, but hold only the text's weights."""
+    own = ((path, param) for path, param in parameters(model) if path[0] == "vision")
+    modules = {piece.name.rpartition(".")[0] for path, param in own for piece in pieces_of(model, path, param.shape)}
+    if modules and modules.isdisjoint(name.rpartition(".")[0] for name in tensors):
+        logger.warning("config.json describes a vision tower, but the weights have none, so only text is read.")
+        model.vision = None
 
 
 def _stored_config(source: Source) -> dict[str, Any]:

@@ -53,6 +53,7 @@ class Generator:
             drafting,
             limits.lora_slots,
             self.adapters.pinned,
+            limits.image_rows // options.dp_size,
         )
         self._packer = Packer(limits, model.config.vocab_size, self.adapters)
         self.worker = Worker(

@@ -8,6 +8,7 @@ from jaxserve.api.options import EngineOptions
 from jaxserve.engine.scheduling.pages import PoolKind, window_pages
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.errors import CheckpointError, InvalidArgumentError, gigabytes
+from jaxserve.images.prompts import ImageShapes
 from jaxserve.models.layers.contracts import paged_specs, state_specs
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.splitting import weight_bytes_each, weights_need
@@ -16,8 +17,7 @@ from jaxserve.sharding.mesh import Layout
 
 DEFAULT_FRACTION = 0.85
 IMAGES_KEPT = 128
-IMAGE_BATCH_SIZES = (8, 4, 2, 1)
-"""Any number of images is a sum of these, so the tower never runs on padding."""
+"""If each has up to 256 tokens."""
 CPU_CACHE_BYTES = 2 * 10**9
 
 
@@ -33,10 +33,9 @@ class Limits:
     """The most tokens in a request: the declared context, cut to what the cache holds."""
     max_running: int
     chunk: int
-    image_tokens: int = 0
-    """Of one image."""
-    image_slots: int = 0
-    """Encoded images that the device keeps, for all groups."""
+    images: ImageShapes | None = None
+    image_rows: int = 0
+    """Tokens of encoded images that the device keeps, for all groups."""
     drafts: int = 0
     """Of one request in one round."""
     max_drafting: int = 0
@@ -57,7 +56,7 @@ class Limits:
 
     @property
     def step_tokens(self) -> int:
-        return max(self.chunk, self.sampled_rows + self.image_tokens)
+        return max(self.chunk, self.sampled_rows + _uncut_tokens(self.images))
 
     @property
     def table_width(self) -> int:
@@ -83,6 +82,11 @@ class Limits:
     @property
     def drafting_buckets(self) -> list[int]:
         return _up_to(self.max_drafting, [1, *(8 << 2 * k for k in range(13))])
+
+
+def _uncut_tokens(images: ImageShapes | None) -> int:
+    """The longest run that has to be in one step."""
+    return images.most_tokens if images is not None and images.whole else 0
 
 
 def _up_to(largest: int, sizes: list[int]) -> list[int]:
@@ -111,8 +115,9 @@ def plan_limits(
         )
     page_size = options.page_size or (16 if on_cpu else 64)
     max_running = (options.max_running_requests or 0) // groups or (64 if on_cpu else 256)
-    image_tokens = 0 if model.vision is None else model.vision.tokens_per_image
-    chunk = max((options.chunked_prefill_size or (512 if on_cpu else 8192)) // groups, image_tokens, 1)
+    longest = min(context, -(-(options.max_total_tokens or context) // page_size) * page_size)
+    images = None if model.vision is None else model.vision.shapes.within(longest)
+    chunk = max((options.chunked_prefill_size or (512 if on_cpu else 8192)) // groups, _uncut_tokens(images), 1)
 
     drafts = options.speculative_num_steps or 0
     max_drafting = drafts and min(options.speculative_max_batch_size or (4 if on_cpu else 64), max_running)
@@ -130,7 +135,7 @@ def plan_limits(
         return cache_bytes(model, drafter, layout, page_size, kinds_with(pages, windows_for))
 
     weights = sum(weight_bytes_each(module, layout) for module in (model, drafter) if module is not None)
-    step = step_bytes(model, drafter, layout, chunk, max_running + max_drafting * drafts)
+    step = step_bytes(model, drafter, layout, chunk, max_running + max_drafting * drafts, images)
     budget = _cache_budget(options, memory, weights, step, CPU_CACHE_BYTES / layout.mesh.size if on_cpu else None)
     snapshots, windows_for = None, max_running
     if each := state_bytes(model, layout, drafts):
@@ -164,9 +169,9 @@ def plan_limits(
             f"{fitting * page_size} tokens fit. Lower it, or raise mem_fraction_static."
         )
     total = pages * page_size
-    extras = (image_tokens, _image_slots(model, layout, chunk), drafts, max_drafting, options.max_loras_per_batch)
-    sizes = (total, min(context, total), max_running, min(chunk, total))
-    return Limits(page_size, kinds_with(pages, windows_for), *sizes, *extras, snapshots)
+    extras = (images, _image_rows(images, layout, chunk), drafts, max_drafting, options.max_loras_per_batch, snapshots)
+    kinds = kinds_with(pages, windows_for)
+    return Limits(page_size, kinds, total, min(context, total), max_running, min(chunk, total), *extras)
 
 
 def _share_states(options: EngineOptions, running: int, each: int, *, room: float, most: float) -> tuple[int, int]:
@@ -215,22 +220,26 @@ def cache_bytes(
     )
 
 
-def step_bytes(model: Decoder, drafter: Drafter | None, layout: Layout, chunk: int, rows: int) -> int:
+def step_bytes(
+    model: Decoder, drafter: Drafter | None, layout: Layout, chunk: int, rows: int, images: ImageShapes | None
+) -> int:
     """A generous estimate of a step's activations, its copies of the logits, the penalty tables, and the images."""
     each = model.values_per_token(layout.groups)
     if drafter is not None:
         each = max(each + drafter.feature_size, drafter.values_per_token(layout.groups))
     values = 2 * max(chunk, rows) * each
-    if (vision := model.vision) is not None:
-        values = max(values, 2 * max(IMAGE_BATCH_SIZES) * vision.values_per_image)
-        values += _image_slots(model, layout, chunk) * vision.tokens_per_image * model.config.hidden_size
+    if model.vision is not None and images is not None:
+        values = max(values + chunk * images.width, 2 * images.buckets[-1] * model.vision.values_per_unit)
+        values += _image_rows(images, layout, chunk) * images.width
     states = 2 * rows * max(_bytes_of_states(model, layout, 0), default=0)  # The reference's copies, of one layer.
     return values * model.dtype.itemsize + states + 10 * max(rows, 32) * model.config.vocab_size * 4
 
 
-def _image_slots(model: Decoder, layout: Layout, chunk: int) -> int:
+def _image_rows(images: ImageShapes | None, layout: Layout, chunk: int) -> int:
     """At least all that one step can hold."""
-    return 0 if model.vision is None else max(IMAGES_KEPT, layout.groups * (chunk // model.vision.tokens_per_image))
+    if images is None:
+        return 0
+    return max(IMAGES_KEPT * min(images.most_tokens, 256), layout.groups * images.tokens_in_step(chunk))
 
 
 def _cache_budget(

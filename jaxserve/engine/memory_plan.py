@@ -102,7 +102,7 @@ def plan_memory(model_path: str | os.PathLike[str], device_bytes: float, **keywo
     return {
         "weight_bytes": sum(weight_bytes_each(module, layout) for module in (model, drafter) if module is not None),
         "cache_bytes": cache_bytes(model, drafter, layout, limits.page_size, limits.kinds) + states,
-        "step_bytes": step_bytes(model, drafter, layout, limits.chunk, limits.sampled_rows),
+        "step_bytes": step_bytes(model, drafter, layout, limits.chunk, limits.sampled_rows, limits.images),
         "max_total_tokens": limits.total_tokens,
         "tokens_in_all_groups": limits.total_tokens * layout.groups,
         "context_length": limits.context_length,

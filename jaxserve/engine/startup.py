@@ -21,7 +21,7 @@ from jaxserve.engine.step.runner import Runner
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.images.prompts import ImageProcessor
 from jaxserve.kernels.ops import choose_ops
-from jaxserve.models.config import whole_numbers
+from jaxserve.models.config import PixelSettings, whole_numbers
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.sharding.devices import DeviceMemory, find_devices, memory_of
 from jaxserve.sharding.hosts import Hosts
@@ -83,6 +83,7 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
     fingerprint = checkpoint.load(model, layout, options.load_format, scales, identify=hosts)
     if draft is not None and isinstance(drafter, ModelDrafter):
         draft.load(drafter.draft, model, layout)
+    processor = None if model.vision is None else processor
     limits = refit(model, drafter, options, memory, on_cpu=on_cpu)
     hosts.exchange("loaded")
     facts = {
@@ -127,11 +128,15 @@ def load_text_side(
     """The tokenizer, the end tokens and the image processor."""
     tokenizer = None if options.node_rank else load_tokenizer(checkpoint, options)
     eos_ids = _eos_ids(checkpoint.generation_config(), checkpoint.config, tokenizer, model.config.vocab_size)
-    return (
-        tokenizer,
-        eos_ids,
-        None if model.vision is None else model.vision.processor(checkpoint.preprocessor_config()),
-    )
+    return tokenizer, eos_ids, _image_processor(checkpoint, model, options.image_settings)
+
+
+def _image_processor(checkpoint: Checkpoint, model: Decoder, changes: Mapping[str, Any]) -> ImageProcessor | None:
+    settings = PixelSettings({} if model.vision is None else {**checkpoint.preprocessor_config(), **changes})
+    processor = None if model.vision is None else model.vision.processor(settings)
+    for key in changes.keys() - settings.read:
+        raise InvalidArgumentError(f"mm_process_config sets {key}, which has no effect on this model. Leave it out.")
+    return processor
 
 
 def load_tokenizer(checkpoint: Checkpoint, options: EngineOptions) -> Tokenizer | None:

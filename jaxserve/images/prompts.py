@@ -3,16 +3,65 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from jaxserve.errors import InvalidArgumentError
 
 
 class ImageSpan(NamedTuple):
-    """A run of placeholders. Its tokens see each other, so no chunk and no cached prefix may end inside it."""
+    """A run of placeholders."""
 
     start: int
     end: int
     digest: bytes
     pixels: Any = None
+    """`[units, *ImageShapes.unit]`."""
+    grid: tuple[int, int] = (0, 0)
+    """The rows and the columns of its tokens."""
+    whole: bool = True
+    """Its tokens see each other, so no chunk and no cached prefix may end inside it."""
+
+
+class ImageShapes(NamedTuple):
+    """How a family's encoder takes pixels, and how its decoder sees the tokens."""
+
+    unit: tuple[int, ...]
+    """The shape of a unit of pixels: a square that the tower reads alone, or else the cell of one token."""
+    unit_tokens: int
+    unit_patches: int
+    buckets: tuple[int, ...]
+    """The numbers of units that it is compiled for, rising. The last holds any one image."""
+    most_tokens: int
+    """Of one image or tile."""
+    width: int
+    """Of a token's vector. Any more than the hidden size is added after the decoder's first layers."""
+    whole: bool = False
+    """As for an `ImageSpan`."""
+    on_grid: bool = False
+    """Rope turns a token by its time, row and column, and the text after an image goes on from its longer side."""
+
+    def within(self, context: int) -> "ImageShapes":
+        """Without the sizes that no prompt can have. An encoder of squares takes those of several prompts at once."""
+        if self.unit_tokens > 1 or context >= self.most_tokens:
+            return self
+        return self._replace(buckets=(*(size for size in self.buckets if size < context), context), most_tokens=context)
+
+    def tokens_in_step(self, chunk: int) -> int:
+        """The most tokens of all the images that a step has any part of. A chunk may begin and end inside one."""
+        return chunk if self.whole else chunk + 2 * self.most_tokens
+
+
+def rope_offsets(images: Sequence[ImageSpan]) -> np.ndarray:
+    """On a grid, each position's time, row and column, less the position. The last entry holds for all after it."""
+    offsets = np.zeros((images[-1].end + 1, 3), np.int32)
+    shift = done = 0
+    for start, end, _, _, (rows, columns), _ in images:
+        index = np.arange(end - start)
+        offsets[done:start] = shift
+        offsets[start:end] = shift - index[:, None] + np.column_stack((0 * index, *np.divmod(index, columns)))
+        shift, done = shift + max(rows, columns) - (end - start), end
+    offsets[done:] = shift
+    return offsets
 
 
 class ImagePrompts(Protocol):

@@ -36,6 +36,8 @@ def model_identity(engine: "Engine") -> dict[str, Any]:
     if info["tokenizer_path"] not in (None, info["model_path"]):
         backend = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
         identity["tokenizer_path"] = digest([backend, tokenizer.bos_token, tokenizer.eos_token])
+    if info.get("mm_process_config"):
+        identity["mm_process_config"] = json.loads(info["mm_process_config"])
     if updates := info.get("weight_updates"):
         identity["updated_weights"] = info["update_fingerprint"] or _served_weights(engine, updates)
     return json.loads(json.dumps(identity))

@@ -11,13 +11,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.checkpoint.lora.adapters import Adapter, arrange, sites_of
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels.ops import Ops
 from jaxserve.models.classifier import DecoderClassifier
 from jaxserve.models.encoders.base import EncoderModel
 from jaxserve.models.ids import checked_ids
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.decoder import Decoder, StackOutput
 from jaxserve.models.layers.edits import Edits, among, state_index
+from jaxserve.training.images import embed_with_images
 
 _LOGITS_AT_ONCE = 2**25
 
@@ -40,6 +40,8 @@ def forward(
     attention_mask: ArrayLike | None = None,
     input_embeds: ArrayLike | None = None,
     pixel_values: ArrayLike | None = None,
+    image_grid_thw: ArrayLike | None = None,
+    image_position_ids: ArrayLike | None = None,
     token_type_ids: ArrayLike | None = None,
     lora: Adapter | None = None,
     steering: Mapping[int, ArrayLike] | None = None,
@@ -53,7 +55,8 @@ def forward(
     `attention_mask` is 0 at padding, which may be on either side; the logits there mean nothing. This works under
     `jax.jit` and `nnx.grad`. Traced ids cannot be checked, so there an id outside the vocabulary gives NaN.
 
-    `pixel_values` `[images, 3, size, size]`, normalised, fill the ids' runs of image placeholders in order. An encoder
+    `pixel_values`, and beside them Qwen's `image_grid_thw` or Gemma 4's `image_position_ids`, are as transformers'
+    processor gives them. They fill the ids' runs of image placeholders in order. An encoder
     takes `token_type_ids`, and gives its last hidden states or, if it has a classifier, that one's logits.
     A decoder without a head gives the same.
 
@@ -61,6 +64,7 @@ def forward(
     the `return_` options, the result is an `Outputs`.
     """
     for_decoders: dict[str, Any] = {"input_embeds": input_embeds, "pixel_values": pixel_values, "lora": lora}
+    for_decoders |= {"image_grid_thw": image_grid_thw, "image_position_ids": image_position_ids}
     for_decoders |= {"steering": steering, "steering_positions": steering_positions}
     attentions: list[Any]
     if return_routed_experts and not getattr(model, "experts_per_token", 0):
@@ -95,7 +99,8 @@ def token_logprobs(model: Decoder, input_ids: ArrayLike, **options: Any) -> Floa
     `options` are `forward`'s inputs. Layers and blocks of logits are computed again for a gradient, so neither all
     activations nor all logits are ever held.
     """
-    known = ("attention_mask", "pixel_values", "lora", "steering", "steering_positions")
+    known: tuple[str, ...] = ("attention_mask", "lora", "steering", "steering_positions")
+    known += ("pixel_values", "image_grid_thw", "image_position_ids")
     for name in options.keys() - known:
         raise InvalidArgumentError(f"token_logprobs does not take {name}. It takes {', '.join(known)}.")
     output, ctx = run_decoder(model, input_ids, remat=True, **options)
@@ -127,6 +132,8 @@ def run_decoder(
     attention_mask: ArrayLike | None = None,
     input_embeds: ArrayLike | None = None,
     pixel_values: ArrayLike | None = None,
+    image_grid_thw: ArrayLike | None = None,
+    image_position_ids: ArrayLike | None = None,
     lora: Adapter | None = None,
     steering: Mapping[int, ArrayLike] | None = None,
     steering_positions: Any = None,
@@ -142,7 +149,9 @@ def run_decoder(
         raise InvalidArgumentError(f"lora is a {type(lora).__name__}, but must come from init_lora or load_lora.")
     if (input_ids is None) == (input_embeds is None):
         raise InvalidArgumentError("Pass exactly one of input_ids and input_embeds.")
-    ahead = None
+    layouts, images = {"image_grid_thw": image_grid_thw, "image_position_ids": image_position_ids}, None
+    if pixel_values is None:
+        _refuse_unused("pixel_values", **layouts)
     if input_embeds is not None:
         _refuse_unused("input_ids", pixel_values=pixel_values)
         model.config.check_takes_embeds()
@@ -154,11 +163,13 @@ def run_decoder(
     elif pixel_values is None or np.shape(pixel_values)[:1] == (0,):
         x = model.embed(checked_ids("input_ids", input_ids, model.config.vocab_size))
     else:
-        x, ahead = _with_images(model, input_ids, jnp.asarray(pixel_values))
+        images = embed_with_images(model, input_ids, jnp.asarray(pixel_values), layouts)
+        x, input_ids = images.embeds, images.ids
     present = checked_mask("attention_mask", attention_mask, x.shape[:2])
-    ctx = padded_context(present, ahead, captures_attention=captures_attention, remat=remat)
+    ctx = padded_context(present, captures_attention=captures_attention, remat=remat)
+    ctx = ctx if images is None else images.placed(ctx)
     layers = None if lora is None else arrange(model, lora, sites_of(model))
-    edits = Edits(layers, _steerer(model, steering, steering_positions, ctx))
+    edits = Edits(layers, _steerer(model, steering, steering_positions, ctx), () if images is None else images.added)
     return model(x, ctx, edits=edits, ids=None if input_ids is None else jnp.asarray(input_ids)), ctx
 
 
@@ -169,12 +180,11 @@ def checked_mask(name: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> B
     return flags
 
 
-def padded_context(present: Bool[Array, "batch length"], ahead: Array | None = None, **switches: Any) -> Context:
-    """Positions and lengths that leave the padding out. `ahead` is how far each token sees past itself."""
+def padded_context(present: Bool[Array, "batch length"], **switches: Any) -> Context:
+    """Positions and lengths that leave the padding out."""
     seen = jnp.cumsum(present, axis=1, dtype=jnp.int32)
     positions = jnp.maximum(seen - 1, 0)
-    last_visible = None if ahead is None else positions + ahead
-    return Context(positions, jnp.broadcast_to(seen[:, -1:], seen.shape), present, last_visible, **switches)
+    return Context(positions, jnp.broadcast_to(seen[:, -1:], seen.shape), present, **switches)
 
 
 def _steerer(model: Decoder, steering: Any, positions: Any, ctx: Context) -> Callable[[int, Array], Array] | None:
@@ -195,29 +205,6 @@ def _steerer(model: Decoder, steering: Any, positions: Any, ctx: Context) -> Cal
             raise InvalidArgumentError(f"steering[{key}] has shape {vector.shape}, but must be a vector of {width}.")
         vectors[index] = vectors.get(index, 0) + vector
     return lambda index, x: x + jnp.where(chosen[..., None], vectors[index], 0) if index in vectors else x
-
-
-def _with_images(model: Decoder, input_ids: ArrayLike | None, pixels: Array) -> tuple[Array, Array]:
-    """The embeddings, and how far ahead each token sees."""
-    if (vision := model.vision) is None:
-        raise InvalidArgumentError("pixel_values needs a model that reads images, and this one reads only text.")
-    placeholder, count = vision.placeholder, vision.tokens_per_image
-    if pixels.shape[1:] != (3, size := vision.image_size, size):
-        raise InvalidArgumentError(f"pixel_values has shape {pixels.shape}, but must be [images, 3, {size}, {size}].")
-    if not jnp.issubdtype(pixels.dtype, jnp.floating):
-        raise InvalidArgumentError(f"pixel_values is {pixels.dtype}, but must be floats that are already normalised.")
-    ids = checked_ids("input_ids", input_ids, max(model.config.vocab_size, placeholder + 1))
-    is_image = ids == placeholder
-    if not isinstance(is_image, jax.core.Tracer) and is_image.sum() != len(pixels) * count:
-        raise InvalidArgumentError(
-            f"input_ids has {is_image.sum()} image placeholders, but {len(pixels)} images need {count} each."
-        )
-    vectors = vision(pixels.transpose(0, 2, 3, 1), Ops()).reshape(len(pixels) * count, -1)
-    number = jnp.cumsum(is_image).reshape(ids.shape) - 1
-    # As with a bad id, a traced count that is wrong gives NaN.
-    images = jnp.where(is_image.sum() == len(vectors), vectors[number], jnp.nan)
-    x = jnp.where(is_image[..., None], images, model.embed(jnp.where(is_image, 0, ids)))
-    return x, jnp.where(is_image, count - 1 - number % count, 0)
 
 
 def _refuse_unused(needed: str, **arguments: object) -> None:

@@ -2,7 +2,7 @@
 
 from jaxserve.models.decoders.deepseek import DeepseekV2, DeepseekV3
 from jaxserve.models.decoders.gemma3 import Gemma3, Gemma3WithImages
-from jaxserve.models.decoders.gemma4 import Gemma4, Gemma4Text, Gemma4UnifiedText
+from jaxserve.models.decoders.gemma4 import Gemma4, Gemma4UnifiedText, Gemma4WithImages
 from jaxserve.models.decoders.glm import Glm4Moe, Glm4MoeLite
 from jaxserve.models.decoders.gpt_oss import GptOss
 from jaxserve.models.decoders.granite import Granite, GraniteMoe
@@ -13,7 +13,9 @@ from jaxserve.models.decoders.minimax import MiniMaxM2
 from jaxserve.models.decoders.mistral import Ministral3, Mistral, Mistral3Text, Mixtral
 from jaxserve.models.decoders.phi3 import Phi3
 from jaxserve.models.decoders.qwen import Qwen2, Qwen3, Qwen3Moe
-from jaxserve.models.decoders.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
+from jaxserve.models.decoders.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe, Qwen35MoeWithImages, Qwen35WithImages
+from jaxserve.models.decoders.qwen_vl import Qwen3Vl, Qwen3VlMoe
+from jaxserve.models.decoders.smolvlm import SmolVlm
 from jaxserve.models.layers.decoder import Decoder
 
 FAMILIES: dict[str, type[Decoder]] = {
@@ -22,7 +24,7 @@ FAMILIES: dict[str, type[Decoder]] = {
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3WithImages,
     "Gemma4ForCausalLM": Gemma4,
-    "Gemma4ForConditionalGeneration": Gemma4Text,
+    "Gemma4ForConditionalGeneration": Gemma4WithImages,
     "Gemma4UnifiedForConditionalGeneration": Gemma4UnifiedText,
     "Glm4MoeForCausalLM": Glm4Moe,
     "Glm4MoeLiteForCausalLM": Glm4MoeLite,
@@ -30,6 +32,7 @@ FAMILIES: dict[str, type[Decoder]] = {
     "GraniteForCausalLM": Granite,
     "GraniteMoeForCausalLM": GraniteMoe,
     "HYV3ForCausalLM": HunyuanV3,
+    "Idefics3ForConditionalGeneration": SmolVlm,
     "InternLM2ForCausalLM": InternLM2,
     "LlamaForCausalLM": Llama,
     "MiniMaxM2ForCausalLM": MiniMaxM2,
@@ -43,10 +46,13 @@ FAMILIES: dict[str, type[Decoder]] = {
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
     "Qwen3NextForCausalLM": Qwen3Next,
+    "Qwen3VLForConditionalGeneration": Qwen3Vl,
+    "Qwen3VLMoeForConditionalGeneration": Qwen3VlMoe,
     "Qwen3_5ForCausalLM": Qwen35,
-    "Qwen3_5ForConditionalGeneration": Qwen35Text,
+    "Qwen3_5ForConditionalGeneration": Qwen35WithImages,
     "Qwen3_5MoeForCausalLM": Qwen35Moe,
-    "Qwen3_5MoeForConditionalGeneration": Qwen35MoeText,
+    "Qwen3_5MoeForConditionalGeneration": Qwen35MoeWithImages,
+    "SmolVLMForConditionalGeneration": SmolVlm,
 }
 HEADLESS = {
     name.replace("ForCausalLM", "TextModel" if family in (Gemma3, Gemma4, Qwen35, Qwen35Moe) else "Model"): name

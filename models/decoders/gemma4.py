@@ -1,4 +1,4 @@
-"""Gemma 4's text: dense or with experts beside each MLP, and in the small models with shared caches and an embedding
+"""Gemma 4: dense or with experts beside each MLP, and in the small models with shared caches and an embedding
 for each layer.
 """
 
@@ -27,6 +27,7 @@ from jaxserve.models.layers.moe import MoE, MoEConfig
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.params import NonTrainable, declare
 from jaxserve.models.layers.rope import MOST_DIMENSIONS
+from jaxserve.models.vision.gemma4 import TOWER_NAMES, Gemma4ImageEncoder
 
 _GATES = {"gelu_pytorch_tanh": TANH_GELU, "silu": SILU}
 _LAYER_NAMES: dict[str, str | tuple[str, ...]] = {
@@ -120,10 +121,12 @@ class _LayerEmbeddings(nnx.Module):
         self.table = Embedding(rows, layers * width, dtype, std=width**-0.5, shares=decoder.shares, scale=width**0.5)
         self.projection = Linear({"embed": decoder.hidden_size}, {"_layers": layers, "_width": width}, dtype)
         self.norm = RMSNorm(width, decoder.norm_eps, dtype)
+        self.pad_id = config.integer("pad_token_id", 0, minimum=0)
+        """An image's tokens look it up."""
 
     def __call__(self, ids: Array, x: Array, ctx: Context) -> Float[Array, "batch tokens layers width"]:
         projected = self.norm(self.projection(x, ctx) * x.shape[-1] ** -0.5)
-        return (projected + self.table(ids).reshape(projected.shape)) * 0.5**0.5
+        return (projected + self.table(jnp.where(ids < 0, self.pad_id, ids)).reshape(projected.shape)) * 0.5**0.5
 
 
 class Gemma4(Decoder):
@@ -187,7 +190,7 @@ class Gemma4(Decoder):
 
 
 class Gemma4Text(Gemma4):
-    """Gemma 4 as it is published. Its towers for images and sound are not loaded."""
+    """The text of a published model."""
 
     other_spellings = {r"^model\.language_model\.": "model."}
 
@@ -201,6 +204,25 @@ class Gemma4Text(Gemma4):
 
     def name_in_transformers(self, name: str) -> str:
         return name.replace("model.", "model.language_model.", 1)
+
+
+class Gemma4WithImages(Gemma4Text):
+    """Its tower for sound is not loaded."""
+
+    tensor_names = {**Gemma4Text.tensor_names, **TOWER_NAMES}
+
+    @classmethod
+    def from_config(cls, config: Settings, dtype: DTypeLike) -> Self:
+        model, whole = (
+            super().from_config(config, dtype),
+            "use_bidirectional_attention" in config.section("text_config"),
+        )
+        if "vision_config" in config:
+            model.vision = Gemma4ImageEncoder(config, model.config.hidden_size, dtype, whole=whole)
+        return model
+
+    def ignores(self, tensor: str) -> bool:
+        return super().ignores(tensor) and (self.vision is None or "vision" not in tensor)
 
 
 class Gemma4UnifiedText(Gemma4Text):
@@ -264,4 +286,5 @@ def _attention(config: Settings, kind: str) -> AttentionConfig:
         norms_values=True,
         keys_as_values=kind == FULL and config.flag("attention_k_eq_v", False),
         scale=1.0,
+        always_causal=kind == FULL,
     )

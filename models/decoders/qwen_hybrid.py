@@ -15,6 +15,7 @@ from jaxserve.models.layers.delta_net import DeltaNet, DeltaNetConfig
 from jaxserve.models.layers.mlp import GatedMLP
 from jaxserve.models.layers.model import Fused, FusedTensors
 from jaxserve.models.layers.moe import MoE, MoEConfig, expert_names
+from jaxserve.models.vision.qwen import TOWER_NAMES, QwenImageEncoder, with_grid_axes
 
 LINEAR = "linear_attention"
 _OURS, _THEIRS = "layers.*.attention", "model.layers.*.linear_attn"
@@ -36,7 +37,7 @@ class Qwen35(DecoderWithNextN):
         f"{_OURS}.result": f"{_THEIRS}.out_proj",
     }
     fused_tensors: ClassVar[FusedTensors] = {f"{_OURS}.inputs": Fused(f"{_THEIRS}.in_proj_qkv")}
-    other_spellings = {r"^model\.language_model\.": "model.", r"^model\.mtp\.": "mtp."}
+    other_spellings = {r"^model\.language_model\.": "model.", r"^model\.mtp\.": "mtp.", r"^visual\.": "model.visual."}
     nextn_key = "mtp_num_hidden_layers"
     nextn_names = {
         "layer": "mtp.layers.0",
@@ -79,6 +80,7 @@ class Qwen35(DecoderWithNextN):
         config.expect(attn_output_gate=True)
         eps = config.number("rms_norm_eps", 1e-6)
         attention = replace(AttentionConfig.from_config(config), qk_norm_eps=eps, norm_offset=1.0, gated=True)
+        attention = replace(attention, rope=with_grid_axes(attention.rope, config, [11, 11, 10]))
         drafts = config.integer(cls.nextn_key, 1, minimum=0)
         decoder = replace(DecoderConfig.from_config(config, attention.rope), norm_offset=1.0, draft_layers=drafts)
 
@@ -98,7 +100,8 @@ class Qwen35(DecoderWithNextN):
         return GatedMLP(config.integer("hidden_size"), config.integer("intermediate_size"), dtype)
 
     def ignores(self, tensor: str) -> bool:
-        return tensor.startswith(("mtp.", "model.visual.", "visual.")) or tensor.endswith("rotary_emb.inv_freq")
+        unused = tensor.startswith("mtp.") or (self.vision is None and tensor.startswith("model.visual."))
+        return unused or tensor.endswith("rotary_emb.inv_freq")
 
 
 class Qwen35Moe(Qwen35):
@@ -135,10 +138,18 @@ class Qwen3Next(Qwen35Moe):
         return config.flag("norm_topk_prob", True)
 
 
-class Qwen35Text(Qwen35):
-    """The text of the published models, which read images too. Their tower is not loaded."""
+class Qwen35WithImages(Qwen35):
+    """As they are published."""
 
+    tensor_names = {**Qwen35.tensor_names, **TOWER_NAMES}
     text_section = "text_config"
+
+    @classmethod
+    def from_config(cls, config: Settings, dtype: DTypeLike) -> Self:
+        model = super().from_config(config, dtype)
+        if "vision_config" in config:
+            model.vision = QwenImageEncoder(config, model.config.hidden_size, len(model.layers), dtype, deep=False)
+        return model
 
     @classmethod
     def text_config(cls, config: Settings) -> Settings:
@@ -149,5 +160,5 @@ class Qwen35Text(Qwen35):
         return name.replace("model.", "model.language_model.", 1)
 
 
-class Qwen35MoeText(Qwen35Text, Qwen35Moe):
+class Qwen35MoeWithImages(Qwen35WithImages, Qwen35Moe):
     pass

@@ -60,6 +60,8 @@ class AttentionConfig:
     """There is no projection for the values, which start as the keys do."""
     gated: bool = False
     """Each query is followed by a gate, whose sigmoid multiplies that head's result."""
+    always_causal: bool = False
+    """Even within an image whose tokens see each other in other layers."""
     lends: bool = False
     """Later layers read its keys and values."""
     lender: int | None = None
@@ -149,7 +151,8 @@ class Attention(nnx.Module):
         captures: Captures = {}
         if isinstance(entries, PagedView):
             assert ctx.layout is not None, "A cache needs a layout."
-            step = (ctx.layout, ctx.ops, qkv, rotation, entries.pool, entries.batch, scales, sinks)
+            batch = entries.batch._replace(last_visible=None) if config.always_causal else entries.batch
+            step = (ctx.layout, ctx.ops, qkv, rotation, entries.pool, batch, scales, sinks)
             mixed, pool = store_and_attend(*step, interleaved=interleaved, stores=stores, **options)
             updated = self.cache_spec if pool is None else pool
             entries = entries if pool is None else entries._replace(pool=pool)
@@ -158,10 +161,8 @@ class Attention(nnx.Module):
                 k, v = rotation.of(qkv[:, :, :, -2], interleaved), qkv[:, :, :, -1]
                 entries = (k, v) if scales is None else (as_cached(k, scales[0]), as_cached(v, scales[1]))
             q, updated = rotation.of(qkv[:, :, :, : config.group], interleaved), None
-            k, v = entries
-            mixed, weights = dense_attention(
-                q, k, v, ctx.positions, ctx.present, ctx.last_visible, sinks=sinks, **options
-            )
+            (k, v), last_visible = entries, None if config.always_causal else ctx.last_visible
+            mixed, weights = dense_attention(q, k, v, ctx.positions, ctx.present, last_visible, sinks=sinks, **options)
             if ctx.captures_attention:
                 captures["attention_weights"] = weights
         if config.lends:

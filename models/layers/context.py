@@ -6,6 +6,7 @@ A module holds weights and settings, and nothing of a run. So the same modules s
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.kernels.ops import Ops
@@ -47,3 +48,9 @@ class Context:
 
     def low_rank(self, role: str) -> LowRank | None:
         return None if self.lora is None else self.lora.get(role)
+
+
+def plain_context(x: Float[Array, "batch tokens *features"]) -> Context:
+    """For whole sequences without padding, as in a vision tower."""
+    positions = jnp.broadcast_to(jnp.arange(x.shape[1], dtype=jnp.int32), x.shape[:2])
+    return Context(positions, jnp.full_like(positions, x.shape[1]), jnp.ones(x.shape[:2], bool))

@@ -213,7 +213,7 @@ class LayerStack(Model):
             output = _run_layer(layer, x, own, cache, None if index else first_mixer_input)
             updated.append(output.cache)
             captures.append(output.captures | {"entering": x})
-            x = output.stream
+            x = output.stream + edits.added[index] if index < len(edits.added) else output.stream
         return StackOutput(x, updated, captures)
 
 
@@ -256,7 +256,7 @@ class Decoder(LayerStack):
         return tensor.endswith("rotary_emb.inv_freq") or any(tensor.startswith(f"model.layers.{n}.") for n in drafts)
 
     def layer_inputs(self, ids: Int[Array, "batch tokens"], x: Array, ctx: Context) -> Sequence[Array] | None:
-        """Each layer's `Context.layer_input`, from the ids and their embeddings."""
+        """Each layer's `Context.layer_input`, from the ids and their embeddings. An image's ids are negative."""
         return None
 
     @property

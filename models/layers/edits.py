@@ -22,11 +22,13 @@ type LayerLora = Mapping[str, LowRank]
 
 
 class Edits(NamedTuple):
-    """Each layer's adapters, and the steering."""
+    """Each layer's adapters, the steering, and what images add."""
 
     lora: Sequence[LayerLora] | None = None
     steer: Callable[[int, Array], Array] | None = None
     """From a hidden state's number and its value to the value to go on with."""
+    added: Sequence[Array] = ()
+    """To the results of the first layers, one each."""
 
     def steered(self, index: int, x: Array) -> Array:
         return x if self.steer is None else self.steer(index, x)

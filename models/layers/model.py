@@ -49,6 +49,10 @@ class Model(nnx.Module):
             tensor = re.sub(old, new, tensor)
         return tensor
 
+    def stack_is_transposed(self, part: str, shape: tuple[int, ...]) -> bool:
+        """Whether a stack of its experts' `gate_up` or `down` in floats is `[experts, inputs, outputs]`."""
+        return self.interleaves_experts
+
     def name_in_transformers(self, name: str) -> str:
         """What transformers calls a checkpoint's module once it is loaded, which is the name that PEFT goes by."""
         return name

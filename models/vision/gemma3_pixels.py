@@ -3,33 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import UInt8
 
-from jaxserve.errors import CheckpointError
-from jaxserve.models.config import Settings
+from jaxserve.models.config import PixelSettings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _BILINEAR = 2
-_FILTERS = range(6)  # Pillow's numbers, which the file uses.
-
-
-class _PreprocessorSettings(Settings):
-    def refuse(self, key: str, expected: str) -> CheckpointError:
-        return CheckpointError(
-            f"preprocessor_config.json: {key} is {self.get(key)!r}, but must be {expected}. Correct the file."
-        )
-
-    def channels(self, key: str, default: float) -> np.ndarray:
-        value = self.get(key, default)
-        values = value if isinstance(value, list | tuple) else [value] * 3
-        if len(values) != 3 or not all(type(each) in (int, float) and abs(each) < 1e38 for each in values):
-            raise self.refuse(key, "a number, or one for each of red, green and blue")
-        return np.array(values, float)
 
 
 @dataclass(frozen=True)
@@ -47,10 +31,9 @@ class Gemma3Pixels:
     min_ratio: float
 
     @classmethod
-    def from_config(cls, preprocessor_config: Mapping[str, Any], image_size: int) -> "Gemma3Pixels":
+    def from_config(cls, config: PixelSettings, image_size: int) -> "Gemma3Pixels":
         """Absent keys have Gemma 3's values. `image_size` is the tower's, the only one that it has positions for."""
-        config = _PreprocessorSettings(preprocessor_config)
-        config.expect(do_resize=True, do_convert_rgb=True, do_center_crop=False, do_pad=False)
+        config.expect(do_resize=True, do_pad=False)
         square = {"height": image_size, "width": image_size}
         size = config.get("size", square)
         if isinstance(size, Mapping):
@@ -59,21 +42,12 @@ class Gemma3Pixels:
             config.expect(default_to_square=True)
         if size not in (square, image_size, [image_size] * 2):
             raise config.refuse("size", f"the vision tower's {square}")
-        resample = config.get("resample", _BILINEAR)
-        if not isinstance(resample, int) or isinstance(resample, bool) or resample not in _FILTERS:
-            raise config.refuse("resample", "one of Pillow's filters, 0 to 5")
-
-        factor = config.number("rescale_factor", 1 / 255) if config.flag("do_rescale", True) else 1.0
-        mean, std = np.zeros(3), np.ones(3)
-        if config.flag("do_normalize", True):
-            mean, std = config.channels("image_mean", 0.5), config.channels("image_std", 0.5)
-        if (std <= 0).any():
-            raise config.refuse("image_std", "positive")
+        scale, offset = config.normalization(0.5, 0.5)
         return cls(
             size=image_size,
-            resample=resample,
-            scale=tuple((factor / std).tolist()),
-            offset=tuple((-mean / std).tolist()),
+            resample=config.resample(_BILINEAR),
+            scale=scale,
+            offset=offset,
             pan_and_scan=config.flag("do_pan_and_scan", False),
             min_crop_size=config.integer("pan_and_scan_min_crop_size", 256),
             max_crops=config.integer("pan_and_scan_max_num_crops", 4),

@@ -50,7 +50,7 @@ class Gemma3Prompts:
         if key not in self._opened:
             image = open_image(source)
             squares = map(self._pixels.resize, [image, *(self._pixels.crops(image) if crops else ())])
-            self._opened[key] = [(hashlib.sha256(pixels.tobytes()).digest(), pixels) for pixels in squares]
+            self._opened[key] = [(hashlib.sha256(pixels.tobytes()).digest(), pixels[None]) for pixels in squares]
         return self._opened[key]
 
     def _framed(self, text: str, images: list[list[View]]) -> str:

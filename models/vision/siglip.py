@@ -1,5 +1,6 @@
 """SigLIP's vision tower, without its pooling head."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,15 +10,19 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxserve.errors import InvalidArgumentError
+from jaxserve.images.prompts import ImageShapes
 from jaxserve.kernels.matmul import dense
 from jaxserve.kernels.ops import Need, Ops
 from jaxserve.models.config import Settings
-from jaxserve.models.layers.context import Context
+from jaxserve.models.layers.context import Context, plain_context
 from jaxserve.models.layers.encoder import EncoderConfig, EncoderLayer, LayerNorm
+from jaxserve.models.layers.image_encoder import Grids, ImageEncoder
 from jaxserve.models.layers.model import Model
 from jaxserve.models.layers.params import declare
 
 _REFERENCES = Ops()
+_BATCH_SIZES = (1, 2, 4, 8)
+"""Any number of squares is a sum of these, so the tower never runs on padding."""
 
 
 class PatchEmbedding(nnx.Module):
@@ -86,11 +91,31 @@ class SiglipTower(Model):
                 "Resize the images, and put the channels last."
             )
         x = self.patches(jnp.asarray(pixels, self.dtype)) + self.positions[...]
-        positions = jnp.broadcast_to(jnp.arange(x.shape[1], dtype=jnp.int32), x.shape[:2])
-        ctx = Context(positions, jnp.full_like(positions, x.shape[1]), jnp.ones(x.shape[:2], bool), ops=ops)
+        ctx = replace(plain_context(x), ops=ops)
         for layer in self.layers:
             x = _run_layer(layer, x, ctx)
         return self.norm(x)
+
+
+class SiglipEncoder(ImageEncoder):
+    """An encoder whose units are the squares that its tower takes. Each becomes `side` tokens by `side`."""
+
+    def __init__(self, tower: SiglipTower, side: int, hidden_size: int, *, whole: bool) -> None:
+        self.tower, self.side, patches = tower, side, tower.positions.shape[0]
+        unit, self.values_per_unit = (tower.image_size, tower.image_size, 3), 12 * patches * tower.hidden_size
+        self.shapes = nnx.static(ImageShapes(unit, side**2, patches, _BATCH_SIZES, side**2, hidden_size, whole))
+
+    def from_processor(self, pixel_values: Array, grid_argument: Array | None) -> tuple[Array, Grids]:
+        """With an axis for the batch in front, squares of zeros are padding."""
+        size = self.tower.image_size
+        if pixel_values.shape[-3:] != (3, size, size) or pixel_values.ndim not in (4, 5):
+            raise InvalidArgumentError(
+                f"pixel_values has shape {pixel_values.shape}, but must be [images, 3, {size}, {size}]."
+            )
+        squares = pixel_values.reshape(-1, 3, size, size).transpose(0, 2, 3, 1)
+        real = squares.any((1, 2, 3)) | (pixel_values.ndim == 4)
+        order = jnp.argsort(~real, stable=True)
+        return squares[order], real[order, None] * jnp.array([self.side] * 2)
 
 
 @jax.jit  # So that all layers are traced as one.

@@ -18,7 +18,7 @@ from benchmarks import formats
 from benchmarks.gguf_writer import write_gguf
 from jaxserve import convert
 from tests.fixtures import TINY, cpu_engine, save_llama
-from tests.models import derived
+from tests.models import derived, towers
 from tests.models.gemma import save_gemma, save_gemma_text
 from tests.models.variants import DEEPSEEK, replace_weights, save_internlm2, save_mixture, save_phi3
 from tests.sharding.layouts import keywords
@@ -42,7 +42,7 @@ _SAVE = {
     "Gemma 3": [partial(save_gemma_text, **_GEMMA)],
     "Phi-3": [partial(save_phi3, **_WIDTHS, original_max_position_embeddings=ROPE_SWITCH, sliding_window=33)],
     "InternLM2": [partial(save_internlm2, **_WIDTHS)],
-    "Qwen3.5": [partial(derived.save_qwen35, "Qwen3_5Moe", **_EXPERTS, shared_expert_intermediate_size=64)],
+    "Qwen3.5": [partial(towers.save_qwen, "Qwen3_5Moe", **_EXPERTS, shared_expert_intermediate_size=64)],
     "gpt-oss": [partial(derived.save, "GptOss", **_WIDTHS)],
     "Gemma 4": [partial(derived.save, "Gemma4", **derived.GEMMA4_SMALL, **_WIDTHS, moe_intermediate_size=64)],
 }

@@ -20,7 +20,12 @@ from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.images import fetch as image_fetch
 from jaxserve.images import open as image_files
 from jaxserve.images.open import open_image
+from jaxserve.models.config import PixelSettings
 from jaxserve.models.vision.gemma3_pixels import Gemma3Pixels
+
+
+def pixels_for(config, size):
+    return Gemma3Pixels.from_config(PixelSettings(config), size)
 
 
 def noise(*shape, dtype=np.uint8):
@@ -220,7 +225,7 @@ CONFIGS = [
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_pixels_and_crops_are_those_of_transformers(config):
-    ours, oracle = Gemma3Pixels.from_config(config, 28), Gemma3ImageProcessorPil(**SIZE | CROPS | config)
+    ours, oracle = pixels_for(config, 28), Gemma3ImageProcessorPil(**SIZE | CROPS | config)
     counts = set()
     for shape in [(300, 300), (500, 599), (500, 600), (751, 300), (260, 1501), (255, 900), (300, 510), (40, 100)]:
         image = Image.fromarray(noise(*shape, 3))
@@ -234,9 +239,9 @@ def test_pixels_and_crops_are_those_of_transformers(config):
 
 def test_a_saved_config_is_read():
     saved = Gemma3ImageProcessorPil(**SIZE, do_pan_and_scan=True).to_dict()
-    assert Gemma3Pixels.from_config(saved, 28).pan_and_scan
-    assert Gemma3Pixels.from_config(saved | {"do_pan_and_scan": None}, 28) == Gemma3Pixels.from_config({}, 28)
-    assert not Gemma3Pixels.from_config({}, 28).pan_and_scan
+    assert pixels_for(saved, 28).pan_and_scan
+    assert pixels_for(saved | {"do_pan_and_scan": None}, 28) == pixels_for({}, 28)
+    assert not pixels_for({}, 28).pan_and_scan
 
 
 @pytest.mark.parametrize(
@@ -257,7 +262,7 @@ def test_a_saved_config_is_read():
 )
 def test_an_unsupported_setting_is_refused_by_name(key, value):
     with pytest.raises(CheckpointError, match=rf"preprocessor_config\.json: {key} is"):
-        Gemma3Pixels.from_config({key: value}, 28)
+        pixels_for({key: value}, 28)
 
 
 def test_eight_bit_values_in_a_32_bit_image_are_not_taken_for_black():

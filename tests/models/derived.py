@@ -87,20 +87,10 @@ def save_mistral3(family, folder, *, stacked=False):
 
 
 def save_gemma4(kind, text, folder):
-    """With a tower or a patch embedder, which is not loaded."""
-    vision = {"mm_embed_dim": 16, "output_proj_dims": 16} if kind == "Gemma4Unified" else TOWER | {"head_dim": 16}
+    """With no tower, or with a patch embedder, which is not loaded."""
+    vision = {"mm_embed_dim": 16, "output_proj_dims": 16} if kind == "Gemma4Unified" else None
     config = getattr(transformers, f"{kind}Config")(text_config=copy.deepcopy(BASE | text), vision_config=vision)
     oracle = randomize(getattr(transformers, f"{kind}ForConditionalGeneration")(config))
-    oracle.save_pretrained(folder)
-    return oracle
-
-
-def save_qwen35(family, folder, *, tied=False, **changes):
-    """With a tower, which is not loaded."""
-    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "num_position_embeddings": 4}
-    text = config_of(family, **changes).to_dict()
-    config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=tower, tie_word_embeddings=tied)
-    oracle = randomize(getattr(transformers, f"{family}ForConditionalGeneration")(config))
     oracle.save_pretrained(folder)
     return oracle
 
@@ -111,13 +101,7 @@ DERIVED = {
     "Gemma4, small": partial(save_gemma4, "Gemma4", GEMMA4_SMALL | {"pad_token_id": 0}),
     "Gemma4Unified": partial(save_gemma4, "Gemma4Unified", GEMMA4_LARGE | {"pad_token_id": 0}),
 }
-WITH_TOWERS = {
-    "Qwen3_5, with a tower": partial(save_qwen35, "Qwen3_5", tied=True),
-    "Qwen3_5Moe, with a tower": partial(save_qwen35, "Qwen3_5Moe"),
-}
-"""These have the very layers of an entry in `DERIVED`, so they take only the test of logits."""
 OTHER_FORMS = {
-    **WITH_TOWERS,
     "Qwen3Next, layers by interval": partial(
         save, "Qwen3Next", remove=["layer_types"], edits={"full_attention_interval": 2}, stacked=True
     ),

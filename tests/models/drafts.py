@@ -152,8 +152,6 @@ def save_qwen_nextn(folder, family):
     target = derived.save(family, folder, **{"mlp_only_layers": [0]} if family == "Qwen3Next" else {})
     target.config._attn_implementation = "eager"
     layer = randomize(_qwen_layer(target))
-    for name, weight in layer.state_dict().items():
-        weight -= float("norm" in name)  # These norms add 1 themselves.
     torch.save(layer.state_dict(), folder / "oracle_layer.pt")
     names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc", "post_norm": "norm"}
     weights = safetensors.torch.load_file(folder / "model.safetensors")

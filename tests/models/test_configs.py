@@ -17,6 +17,7 @@ from tests.encoders import TINY_BERT
 from tests.fixtures import TINY
 from tests.models.derived import BASE, GEMMA4_LARGE, GEMMA4_SMALL, SETTINGS
 from tests.models.gemma import TEXT, VISION
+from tests.models.towers import GEMMA_TOWER, QWEN_IDS, QWEN_TOWER, SIGLIP
 from tests.models.variants import DEEPSEEK, HUNYUAN, ROPES
 from tests.values import VALUES, examples, paths_in, with_value
 
@@ -56,11 +57,20 @@ CONFIGS = {
     ),
     **{name: named(f"{name}ForCausalLM", BASE | own) for name, own in SETTINGS.items()},
     **{
-        f"{name}, with a tower": named(f"{name}ForConditionalGeneration", {"text_config": BASE | SETTINGS[name]})
-        for name in ("Qwen3_5", "Qwen3_5Moe")
+        f"{name}, with a tower": named(
+            f"{name}ForConditionalGeneration",
+            {"text_config": BASE | SETTINGS[name.replace("VL", "")], "vision_config": QWEN_TOWER, **QWEN_IDS},
+        )
+        for name in ("Qwen3_5", "Qwen3_5Moe", "Qwen3VL", "Qwen3VLMoe")
+    },
+    **{
+        name: named(f"{name}ForConditionalGeneration", {"text_config": BASE, "vision_config": SIGLIP})
+        for name in ("Idefics3", "SmolVLM")
     },
     "Mistral3": named("Mistral3ForConditionalGeneration", {"text_config": BASE}),
-    "Gemma4, small": named("Gemma4ForConditionalGeneration", {"text_config": BASE | GEMMA4_SMALL}),
+    "Gemma4, small": named(
+        "Gemma4ForConditionalGeneration", {"text_config": BASE | GEMMA4_SMALL, "vision_config": GEMMA_TOWER}
+    ),
     "Gemma4Unified": named(
         "Gemma4UnifiedForConditionalGeneration",
         {"text_config": BASE | GEMMA4_LARGE | {"per_layer_config": {"01": {"head_dim": 32}}}},

@@ -22,7 +22,8 @@ from tests.fixtures import (
     random_prompts,
 )
 from tests.models import gemma
-from tests.models.derived import DERIVED, SETTINGS, WITH_TOWERS, save
+from tests.models.derived import DERIVED, SETTINGS, save
+from tests.models.towers import READERS
 from tests.models.variants import MAIN_VARIANTS, VARIANTS, architecture_of
 from tests.sharding.layouts import keywords
 
@@ -30,7 +31,8 @@ EVERY_FAMILY = [*MAIN_VARIANTS, *DERIVED]
 
 
 def test_every_family_has_a_main_variant(tmp_path):
-    covered = {architecture_of(VARIANTS[name], tmp_path / name) for name in (*EVERY_FAMILY, *WITH_TOWERS)}
+    savers = {name: VARIANTS[name] for name in EVERY_FAMILY} | READERS
+    covered = {architecture_of(save, tmp_path / name) for name, save in savers.items()}
     assert covered == set(FAMILIES)
 
 

@@ -35,6 +35,8 @@ class Piece(NamedTuple):
 
     def within(self, shape: tuple[int, ...], bounds: Sequence[range], shard: np.ndarray) -> Overlap | None:
         """What of the tensor lies in `shard`, which holds `bounds` of a parameter of `shape`."""
+        if not shape:
+            return Overlap(shard.reshape(1), (1,), (0,))
         parts = [
             range(size)[place] for size, place in zip(shape, (*self.place, *[slice(None)] * len(shape)), strict=False)
         ]

@@ -37,7 +37,7 @@ def unstacked(model: Model, name: str, shape: tuple[int, ...]) -> Iterator[Unsta
     if not (match := _STACKED.fullmatch(name)):
         return
     (leaf, rank), parts = _LEAVES[match[3]], match[2].split("_")
-    transposed = model.interleaves_experts and leaf == "weight"
+    transposed = leaf == "weight" and len(shape) == rank and model.stack_is_transposed(match[2], shape)
     if len(shape) != rank or not math.prod(shape) or shape[1 + transposed] % len(parts):
         return
     each = shape[1 + transposed] // len(parts)

@@ -178,6 +178,8 @@ def _token_text(token: object) -> str | None:
 def _own_template(source: Source, settings: Mapping[str, Any]) -> Any:
     if source.has("chat_template.jinja"):
         return _read_template(source.fetch(["chat_template.jinja"])[0])
+    if "chat_template" not in settings and source.has("chat_template.json"):  # Older processors keep it there.
+        settings = source.read_json("chat_template.json")
     return settings.get("chat_template")
 
 

@@ -3,6 +3,7 @@
 from jaxserve.api.results import FinishReason
 from jaxserve.engine.requests.collector import Collector, Progress
 from jaxserve.engine.scheduling.scheduler import Sequence
+from jaxserve.images.prompts import rope_offsets
 
 
 class Sample(Sequence):
@@ -22,6 +23,7 @@ class Sample(Sequence):
             may_draft=collector.constraint is None and request.input_embeds is None,
             restart_at=recomputes_at if length <= (recomputes_at or 0) else None,
         )
+        self.rope_offsets = rope_offsets(request.images) if request.images and request.rope.position_axes else None
         self.has_run = False
         self.token_at: float | None = None
         """When its latest token was read."""

@@ -1,5 +1,6 @@
 """Sharing requests among data-parallel groups, each with its own scheduler and pages. Plain Python over integers."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 
@@ -20,10 +21,12 @@ class DataParallelScheduler[S: Sequence]:
         drafting: Drafting,
         adapters: int,
         pinned: Callable[[], Collection[Hashable]] = tuple,
+        image_tokens: float = math.inf,
     ) -> None:
         """`adapters` is the number of slots for them, and `pinned` gives those that always have one."""
         self.schedulers: list[Scheduler[S]] = [
-            Scheduler(cache, max_running, chunk, step_tokens, drafting, self._adapter_fits) for cache in caches
+            Scheduler(cache, max_running, chunk, step_tokens, drafting, self._adapter_fits, image_tokens)
+            for cache in caches
         ]
         self._unplaced = Waiting[S]()
         self._max_running, self._chunk, self._adapters = max_running, chunk, adapters

@@ -44,8 +44,11 @@ class Holder:
     images: Sequence[ImageSpan] = ()
 
     def cut_before(self, position: int) -> int:
-        """`position`, or the start of the image that it is inside."""
-        return next((image.start for image in self.images if image.start < position < image.end), position)
+        """`position`, or the start of an image that has to stay whole, if it is inside that."""
+        return next((each.start for each in self.images if each.whole and each.start < position < each.end), position)
+
+    def images_between(self, start: int, end: int) -> list[ImageSpan]:
+        return [image for image in self.images if image.start < end and start < image.end]
 
 
 class PagePool:

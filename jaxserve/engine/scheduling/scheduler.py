@@ -15,6 +15,7 @@ from typing import NamedTuple
 from jaxserve.engine.scheduling.pages import Holder, PageCache
 from jaxserve.engine.scheduling.snapshots import Moves, SnapshotCache
 from jaxserve.engine.scheduling.waiting import Waiting, gives_way
+from jaxserve.images.prompts import ImageSpan
 
 
 @dataclass(eq=False)
@@ -71,6 +72,11 @@ class Row[S: Sequence](NamedTuple):
         return self.start >= self.sequence.prefill_end
 
     @property
+    def images(self) -> list[ImageSpan]:
+        """Those that it has any part of."""
+        return self.sequence.images_between(self.start, self.start + self.size)
+
+    @property
     def yields_token(self) -> bool:
         return self.sequence.prefill_end <= self.start + self.size < self.sequence.max_length
 
@@ -105,8 +111,12 @@ class Scheduler[S: Sequence]:
         step_tokens: int,
         drafting: Drafting = NO_DRAFTS,
         adapter_fits: Callable[[Hashable], bool] = lambda _: True,
+        image_tokens: float = math.inf,
     ) -> None:
-        """A chunk holds an image, and a step holds a chunk, or an image beside every decode row."""
+        """A chunk holds any image that stays whole, and a step holds a chunk, or that image beside every decode row.
+
+        The images that a step has any part of have at most `image_tokens` in all, which is enough for any one chunk.
+        """
         self.cache = cache
         self._snapshots = cache if isinstance(cache, SnapshotCache) else None
         self.waiting = Waiting[S]()
@@ -115,7 +125,7 @@ class Scheduler[S: Sequence]:
         """By caller."""
         self.preemptions = 0
         self._chunk = chunk
-        self._step_tokens = step_tokens
+        self._step_tokens, self._image_tokens = step_tokens, image_tokens
         self._drafting, self._adapter_fits = drafting, adapter_fits
         self._free_slots = list(range(max_running, 0, -1))  # Slot 0 is spare, for padding rows.
         self._steps_in_flight = 0
@@ -223,10 +233,7 @@ class Scheduler[S: Sequence]:
                 passed += 1
                 continue
             length = len(sequence.tokens)
-            if (
-                sequence.images
-                and sequence.cut_before((known := self.cache.cached(sequence, sequence.reusable())) + budget) == known
-            ):
+            if sequence.images and not self._images_fit(sequence, budget, rows):
                 return
             # A page in reserve for each running request keeps a newcomer from being preempted at once.
             hit = self.cache.attach(sequence, sequence.reusable(), self._chunk, reserve=len(self.running) + passed)
@@ -245,6 +252,14 @@ class Scheduler[S: Sequence]:
             self._slots_of[sequence.caller] += 1
             rows.append(Row(sequence, hit, size, True))
             budget = budget - size if hit + size == length else 0
+
+    def _images_fit(self, sequence: S, budget: int, rows: list[Row[S]]) -> bool:
+        start = self.cache.cached(sequence, sequence.reusable())
+        end = sequence.cut_before(start + budget)
+        images = [*sequence.images_between(start, end), *(image for row in rows for image in row.images)]
+        return (
+            end > start and sum({each.digest: each.end - each.start for each in images}.values()) <= self._image_tokens
+        )
 
     def _preempt(self) -> None:
         """The newest sequence of the caller with the most slots, among those of the lowest priority."""

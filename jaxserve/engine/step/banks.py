@@ -1,14 +1,17 @@
 """The host's record of which images and adapters the device's banks hold."""
 
+import bisect
+import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from jaxserve.engine.adapters import Adapters, Loaded, Ranks, widest_ranks
-from jaxserve.engine.limits import IMAGE_BATCH_SIZES
-from jaxserve.images.prompts import ImageSpan
+from jaxserve.images.prompts import ImageShapes, ImageSpan
+
+IMAGES_AT_ONCE = 64
 
 
 class LruSlots[K: Hashable](OrderedDict[K, int]):
@@ -30,32 +33,62 @@ class LruSlots[K: Hashable](OrderedDict[K, int]):
 
 
 class ImageBatch(TypedDict):
-    slots: np.ndarray
+    """Padded to one of the encoder's buckets."""
+
+    rows: np.ndarray
     pixels: np.ndarray
+    grids: np.ndarray
 
 
-class ImageSlots:
-    def __init__(self, slots: int) -> None:
+class ImageRows:
+    """An image has a row of the bank for each of its tokens, anywhere. The least recently used give theirs up."""
+
+    def __init__(self, shapes: ImageShapes | None, rows: int) -> None:
         self.encoded = 0
-        self._slots = LruSlots[bytes](slots)
+        self._shapes, self._size = shapes, rows
+        self.clear()
 
-    def __getitem__(self, image: ImageSpan) -> int:
-        return self._slots[image.digest]
+    def __getitem__(self, image: ImageSpan) -> np.ndarray:
+        return self._held[image.digest]
 
     def clear(self) -> None:
-        self._slots.clear()
+        self._held, self._free = OrderedDict[bytes, np.ndarray](), np.arange(self._size, dtype=np.int32)
 
     def hold(self, images: Sequence[ImageSpan]) -> list[ImageBatch]:
-        """Gives each of one step's images a slot. Returns those that have to be encoded first."""
-        pixels = {image.digest: image.pixels for image in images}
-        left, batches = self._slots.hold(pixels), []
-        self.encoded += len(left)
-        while left:
-            size = next(size for size in IMAGE_BATCH_SIZES if size <= len(left))
-            taken, left = left[:size], left[size:]
-            slots = np.array([self._slots[digest] for digest in taken], np.int32)
-            batches.append(ImageBatch(slots=slots, pixels=np.stack([pixels[digest] for digest in taken])))
-        return batches
+        """Gives rows to each of one step's images. Returns those that have to be encoded first."""
+        wanted = {image.digest: image for image in images}
+        new = [image for image in wanted.values() if image.digest not in self._held]
+        for digest in filter(self._held.__contains__, wanted):
+            self._held.move_to_end(digest)
+        for image in new:
+            while len(self._free) < image.end - image.start:
+                self._free = np.concatenate((self._free, self._held.popitem(last=False)[1]))
+            rows, self._free = np.split(self._free, [image.end - image.start])
+            self._held[image.digest] = rows.copy()
+        self.encoded += len(new)
+        return list(self._batches(new))
+
+    def _batches(self, left: list[ImageSpan]) -> Iterator[ImageBatch]:
+        """Each fills the largest bucket that the images left can, as far as they fit it."""
+        while left and (shapes := self._shapes) is not None:
+            ends = list(itertools.accumulate(len(image.pixels) for image in left[:IMAGES_AT_ONCE]))
+            filled = shapes.buckets[max(bisect.bisect_right(shapes.buckets, ends[-1]) - 1, 0)]
+            count = max(bisect.bisect_right(ends, filled), 1)
+            taken, left, units = (
+                left[:count],
+                left[count:],
+                shapes.buckets[bisect.bisect_left(shapes.buckets, ends[count - 1])],
+            )
+            yield ImageBatch(
+                rows=_padded([self[image] for image in taken], units * shapes.unit_tokens, self._size),
+                pixels=_padded([image.pixels for image in taken], units, 0),
+                grids=_padded([np.array([image.grid], np.int32) for image in taken], min(units, IMAGES_AT_ONCE), 0),
+            )
+
+
+def _padded(arrays: list[np.ndarray], length: int, value: int) -> np.ndarray:
+    padding = np.full((length - sum(map(len, arrays)), *arrays[0].shape[1:]), value, arrays[0].dtype)
+    return np.concatenate((*arrays, padding))
 
 
 class LoraInput(NamedTuple):

@@ -39,7 +39,8 @@ def _propose(
             # A row with fewer drafts than steps has no pages further on, and writes its last position again.
             starts = lengths + jnp.clip(row.counts - 2, 0, ahead)
             row = row._replace(counts=jnp.minimum(row.counts, 1), starts=starts)
-            return trunk.place(page_table, row, None, len(rows), context.limits)
+            placed = trunk.place(page_table, row, None, len(rows), context.limits)
+            return placed._replace(rope_positions=placed.positions + row.rope_shifts)
 
         return _in_pools(context, each_group(one_token_each)(state.page_table, rows, lengths), pools)
 
@@ -113,7 +114,7 @@ def _remember(context: TraceContext, state: DeviceState, step: trunk.DrafterInpu
     slots = (state.page_table, state.lengths, state.last_tokens)
     placed, next_ids, last = each_group(pair_up)(*slots, step.ids, step.rows)
     next_ids = jnp.minimum(next_ids, context.model.config.vocab_size - 1)  # Given embeddings have no id.
-    ctx, caches = _in_pools(context, placed, state.drafter_pools)
+    ctx, caches = _in_pools(context, placed._replace(rope_positions=step.rope_positions), state.drafter_pools)
     pools, states = context.drafter.remember(context.model, step.ids, next_ids, step.features, ctx, caches)
     latest = each_group(trunk.take_rows)(states, last)
     return state._replace(

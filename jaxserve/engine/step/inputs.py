@@ -16,8 +16,7 @@ from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.scheduler import Batch, Row
 from jaxserve.engine.step import sampling, trunk
 from jaxserve.engine.step.advance import Switches
-from jaxserve.engine.step.banks import AdapterSlots, ImageBatch, ImageSlots, LoraInput
-from jaxserve.images.prompts import ImageSpan
+from jaxserve.engine.step.banks import AdapterSlots, ImageBatch, ImageRows, LoraInput
 
 type Scored = list[list[Sample | None]]
 """For each group and each row of a block of logprobs, the request that wants it."""
@@ -73,7 +72,8 @@ class PackedStep(NamedTuple):
 class Packer:
     def __init__(self, limits: Limits, vocab_size: int, adapters: Adapters) -> None:
         self._limits, self._vocab_size = limits, vocab_size
-        self.images, self._adapters = ImageSlots(limits.image_slots), AdapterSlots(limits.lora_slots, adapters)
+        self.images = ImageRows(limits.images, limits.image_rows)
+        self._adapters = AdapterSlots(limits.lora_slots, adapters)
         self._token_buckets, self._row_buckets = limits.token_buckets, limits.row_buckets
 
     def pack(self, batches: Sequence[Batch[Sample]]) -> PackedStep:
@@ -84,8 +84,8 @@ class Packer:
         drafts = any(len(own) > len(batch.rows) for own, batch in zip(sampled, batches, strict=True))
         upload = np.zeros((len(batches), sum(trunk.upload_sizes(self._limits, tokens))), np.int32)
         images = []
-        if self._limits.image_slots:
-            images = self.images.hold([image for batch in batches for row in batch.rows for image in _images_in(row)])
+        if self._limits.images is not None:
+            images = self.images.hold([image for batch in batches for row in batch.rows for image in row.images])
         overflow = [self._fill(*pair, tokens, drafts) for pair in zip(upload, batches, strict=True)]
         samples = [row.sequence for batch in batches for row in batch.rows]
         requests, collectors = [sample.request for sample in samples], [sample.collector for sample in samples]
@@ -137,14 +137,12 @@ class Packer:
             sample, start, size, _ = row
             if prefills := start < sample.prefill_end:
                 views.ids[offset : offset + size] = sample.tokens[start : start + size]
-                for image in _images_in(row):
-                    first, count = offset + image.start - start, image.end - image.start
-                    views.ids[first : first + count] = ~(self.images[image] * count + np.arange(count))
+            shift = self._place_images(views, offset, row) if sample.images else 0
             after = sample.tokens[start + size] if start + size < sample.prefill_end else trunk.FROM_SLOT
-            heads += (sample.slot, size, start if prefills else trunk.FROM_SLOT, sample.rope_length, after)
+            heads += (sample.slot, size, start if prefills else trunk.FROM_SLOT, sample.rope_length, shift, after)
             offset += size
-        views.rows[: len(batch.rows), :5] = np.reshape(heads, (-1, 5))
-        views.rows[: len(batch.rows), 5:] = [row.sequence.request.settings for row in batch.rows]
+        views.rows[: len(batch.rows), : trunk.ROW_HEAD] = np.reshape(heads, (-1, trunk.ROW_HEAD))
+        views.rows[: len(batch.rows), trunk.ROW_HEAD :] = [row.sequence.request.settings for row in batch.rows]
         for index, (restores, saves) in enumerate(batch.moves):
             if restores or saves:
                 views.moves[index, : 1 + 2 * len(saves)] = (restores, *itertools.chain(*saves))
@@ -153,6 +151,20 @@ class Packer:
         if batch.page_updates:
             views.page_updates[: len(batch.page_updates)] = batch.page_updates
         return []
+
+    def _place_images(self, views: trunk.Upload[np.ndarray], offset: int, row: Row[Sample]) -> int:
+        """For a row that begins at `offset` in the step. Returns its `RowColumns.rope_shifts`."""
+        sample, start, size, _ = row
+        for image in row.images:
+            first, end = max(image.start, start), min(image.end, start + size)
+            span = slice(offset + first - start, offset + end - start)
+            views.ids[span] = ~self.images[image][first - image.start : end - image.start]
+            if image.whole:
+                views.offsets[span, 0] = np.arange(end - first)[::-1]
+        if (offsets := sample.rope_offsets) is None:
+            return 0
+        views.offsets[offset : offset + size] = offsets.take(range(start, start + size), 0, mode="clip")
+        return offsets[-1, 0]
 
     def _drafting(self, upload: np.ndarray, tokens: int) -> np.ndarray:
         rows = [trunk.split_upload(own, self._limits, tokens).rows for own in upload]
@@ -211,10 +223,6 @@ class Packer:
 
 def _sampled(batch: Batch[Sample]) -> list[Row[Sample]]:
     return [row for row in batch.rows for _ in range(row.size if row.decodes else 1)]
-
-
-def _images_in(row: Row[Sample]) -> list[ImageSpan]:
-    return [image for image in row.sequence.images if row.start <= image.start < row.start + row.size]
 
 
 def _starts_adjusting(row: Row[Sample]) -> bool:

@@ -154,10 +154,8 @@ class Runner:
         for block in step["page_blocks"]:
             self._queue(trunk.ASSIGN_PAGES, trunk.PAGE_BLOCK, upload(block))
         for batch in step["images"]:
-            inputs = [
-                upload(array, shapes.everywhere) for array in (batch["slots"], batch["pixels"], self._normalization)
-            ]
-            self._queue(variants.ENCODE_IMAGES, len(batch["slots"]), *inputs)
+            arrays = (batch["rows"], batch["pixels"], batch["grids"], self._normalization)
+            self._queue(variants.ENCODE_IMAGES, len(batch["pixels"]), *(upload(a, shapes.everywhere) for a in arrays))
         if step["adjusts"] and self.state.penalties is None:
             self.state = self.state._replace(penalties=buffers.zeros_from_host(shapes.state.penalties))
         for group, slot, ids, history, bias in step["penalty_rows"]:

@@ -63,7 +63,7 @@ class DeviceState(NamedTuple):
     last_tokens: Any = None
     """With these two, a decode row names only its slot, and can be queued before the host has read the step before."""
     images: Any = None
-    """`[image slots, tokens, hidden]`: the encoded images."""
+    """`[rows, width]`: the tokens of encoded images."""
     drafts: Any = None
     """Each slot's `Drafts`."""
     drafter_pools: Any = None
@@ -95,8 +95,6 @@ class Shapes:
         self.ops, self.layout, self.limits = ops, layout, limits
         self.config, self.dtype, self.experts_per_token = model.config, model.dtype, model.experts_per_token
         self.feature_size = None if drafter is None else drafter.feature_size
-        vision = model.vision
-        self.image_size, self.patches = (0, 0) if vision is None else (vision.image_size, vision.patches)
         self.max_rows = limits.row_buckets[-1]
         self.by_group, self.everywhere = layout.sharding("groups"), layout.sharding()
 
@@ -117,8 +115,8 @@ class Shapes:
             penalties=self.penalties(slots),
             steering=self.steering(slots),
         )
-        if vision is not None:
-            bank = self.whole(limits.image_slots, limits.image_tokens, self.config.hidden_size, dtype=self.dtype)
+        if limits.images is not None:
+            bank = self.whole(limits.image_rows, limits.images.width, dtype=self.dtype)
             self.state = self.state._replace(images=bank)
         if drafter is not None:
             self.state = self.state._replace(

@@ -43,13 +43,15 @@ from jaxserve.models.layers.contracts import (
     StateView,
 )
 from jaxserve.models.layers.edits import NO_EDITS
+from jaxserve.models.layers.image_encoder import with_images
 from jaxserve.sharding.mesh import Layout
 
 FROM_SLOT = -1
 """As a row's start: go on from the slot's length, with its last token and drafts. As its next id: the sampled one."""
 PAGE_BLOCK = 2048
 """Page updates that `assign_pages` takes at once, when it runs as a program of its own."""
-ROW_WIDTH = 5 + SETTINGS_WIDTH
+ROW_HEAD = 6
+ROW_WIDTH = ROW_HEAD + SETTINGS_WIDTH
 MOVES_WIDTH = 1 + 2 * MOST_SAVES
 
 
@@ -65,6 +67,9 @@ class Upload[A: (np.ndarray, Array)](NamedTuple):
     moves: A
     """For each row of a model with recurrent layers: the snapshot to restore, then a length and a snapshot for each
     one to save. 0 is none."""
+    offsets: A
+    """For each token of a model that reads images: how far it sees past itself, or its three rope positions less its
+    index. A model that needs neither has no columns."""
 
 
 class RowColumns(NamedTuple):
@@ -74,30 +79,36 @@ class RowColumns(NamedTuple):
     counts: Array
     starts: Array
     rope_lengths: Array
+    rope_shifts: Array
+    """The rope position of a token after the last image, less its index."""
     next_ids: Array
     """The token after the row's last."""
     settings: Array
 
     @classmethod
     def of(cls, rows: Int[Array, "rows width"]) -> "RowColumns":
-        return cls._make((*rows[:, :5].T, rows[:, 5:]))
+        return cls._make((*rows[:, :ROW_HEAD].T, rows[:, ROW_HEAD:]))
 
     def controls(self, positions: Array, decodes: Array) -> Array:
         """What `sampling.Controls` unpacks."""
         return jnp.column_stack((self.slots, positions, decodes, self.settings))
 
 
-def upload_sizes(limits: Limits, tokens: int) -> tuple[int, int, int, int]:
+def upload_sizes(limits: Limits, tokens: int) -> tuple[int, ...]:
     rows = min(tokens, limits.max_running)
     # At least two page updates: XLA rewrites a single one in a way that copies the whole table.
     updates = max(len(limits.kinds) * min(tokens, rows + tokens // limits.page_size), 2)
-    return tokens, rows * ROW_WIDTH, 4 * updates, 0 if limits.snapshots is None else rows * MOVES_WIDTH
+    moves = 0 if limits.snapshots is None else rows * MOVES_WIDTH
+    offsets = 0 if limits.images is None else 3 if limits.images.on_grid else limits.images.whole
+    return tokens, rows * ROW_WIDTH, 4 * updates, moves, tokens * offsets
 
 
 def split_upload[A: (np.ndarray, Array)](upload: A, limits: Limits, tokens: int) -> Upload[A]:
-    _, rows, updates, _ = itertools.accumulate(upload_sizes(limits, tokens))
+    _, rows, updates, moves, _ = itertools.accumulate(upload_sizes(limits, tokens))
     parts = (upload[tokens:rows].reshape(-1, ROW_WIDTH), upload[rows:updates].reshape(-1, 4))
-    return Upload(upload[:tokens], *parts, upload[updates:].reshape(-1, MOVES_WIDTH))
+    return Upload(
+        upload[:tokens], *parts, upload[updates:moves].reshape(-1, MOVES_WIDTH), upload[moves:].reshape(tokens, -1)
+    )
 
 
 class DrafterInput(NamedTuple):
@@ -106,13 +117,15 @@ class DrafterInput(NamedTuple):
     ids: Int[Array, "groups tokens"]
     rows: Int[Array, "groups rows width"]
     features: Float[Array, "groups tokens features"]
+    rope_positions: Int[Array, "groups tokens 3"] | None
 
     @classmethod
     def types(cls, shapes: Shapes, tokens: int) -> "DrafterInput | None":
         if shapes.feature_size is None:
             return None
         rows = shapes.array(min(tokens, shapes.limits.max_running), ROW_WIDTH)
-        return cls(shapes.array(tokens), rows, shapes.array(tokens, shapes.feature_size, dtype=shapes.dtype))
+        features, images = shapes.array(tokens, shapes.feature_size, dtype=shapes.dtype), shapes.limits.images
+        return cls(shapes.array(tokens), rows, features, shapes.array(tokens, 3) if images and images.on_grid else None)
 
 
 class TrunkOutput(NamedTuple):
@@ -135,9 +148,12 @@ class Placed(NamedTuple):
     batches: Sequence[PagedBatch]
     """One for each kind of pool."""
     states: StateBatch | None = None
+    rope_positions: Array | None = None
 
     def context(self, ops: Ops, layout: Layout) -> Context:
-        return Context(self.positions, self.rope_lengths, self.present, ops=ops, layout=layout)
+        return Context(
+            self.positions, self.rope_lengths, self.present, None, self.rope_positions, ops=ops, layout=layout
+        )
 
     def caches(self, pools: Sequence[CacheArrays], specs: Sequence[CacheSpecs], limits: Limits) -> list[CacheViews]:
         batches = {kind.window: batch for kind, batch in zip(limits.kinds, self.batches, strict=True)}
@@ -174,24 +190,28 @@ def _trunk(
     tokens, variant, limits, ops, layout, model, drafter = context
     unpack = functools.partial(_unpack, tokens=tokens, limits=limits)
     step = layout.each_group(unpack)(upload, state.page_table, state.lengths, state.last_tokens, state.drafts)
-    x = model.embed(step.ids)
+    x, added = model.embed(step.ids), list[Array]()
     if state.images is not None:
-        x = jnp.where(
-            step.ids[..., None] < 0, state.images[jnp.divmod(jnp.maximum(~step.ids, 0), limits.image_tokens)], x
-        )
+        x, added = with_images(x, step.ids < 0, state.images[jnp.maximum(~step.ids, 0)])
     ctx, edits = step.placed.context(ops, layout), NO_EDITS
     if arrays is not None:
         edits, lora_slots = arrays.edits(layout, step.row, step.slots, ctx.positions)
         ctx = dataclasses.replace(ctx, lora_slots=lora_slots)
         if arrays.embeds is not None:
             x = jnp.where(step.ids[..., None] == model.config.vocab_size, arrays.embeds.astype(x.dtype), x)
-    output = model(x, ctx, step.placed.caches(state.pools, model.cache_specs, limits), edits, step.ids)
+    caches = step.placed.caches(state.pools, model.cache_specs, limits)
+    output = model(x, ctx, caches, edits._replace(added=added), step.ids)
 
     def padded(rows: Array) -> Array:
         return jnp.pad(rows, ((0, 0), (0, limits.row_buckets[-1] - rows.shape[1]), (0, 0)))
 
     last_hidden = layout.each_group(take_rows)(output.hidden, step.last_index)
-    for_drafter = None if drafter is None else DrafterInput(step.ids, step.rows, drafter.features(output))
+    for_drafter = None
+    if drafter is not None:
+        ids = step.ids
+        if model.vision is not None:  # A drafter reads an image as its placeholders, or as any id that has a row.
+            ids = jnp.where(ids < 0, min(model.vision.placeholder, model.config.vocab_size - 1), ids)
+        for_drafter = DrafterInput(ids, step.rows, drafter.features(output), ctx.rope_positions)
     return state._replace(pools=output.caches, page_table=step.page_table, lengths=step.lengths), TrunkOutput(
         output.hidden,
         padded(last_hidden),
@@ -309,18 +329,19 @@ def _unpack(
     limits: Limits,
 ) -> _Unpacked:
     """One group's step, from the upload and the slots."""
-    ids, packed, page_updates, moves = split_upload(upload, limits, tokens)
+    ids, packed, page_updates, moves, offsets = split_upload(upload, limits, tokens)
     page_table, rows = assign_pages(page_table, page_updates), RowColumns.of(packed)
     decodes = rows.starts == FROM_SLOT
     rows = rows._replace(starts=jnp.where(decodes, lengths[rows.slots], rows.starts))
     ends, last_index = rows.starts + rows.counts, jnp.maximum(jnp.cumsum(rows.counts) - 1, 0)
-    ahead = jnp.where(ids < 0, limits.image_tokens - 1 - ~ids % limits.image_tokens, 0) if limits.image_tokens else None
     row, index = spread(rows.counts, tokens)
     own, controls = last_tokens[rows.slots[row]], rows.controls(ends, decodes.astype(jnp.int32))
     if drafts is not None:
         own = jnp.where(index > 0, drafts.proposed[rows.slots[row], jnp.clip(index - 1, 0, limits.drafts - 1)], own)
         last_index, controls = _every_draft(rows, decodes, last_index, min(tokens, limits.row_buckets[-1]))
-    placed = place(page_table, rows, ahead, tokens, limits)
+    placed = place(page_table, rows, offsets[:, 0] if limits.images and limits.images.whole else None, tokens, limits)
+    if limits.images and limits.images.on_grid:
+        placed = placed._replace(rope_positions=placed.positions[:, None] + offsets)
     if limits.snapshots is not None:
         placed = placed._replace(states=_state_batch(rows, decodes, moves, drafts, limits))
     return _Unpacked(

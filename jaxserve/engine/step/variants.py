@@ -14,12 +14,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
 from jaxserve.engine.adapters import Loaded
-from jaxserve.engine.limits import IMAGE_BATCH_SIZES
+from jaxserve.engine.step.banks import IMAGES_AT_ONCE
 from jaxserve.engine.step.program import Program, TraceContext, set_slot
 from jaxserve.engine.step.state import DeviceState, Shapes, SteeringBank, Variant
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.edits import Edits, LayerLora, LowRank
-from jaxserve.models.layers.image_encoder import ImageEncoder
+from jaxserve.models.layers.image_encoder import Grids, ImageEncoder
 from jaxserve.sharding.mesh import Layout
 
 
@@ -93,33 +93,42 @@ SET_STEERING = Program(
 
 
 def _into_bank(
-    bank: Float[Array, "slots count hidden"],
-    slots: Int[Array, " images"],
-    pixels: UInt8[Array, "images size size 3"],
+    bank: Float[Array, "rows width"],
+    rows: Int[Array, " tokens"],
+    pixels: UInt8[Array, "units *unit"],
+    grids: Grids,
     scale_and_offset: Float[Array, "2 3"],
     encoder: ImageEncoder,
     ops: Ops,
 ) -> Array:
+    """Padding has rows past the bank's end."""
     scale, offset = scale_and_offset
-    return bank.at[slots].set(encoder(pixels.astype(jnp.float32) * scale + offset, ops))
+    return bank.at[rows].set(encoder(pixels.astype(jnp.float32) * scale + offset, grids, ops), mode="drop")
 
 
 def _encode_images(context: TraceContext, state: DeviceState, *inputs: Any) -> tuple[DeviceState, None]:
     # Every device encodes every image. The kernels still need a `shard_map` around them.
-    encode: Any = context.layout.map(functools.partial(_into_bank, ops=context.ops), [()] * 5, ())
+    encode: Any = context.layout.map(functools.partial(_into_bank, ops=context.ops), [()] * 6, ())
     return state._replace(images=encode(state.images, *inputs, context.model.vision)), None
+
+
+def _image_types(shapes: Shapes, units: int, _: Variant) -> tuple[Any, ...]:
+    images = shapes.limits.images
+    assert images is not None
+    return (
+        shapes.whole(units * images.unit_tokens),
+        shapes.whole(units, *images.unit, dtype=jnp.uint8),
+        shapes.whole(min(units, IMAGES_AT_ONCE), 2),
+        shapes.whole(2, 3, dtype=jnp.float32),
+    )
 
 
 ENCODE_IMAGES = Program(
     name="encode_images",
     function=_encode_images,
-    inputs=lambda shapes, count, _: (
-        shapes.whole(count),
-        shapes.whole(count, shapes.image_size, shapes.image_size, 3, dtype=jnp.uint8),
-        shapes.whole(2, 3, dtype=jnp.float32),
-    ),
-    sizes=lambda shapes: IMAGE_BATCH_SIZES if shapes.limits.image_slots else (),
+    inputs=_image_types,
+    sizes=lambda shapes: shapes.limits.images.buckets[::-1] if shapes.limits.images else (),
     updates=("images",),
     weights="all",
-    rows_each=lambda shapes: shapes.patches,
+    rows_each=lambda shapes: shapes.limits.images.unit_patches if shapes.limits.images else 1,
 )
