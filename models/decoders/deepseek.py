@@ -9,10 +9,10 @@ from jaxserve.kernels.routing import Routing
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.contracts import Mixer
 from jaxserve.models.layers.decoder import Decoder, DecoderConfig, DecoderLayer, DecoderWithNextN, LayerMaker
-from jaxserve.models.layers.latent_attention import LatentAttention, LatentConfig
 from jaxserve.models.layers.mlp import GatedMLP
 from jaxserve.models.layers.moe import MoE, MoEConfig, expert_names
 from jaxserve.models.layers.rope import Rope
+from jaxserve.models.mixers.latent_attention import LatentAttention, LatentConfig
 
 _ATTENTION = "model.layers.*.self_attn"
 

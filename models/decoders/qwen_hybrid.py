@@ -11,10 +11,10 @@ from jaxserve.models.decoders.qwen import has_experts
 from jaxserve.models.layers.attention import FULL, Attention, AttentionConfig
 from jaxserve.models.layers.contracts import FeedForward
 from jaxserve.models.layers.decoder import DecoderConfig, DecoderLayer, DecoderWithNextN, LayerMaker
-from jaxserve.models.layers.delta_net import DeltaNet, DeltaNetConfig
 from jaxserve.models.layers.mlp import GatedMLP
 from jaxserve.models.layers.model import Fused, FusedTensors
 from jaxserve.models.layers.moe import MoE, MoEConfig, expert_names
+from jaxserve.models.mixers.delta_net import DeltaNet, DeltaNetConfig
 from jaxserve.models.vision.qwen import TOWER_NAMES, QwenImageEncoder, with_grid_axes
 
 LINEAR = "linear_attention"

@@ -1,0 +1,1 @@
+"""The mixers other than plain attention, which is in `layers`."""
