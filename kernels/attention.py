@@ -53,11 +53,13 @@ def dense_attention(
     scale: float,
     window: int | None = None,
     sinks: Float[Array, "kv_heads group"] | None = None,
+    selected: Bool[Array, "batch tokens tokens"] | None = None,
 ) -> tuple[Float[Array, "batch tokens kv_heads group value_dim"], Float[Array, "batch heads tokens tokens"]]:
     """Causal attention within padded sequences, with no cache, and its weights. Differentiable."""
     queries, keys = positions[:, :, None], positions[:, None, :]
     last = queries if last_visible is None else last_visible[:, :, None]
     visible = present[:, None, :] & (keys <= last) & (keys >= first_visible(queries, window))
+    visible = visible if selected is None else visible & selected
     scores = jnp.where(visible[:, None, None], einsum32("bqhgd,bkhd->bhgqk", q, k) * scale, _NO_SCORE)
     weights = jax.nn.softmax(scores)
     if sinks is not None:

@@ -19,6 +19,7 @@ from jaxserve.kernels import (
     matmul,
     quantized,
     routing,
+    sparse,
     store,
 )
 from jaxserve.kernels.tuning import Tuning
@@ -70,6 +71,12 @@ def _declines_odd_latents(**sizes: int) -> str | None:
     return None
 
 
+def _declines_odd_indexers(heads: int, dim: int) -> str | None:
+    if heads > 64 or dim not in (16, 32, 64, 128):
+        return f"its {heads} heads of {dim} are not up to 64 heads whose size is a power of two from 16 to 128"
+    return None
+
+
 def _declines_wide_states(key_dim: int) -> str | None:
     """A program holds all keys of a state in its registers."""
     return f"the key size {key_dim} is above 128" if key_dim > 128 else None
@@ -101,6 +108,9 @@ OPS = {
         # MLA on the cached latents, and on a step's own keys and values.
         Op("absorbed_attention", latent_attention.absorbed_attention, _declines_odd_latents),
         Op("expanded_attention", latent_attention.expanded_attention, _declines_odd_latents),
+        # Sparse MLA: the indexer's choice of tokens, and attention over those.
+        Op("select_tokens", sparse.select_tokens, _declines_odd_indexers),
+        Op("sparse_attention", sparse.sparse_attention, _declines_odd_latents),
         # A gated delta net's convolution and recurrence, on a pool of states.
         Op("delta_net", delta.delta_net, _declines_wide_states),
         # Bidirectional attention over texts that lie end to end, and over images of one size.

@@ -28,6 +28,7 @@ from jaxserve.kernels.triton import experts as triton_experts
 from jaxserve.kernels.triton import latent_attention, quantized_matmul, routing
 from jaxserve.kernels.triton import packed_attention as triton_packed
 from jaxserve.kernels.triton import paged_attention as triton_attention
+from jaxserve.kernels.triton import sparse as triton_sparse
 from jaxserve.kernels.triton import store as triton_store
 from jaxserve.kernels.tuning import Tuning
 
@@ -87,6 +88,16 @@ def expanded_attention(
     widest = max(q_plain.shape[-1], kv.shape[-1] - q_plain.shape[-1])
     tile = tuning.tile("expanded_attention", value_bytes=q_plain.dtype.itemsize, head_dim=widest)
     return latent_attention.expanded_attention(q_plain, q_rope, kv, *arguments, scale=scale, tile=tile)
+
+
+def select_tokens(q: Array, *arguments: Any, top_k: int, tuning: Tuning) -> Array:
+    tile = tuning.tile("select_tokens", value_bytes=q.dtype.itemsize)
+    return triton_sparse.select_tokens(q, *arguments, top_k=top_k, tile=tile)
+
+
+def sparse_attention(q_latent: Array, *arguments: Any, scale: float, tuning: Tuning) -> Array:
+    tile = tuning.tile("sparse_attention", value_bytes=q_latent.dtype.itemsize, tokens=len(q_latent))
+    return triton_sparse.sparse_attention(q_latent, *arguments, scale=scale, tile=tile)
 
 
 def delta_net(*arguments: Any, tuning: Tuning) -> tuple[Array, Array, Array]:

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.ops import Ops
-from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.paged import PagedBatch, write_pool
 from jaxserve.kernels.store import Rotation
 from jaxserve.sharding.mesh import Layout, for_one_group
 
@@ -54,3 +54,25 @@ def expanded(layout: Layout, ops: Ops, *arguments: Any, scale: float) -> Array:
     op = functools.partial(ops["expanded_attention"], scale=scale)
     inputs = (_BY_HEADS, _BY_HEADS, _BY_HEADS, _WHOLE, _BY_HEADS, _WHOLE)
     return layout.map(lambda *local: op(*for_one_group(*local))[None], inputs, _BY_HEADS)(*arguments)
+
+
+def store_and_select(
+    layout: Layout, ops: Ops, q: Array, gains: Array, keys: Array, pool: Array, batch: PagedBatch, *, top_k: int
+) -> tuple[Array, Array]:
+    """Writes the indexer's keys, and chooses. Every device of a group makes the same choice. Also returns the pool."""
+
+    def on_device(pool: Array, *by_group: Any) -> tuple[Array, Array]:
+        q, gains, keys, batch = for_one_group(*by_group)
+        pool, most = write_pool(pool, keys, batch), min(top_k, batch.page_table.shape[1] * pool.shape[1])
+        return ops["select_tokens"](q, gains, pool, batch, top_k=most)[None], pool
+
+    return layout.map(on_device, [_WHOLE] * 5, _WHOLE)(pool, q, gains, keys, batch)
+
+
+def sparse(
+    layout: Layout, ops: Ops, q_latent: Array, q_rope: Array, pool: Array, addresses: Array, scale: float
+) -> Array:
+    def on_device(q_latent: Array, q_rope: Array, pool: Array, addresses: Array) -> Array:
+        return ops["sparse_attention"](q_latent[0], q_rope[0], pool, addresses[0], scale=scale)[None]
+
+    return layout.map(on_device, (_BY_HEADS, _BY_HEADS, _WHOLE, _WHOLE), _BY_HEADS)(q_latent, q_rope, pool, addresses)

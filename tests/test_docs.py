@@ -38,6 +38,7 @@ from jaxserve.openai.requests import KEYS
 from tests.encoders import save_bert
 from tests.fixtures import SMOL, TINY, assert_follows_oracle, cpu_engine, greedy, random_prompts, randomized, save_llama
 from tests.models.gemma import picture, save_gemma
+from tests.models.towers import SMOLVLM, save_small_smolvlm
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -176,6 +177,7 @@ def stand_ins(tmp_path_factory, smol_folder):
     vocabulary = byte_pair_keys((smol_folder / "tokenizer.json").read_text(), "smollm")
     write_gguf(folder / "Llama-3.2-1B-Instruct-Q4_K_M.gguf", llama, lambda _: "F16", vocabulary)
     save_gemma(folder / "google/gemma-3-4b-it", num_hidden_layers=1, layer_types=["full_attention"])
+    save_small_smolvlm(folder / SMOLVLM)
     save_bert(folder / "sentence-transformers/all-MiniLM-L6-v2")
     save_bert(folder / "cross-encoder/ms-marco-MiniLM-L6-v2", transformers.BertForSequenceClassification, num_labels=1)
     picture(0).save(folder / "cat.jpg")

@@ -30,7 +30,16 @@ from jaxserve.models.splitting import Splitter
 from jaxserve.sharding.mesh import Sizes
 
 _TRAINABLE = ("EAGLE3", "NEXTN")
-_ONLY_THE_TARGETS = ("quantization_config", "auto_map", "layer_types", "mlp_layer_types", "torch_dtype", "eagle_config")
+_ONLY_THE_TARGETS = (
+    "indexer_types",
+    "index_topk_pattern",
+    "quantization_config",
+    "auto_map",
+    "layer_types",
+    "mlp_layer_types",
+    "torch_dtype",
+    "eagle_config",
+)
 
 
 def init_draft(

@@ -37,7 +37,7 @@ class DeepseekV2(DecoderWithNextN):
     def from_config(cls, config: Settings, dtype: DTypeLike) -> "DeepseekV2":
         decoder, layer = cls.blocks(config, dtype)
         sparse = cls.sparse_layers(config.with_defaults(**cls.defaults), decoder.num_layers)
-        return cls(decoder, [layer(sparse=each) for each in sparse], dtype)
+        return cls(decoder, [layer(sparse=each, number=number) for number, each in enumerate(sparse)], dtype)
 
     @classmethod
     def sparse_layers(cls, config: Settings, layers: int) -> list[bool]:
@@ -45,10 +45,10 @@ class DeepseekV2(DecoderWithNextN):
         return [index >= first and index % every == 0 for index in range(layers)]
 
     @classmethod
-    def mixers(cls, config: Settings, dtype: DTypeLike) -> tuple[Rope, Callable[[], Mixer]]:
-        """The rope, and what makes each layer's attention."""
+    def mixers(cls, config: Settings, dtype: DTypeLike) -> tuple[Rope, Callable[[int | None], Mixer]]:
+        """The rope, and what makes each layer's attention from its number."""
         attention = LatentConfig.from_config(config)
-        return attention.rope, lambda: LatentAttention(attention, dtype)
+        return attention.rope, lambda _: LatentAttention(attention, dtype)
 
     @classmethod
     def blocks(cls, config: Settings, dtype: DTypeLike) -> tuple[DecoderConfig, LayerMaker]:
@@ -59,11 +59,11 @@ class DeepseekV2(DecoderWithNextN):
         shared = config.integer("n_shared_experts", 0, minimum=0)
         moe = MoEConfig.from_config(config, cls._routing(config, method), biased=method == "noaux_tc", shared=shared)
 
-        def layer(*, sparse: bool) -> DecoderLayer:
+        def layer(*, sparse: bool, number: int | None = None) -> DecoderLayer:
             mlp = (
                 MoE(moe, dtype) if sparse else GatedMLP(decoder.hidden_size, config.integer("intermediate_size"), dtype)
             )
-            return DecoderLayer(decoder, mixer(), mlp, dtype)
+            return DecoderLayer(decoder, mixer(number), mlp, dtype)
 
         return decoder, layer
 

@@ -1,6 +1,7 @@
 """The decoders that jaxserve brings, by their `architectures` entries."""
 
 from jaxserve.models.decoders.deepseek import DeepseekV2, DeepseekV3
+from jaxserve.models.decoders.deepseek_sparse import DeepseekV32, GlmMoeDsa
 from jaxserve.models.decoders.gemma3 import Gemma3, Gemma3WithImages
 from jaxserve.models.decoders.gemma4 import Gemma4, Gemma4UnifiedText, Gemma4WithImages
 from jaxserve.models.decoders.glm import Glm4Moe, Glm4MoeLite
@@ -21,6 +22,7 @@ from jaxserve.models.layers.decoder import Decoder
 FAMILIES: dict[str, type[Decoder]] = {
     "DeepseekV2ForCausalLM": DeepseekV2,
     "DeepseekV3ForCausalLM": DeepseekV3,
+    "DeepseekV32ForCausalLM": DeepseekV32,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3WithImages,
     "Gemma4ForCausalLM": Gemma4,
@@ -28,6 +30,7 @@ FAMILIES: dict[str, type[Decoder]] = {
     "Gemma4UnifiedForConditionalGeneration": Gemma4UnifiedText,
     "Glm4MoeForCausalLM": Glm4Moe,
     "Glm4MoeLiteForCausalLM": Glm4MoeLite,
+    "GlmMoeDsaForCausalLM": GlmMoeDsa,
     "GptOssForCausalLM": GptOss,
     "GraniteForCausalLM": Granite,
     "GraniteMoeForCausalLM": GraniteMoe,

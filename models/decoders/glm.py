@@ -28,10 +28,10 @@ class Glm4Moe(DeepseekV3):
     }
 
     @classmethod
-    def mixers(cls, config: Settings, dtype: DTypeLike) -> tuple[Rope, Callable[[], Mixer]]:
+    def mixers(cls, config: Settings, dtype: DTypeLike) -> tuple[Rope, Callable[[int | None], Mixer]]:
         eps = config.number("rms_norm_eps") if config.flag("use_qk_norm", False) else None
         attention = replace(AttentionConfig.from_config(config), out_bias=False, qk_norm_eps=eps)
-        return attention.rope, lambda: Attention(attention, dtype)
+        return attention.rope, lambda _: Attention(attention, dtype)
 
 
 class Glm4MoeLite(DeepseekV3):

@@ -53,7 +53,7 @@ class HunyuanV3(DecoderWithNextN):
         )
         moe = MoEConfig.from_config(config, routing, biased=biased, shared=shared)
 
-        def layer(*, sparse: bool) -> DecoderLayer:
+        def layer(*, sparse: bool, number: int | None = None) -> DecoderLayer:
             mlp = (
                 MoE(moe, dtype) if sparse else GatedMLP(decoder.hidden_size, config.integer("intermediate_size"), dtype)
             )

@@ -84,7 +84,7 @@ class Qwen35(DecoderWithNextN):
         drafts = config.integer(cls.nextn_key, 1, minimum=0)
         decoder = replace(DecoderConfig.from_config(config, attention.rope), norm_offset=1.0, draft_layers=drafts)
 
-        def layer(*, sparse: bool) -> DecoderLayer:
+        def layer(*, sparse: bool, number: int | None = None) -> DecoderLayer:
             mlp = cls.feed_forward(config, dtype, sparse=sparse)
             return DecoderLayer(decoder, Attention(attention, dtype), mlp, dtype)
 

@@ -35,6 +35,8 @@ class Context:
     time, row and column, among which `Rope.position_axes` chooses."""
     layer_input: Float[Array, "batch tokens width"] | None = None
     """What the model gives this layer besides the residual stream: see `Decoder.layer_inputs`."""
+    selected: Array | None = None
+    """The keys that the latest indexer chose for each token: their addresses, or without a cache a mask."""
     ops: Ops = field(default_factory=Ops, metadata={"static": True})
     layout: Layout | None = field(default=None, metadata={"static": True})
     """The mesh to run the ops on, share by share. None leaves any sharding to the compiler; a cache needs one."""

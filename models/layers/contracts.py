@@ -120,6 +120,8 @@ class Captures(TypedDict, total=False):
     """Only without a cache, and if the context asks for them."""
     routed_experts: Int[Array, "batch tokens top_k"]
     lent: Lent
+    selected: Array
+    """Later layers get it as `Context.selected`."""
 
 
 class MixerOutput(NamedTuple):

@@ -211,6 +211,7 @@ class LayerStack(Model):
                 cache = captures[spec.layer]["lent"]
             x = edits.steered(index, x)
             output = _run_layer(layer, x, own, cache, None if index else first_mixer_input)
+            ctx = replace(ctx, selected=output.captures.get("selected", ctx.selected))
             updated.append(output.cache)
             captures.append(output.captures | {"entering": x})
             x = output.stream + edits.added[index] if index < len(edits.added) else output.stream
@@ -287,8 +288,8 @@ class Decoder(LayerStack):
 
 
 class LayerMaker(Protocol):
-    def __call__(self, *, sparse: bool) -> DecoderLayer:
-        """One of a family's layers: with experts, or dense."""
+    def __call__(self, *, sparse: bool, number: int | None = None) -> DecoderLayer:
+        """One of a family's layers: with experts, or dense. A draft's has no number."""
 
 
 class DecoderWithNextN(Decoder):

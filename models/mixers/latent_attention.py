@@ -21,7 +21,7 @@ from jaxserve.kernels.quantized import as_cached
 from jaxserve.kernels.store import latent_parts
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import Context
-from jaxserve.models.layers.contracts import MixerOutput, PagedSpec, PagedView
+from jaxserve.models.layers.contracts import CacheSpecs, MixerOutput, PagedSpec, PagedView
 from jaxserve.models.layers.edits import own_slot
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.norm import RMSNorm
@@ -76,7 +76,7 @@ class LatentAttention(nnx.Module):
         self.config = c = config
         self.heads = c.heads
         entry = c.rank + c.rope_dim
-        self.cache_spec = PagedSpec((entry,), (None,), fp8=c.fp8_cache)
+        self.cache_spec: CacheSpecs = PagedSpec((entry,), (None,), fp8=c.fp8_cache)
         self.cache_scales = cache_scales(c.fp8_cache)
         self.needs = (
             Need.of("absorbed_attention", rank=c.rank, rope_dim=c.rope_dim),
@@ -107,12 +107,21 @@ class LatentAttention(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch tokens hidden"], ctx: Context, cache: PagedView | None = None
     ) -> MixerOutput:
+        return self.attend(*self.project(x, ctx)[:2], ctx, cache)
+
+    def project(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> tuple[Array, Array, Array]:
+        """The queries, the cache's entry before its norm and rope, and what the queries were made from."""
+        if self.config.query_rank is None:
+            return self.q(x, ctx), self.kv_down(x, ctx), x
+        latent, entry = jnp.split(self.down(x, ctx), [self.config.query_rank], axis=-1)
+        latent = self.q_norm(latent)
+        return self.q_up(latent, ctx), entry, latent
+
+    def attend(
+        self, q: Array, entry: Array, ctx: Context, cache: PagedView | None, selected: Array | None = None
+    ) -> MixerOutput:
+        """`selected` is as a `Context` has it."""
         c = self.config
-        if c.query_rank is None:
-            q, entry = self.q(x, ctx), self.kv_down(x, ctx)
-        else:
-            q, entry = jnp.split(self.down(x, ctx), [c.query_rank], axis=-1)
-            q = self.q_up(self.q_norm(q), ctx)
         q_plain, weight, rotation = q[..., : c.plain_dim], self.kv_norm.weight[...], c.rope.rotation(ctx)
         options: dict[str, Any] = {"eps": self.kv_norm.eps, "interleaved": c.rope.interleaved}
 
@@ -122,7 +131,7 @@ class LatentAttention(nnx.Module):
             k_plain, v = jnp.split(self.kv_up(latent, ctx), [c.plain_dim], axis=-1)
             k = jnp.concatenate((k_plain, jnp.broadcast_to(k_rope[:, :, None], q_rope.shape)), axis=-1)
             q = jnp.concatenate((q_plain, q_rope), axis=-1)[:, :, :, None]
-            mixed, weights = dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale)
+            mixed, weights = dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale, selected=selected)
             result = self.out(mixed[:, :, :, 0], ctx)
             return MixerOutput(result, None, {"attention_weights": weights} if ctx.captures_attention else {})
 
@@ -130,19 +139,15 @@ class LatentAttention(nnx.Module):
         q_rope, latent, k_rope, pool = sharded.store(
             ctx.layout, ctx.ops, q, pool, (entry, rotation, batch), (weight, scales), **options
         )
-        expands = c.expands(x.shape[1], batch.counts.shape[1])
         # Absorbed: the key projection moves onto the queries, and the value projection onto the result.
         q_latent = self._by_head(q_plain, slice(c.plain_dim), ctx, backwards=True)
-        cached = sharded.absorbed(
-            ctx.layout,
-            ctx.ops,
-            self._scaled(q_latent),
-            self._scaled(q_rope),
-            pool,
-            batch,
-            scale=c.scale,
-            prefix_only=expands,
-        )
+        absorbed = (ctx.layout, ctx.ops, self._scaled(q_latent), self._scaled(q_rope), pool)
+        if selected is not None:
+            mixed = self._scaled(sharded.sparse(*absorbed, selected, c.scale))
+            mixed = self._by_head(mixed, slice(c.plain_dim, None), ctx, backwards=False)
+            return MixerOutput(self.out(mixed, ctx), pool, {})
+        expands = c.expands(q.shape[1], batch.counts.shape[1])
+        cached = sharded.absorbed(*absorbed, batch, scale=c.scale, prefix_only=expands)
         mixed = self._by_head(self._scaled(cached.out), slice(c.plain_dim, None), ctx, backwards=False)
         if expands:
             latent, k_rope = self._as_cached(latent), self._as_cached(k_rope)

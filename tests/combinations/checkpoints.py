@@ -43,6 +43,7 @@ _SAVE = {
     "Phi-3": [partial(save_phi3, **_WIDTHS, original_max_position_embeddings=ROPE_SWITCH, sliding_window=33)],
     "InternLM2": [partial(save_internlm2, **_WIDTHS)],
     "Qwen3.5": [partial(towers.save_qwen, "Qwen3_5Moe", **_EXPERTS, shared_expert_intermediate_size=64)],
+    "GLM-5": [partial(derived.save, "GlmMoeDsa", **_WIDTHS)],
     "gpt-oss": [partial(derived.save, "GptOss", **_WIDTHS)],
     "Gemma 4": [partial(derived.save, "Gemma4", **derived.GEMMA4_SMALL, **_WIDTHS, moe_intermediate_size=64)],
 }
@@ -141,7 +142,7 @@ def _save_tokenizer(folder):
 
 def _save_draft(algorithm, family, floats, folder):
     """For a family that has no such draft, that of another."""
-    wanted = ("DeepSeek", "Hunyuan", "Qwen3.5") if algorithm == "NEXTN" else ("Llama",)
+    wanted = ("DeepSeek", "Hunyuan", "Qwen3.5", "GLM-5") if algorithm == "NEXTN" else ("Llama",)
     if family not in wanted:
         _SAVE[wanted[0]][0](floats := folder.with_name("other"), num_hidden_layers=4)
     if algorithm == "EAGLE":

@@ -14,6 +14,7 @@ def test_every_op_has_a_tuned_version():
     [
         ("paged_attention", {"head_dim": 256, "value_bytes": 4}, {"head_dim": 320, "value_bytes": 4}, "above 256"),
         ("paged_attention", {"head_dim": 512, "value_bytes": 2}, {"head_dim": 640, "value_bytes": 2}, "above 512"),
+        ("select_tokens", {"heads": 64, "dim": 128}, {"heads": 64, "dim": 96}, "64 heads of 96"),
         ("delta_net", {"key_dim": 128}, {"key_dim": 192}, "above 128"),
         ("packed_attention", {"head_dim": 72}, {"head_dim": 320}, "above 256"),
         ("full_attention", {"head_dim": 72, "value_bytes": 2}, {"head_dim": 320, "value_bytes": 2}, "above 256"),

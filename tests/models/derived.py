@@ -38,6 +38,8 @@ DELTA = {"linear_num_key_heads": 8, "linear_num_value_heads": 16, "linear_key_he
 DELTA |= {"layer_types": ["linear_attention", "full_attention"]}
 DELTA_EXPERTS = DELTA | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 DELTA_EXPERTS |= {"shared_expert_intermediate_size": 48}
+SPARSE = GLM | LATENT | {"num_key_value_heads": 8, "index_n_heads": 24, "index_head_dim": 32, "index_topk": 9}
+SPARSE |= {"first_k_dense_replace": 1}
 SETTINGS = {
     "Qwen2": WINDOWS,
     "Qwen3": {"attention_bias": True},
@@ -54,6 +56,8 @@ SETTINGS = {
     "GraniteMoe": SCALES | EXPERTS | {"tie_word_embeddings": True},
     "Glm4Moe": GLM | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 1.7},
     "Glm4MoeLite": GLM | LATENT | {"num_key_value_heads": 8},
+    "DeepseekV32": SPARSE | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "GlmMoeDsa": SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]},
     "GptOss": EXPERTS | {"sliding_window": 11, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}},
     "Gemma4": GEMMA4_LARGE | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0},
 }
@@ -126,6 +130,8 @@ OTHER_FORMS = {
     ),
     "Glm4Moe, plain": partial(save, "Glm4Moe", use_qk_norm=False, first_k_dense_replace=0, n_group=1),
     "Glm4MoeLite, dense last": partial(save, "Glm4MoeLite", mlp_layer_types=["sparse", "dense"]),
+    "GlmMoeDsa, by pattern": partial(save, "GlmMoeDsa", remove=["indexer_types"], edits={"index_topk_pattern": "FFS"}),
+    "GlmMoeDsa, by period": partial(save, "GlmMoeDsa", remove=["indexer_types"], edits={"index_topk_freq": 2}),
     "GptOss, as published": partial(
         save,
         "GptOss",

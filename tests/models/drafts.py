@@ -89,8 +89,8 @@ NEXTN = "model.layers.2."
 
 def save_nextn(folder, family, **changes):
     """A model of three layers, whose last becomes the NextN layer of a model of two."""
-    glm = family.startswith("Glm")
-    whole = derived.save(family, folder, num_hidden_layers=3) if glm else save_mixture(folder, family, **changes)
+    save = partial(derived.save, family, num_hidden_layers=3) if family in derived.SETTINGS else None
+    whole = save(folder) if save else save_mixture(folder, family, **changes)
     weights, width = safetensors.torch.load_file(folder / "model.safetensors"), whole.config.hidden_size
     # At the usual size, attention is so sharp that four steps magnify the oracle's own rounding past 1e-4.
     weights |= {name: w / 1.5 for name, w in weights.items() if name.startswith(f"{NEXTN}self_attn") and w.ndim == 2}
@@ -100,7 +100,7 @@ def save_nextn(folder, family, **changes):
     weights[f"{NEXTN}embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()
     weights[f"{NEXTN}shared_head.head.weight"] = weights["lm_head.weight"].clone()
     replace_weights(folder, weights)
-    stale = ["mlp_layer_types", "num_mtp_layers"]
+    stale = ["mlp_layer_types", "num_mtp_layers", "layer_types"]
     edit_json(folder / "config.json", stale, num_hidden_layers=2, num_nextn_predict_layers=1)
     return nextn_pair(folder)
 
@@ -116,13 +116,15 @@ def nextn_pair(folder):
     else:
         target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\..*"]
         target.config.num_mtp_layers, target.config.mtp_mlp_layer_types = 1, ["sparse"]  # GLM's Lite form lacks them.
+        target.config.mtp_layer_types = getattr(target.config, "layer_types", [None])[:1]
         layer = MtpModel.from_pretrained(target).layers[0].eval()
 
     def step(ids, states):
         embeds, positions = target.model.embed_tokens(ids), torch.arange(ids.shape[1])[None]
         by_axis = target.config.model_type.startswith("qwen3_5")
         rope = target.model.rotary_emb(embeds, positions.expand(3, 1, -1) if by_axis else positions)
-        return layer(embeds, states, rope, causal_mask(ids.shape[1]), positions, None)
+        indexed = hasattr(target.config, "index_topk")  # Such a layer makes its own mask.
+        return layer(embeds, states, rope, None if indexed else causal_mask(ids.shape[1]), positions, None)
 
     oracle = partial(chained_logits, target, lambda hidden: hidden[-1], step, target.lm_head)
     keywords = {"model_path": str(folder), "speculative_algorithm": "NEXTN", "speculative_draft_model_path": None}

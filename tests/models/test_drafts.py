@@ -156,7 +156,7 @@ def test_a_chain_has_the_logits_of_the_oracle(name, pairs, caplog):
     assert "not a copy" not in caplog.text
 
 
-@pytest.mark.parametrize("family", ["Glm4Moe", "Glm4MoeLite", "Qwen3_5", "Qwen3Next"])
+@pytest.mark.parametrize("family", ["Glm4Moe", "Glm4MoeLite", "DeepseekV32", "Qwen3_5", "Qwen3Next"])
 @pytest.mark.slow
 def test_so_has_a_chain_of_another_familys_nextn_layer(family, tmp_path):
     pair = (save_qwen_nextn if family.startswith("Qwen") else save_nextn)(tmp_path, family)

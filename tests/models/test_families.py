@@ -38,7 +38,7 @@ def test_every_family_has_a_main_variant(tmp_path):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.quick_for(
-    variant=[*MAIN_VARIANTS, "Qwen3", "Qwen3_5Moe", "Mixtral", "llama, llama3 rope", "llama, yarn rope"]
+    variant=[*MAIN_VARIANTS, "Qwen3", "Qwen3_5Moe", "GlmMoeDsa", "Mixtral", "llama, llama3 rope", "llama, yarn rope"]
 )
 def test_logits(variant, tmp_path):
     oracle = VARIANTS[variant](tmp_path)
@@ -72,16 +72,16 @@ def test_gradients(variant, tmp_path):
     logits = oracle(torch.tensor(ids), attention_mask=torch.tensor(mask), **given).logits
     torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:].where(labels[:, 1:] < 160, -100)).backward()
     # Saved as if they were weights, the oracle's gradients load into a model of the same structure.
-    for tensor in oracle.parameters():
-        tensor.data = tensor.data * 0 if tensor.grad is None else tensor.grad
+    for tensor in oracle.parameters():  # The loader would take weights of only zeros for a damaged file.
+        tensor.data = tensor.data * 1e-30 if tensor.grad is None else tensor.grad
     oracle.save_pretrained(tmp_path / "gradients")
     wanted = dict(parameters(jaxserve.load_model(tmp_path / "gradients", device="cpu")))
     trained = {path: param for path, param in parameters(model) if isinstance(param, nnx.Param)}
     assert gradients.keys() == trained.keys()
     for path in trained:
         np.testing.assert_allclose(gradients[path][...], wanted[path][...], atol=2e-5, rtol=1e-3, err_msg=str(path))
-        # Adding the same to every key changes no attention weight.
-        assert np.abs(gradients[path][...]).max() > 1e-4 or path[-2:] == ("k", "bias")
+        # Adding the same to every key changes no attention weight, and an indexer only chooses.
+        assert np.abs(gradients[path][...]).max() > 1e-4 or path[-2:] == ("k", "bias") or "indexer" in path
 
 
 @pytest.mark.parametrize("variant", MAIN_VARIANTS)

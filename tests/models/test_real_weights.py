@@ -17,6 +17,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 import jaxserve
 from tests.fixtures import ALL_LOGPROBS, CRAMPED, assert_follows_oracle, greedy, logprobs_of
+from tests.models.towers import SMOLVLM
 from tests.serve.harness import Server
 from tests.text.formats import tool
 
@@ -62,7 +63,7 @@ def test_encoders_embed(name):
 
 
 def test_smolvlm_describes_a_photograph_in_python_by_the_command_and_over_http(tmp_path):
-    name, question = "HuggingFaceTB/SmolVLM-256M-Instruct", "Describe this picture."
+    name, question = SMOLVLM, "Describe this picture."
     photo = Path(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     processor = transformers.Idefics3Processor(Idefics3ImageProcessorPil.from_pretrained(name), tokenizer, 64)

@@ -1,6 +1,7 @@
 """Tiny checkpoints that read images of any size, with transformers' image processors beside them."""
 
 import copy
+import shutil
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
@@ -16,6 +18,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from tests.fixtures import randomize
 from tests.models import derived
 
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 START, MARK, END = 157, 158, 159
 COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
 QWEN_TOWER = {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 48}
@@ -76,6 +79,8 @@ def save_gemma4(text, tower, folder):
     for name, bound in oracle.named_buffers():
         if name.endswith(("_min", "_max")):
             bound += 1.5 if name.endswith("_max") else -1.5
+    for table in oracle.modules():  # PyTorch would give the pad id's rows no gradient, though images read them.
+        table.padding_idx = None
     processor = Gemma4ImageProcessorPil(patch_size=2, max_soft_tokens=70)
     return _saved(oracle, processor, folder, ["image_position_ids"], lambda arrays: arrays["num_soft_tokens_per_image"])
 
@@ -90,6 +95,22 @@ def save_smolvlm(folder, family="Idefics3"):
     sizes = {"size": {"longest_edge": 30}, "max_image_size": {"longest_edge": 12}}
     processor = Idefics3ImageProcessorPil(**sizes, do_image_splitting=False, **COLOURS)
     return _saved(oracle, processor, folder, [], lambda arrays: [9] * arrays["pixel_values"].shape[1])
+
+
+def save_small_smolvlm(folder):
+    """Random, under the published tokenizer and processor."""
+    text = derived.BASE | {"model_type": "llama", "vocab_size": 49_280, "max_position_embeddings": 512}
+    tower = SIGLIP | {"image_size": 512, "patch_size": 64}
+    config = transformers.Idefics3Config(
+        text_config=copy.deepcopy(text), vision_config=tower, image_token_id=49_190, scale_factor=4, pad_token_id=2
+    )
+    oracle = randomize(transformers.Idefics3ForConditionalGeneration(config))
+    with torch.no_grad():
+        oracle.model.vision_model.embeddings.patch_embedding.weight /= 14
+    oracle.save_pretrained(folder)
+    for file in ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"):
+        shutil.copyfile(hf_hub_download(SMOLVLM, file), folder / file)
+    return folder
 
 
 def save_tokenizer(folder):

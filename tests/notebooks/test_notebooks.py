@@ -7,12 +7,13 @@ import nbformat
 import pytest
 
 from tests.fixtures import save_llama
+from tests.models.towers import save_small_smolvlm
 from tests.notebooks.kernel import ROOT, start_kernel
 
 pytestmark = pytest.mark.slow
 
 NOTEBOOKS = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
-SIZES = {"NEW_TOKENS": 6, "LAYER": 2, "LAYERS": 2, "TOKENS": 16, "IMAGE_SIZE": 32, "SHORTLIST": 3, "STEPS": 12}
+SIZES = {"NEW_TOKENS": 6, "LAYER": 2, "LAYERS": 2, "TOKENS": 16, "SHORTLIST": 3, "STEPS": 12}
 SIZES |= {"CAPTURES": [1, 2, 3]}
 MUST_HOLD = {
     "1_generation": "len(surprise) == scored['meta_info']['prompt_tokens'] - 1 and (surprise > 0).all()",
@@ -46,6 +47,7 @@ def small_model(tmp_path_factory, smol_folder):
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_notebook_runs(name, small_model, tmp_path):
     sizes, *cells = code_cells(name)
+    small_model = str(save_small_smolvlm(tmp_path / "model")) if "images" in name else small_model
     smaller = {key: value for key, value in (SIZES | {"MODEL": small_model}).items() if f"{key} = " in sizes.source}
     with start_kernel(tmp_path) as kernel:
         kernel.run(f"{sizes.source}\nglobals().update({smaller})")

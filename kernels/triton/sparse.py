@@ -1,0 +1,207 @@
+"""Sparse MLA: the indexer's scores, the choice among them, and attention over those. See `jaxserve.kernels.sparse`.
+
+Each token has its own keys, so a program takes one token, and the rows of its products are that token's heads.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array
+
+from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.sparse import NONE, contexts
+from jaxserve.kernels.triton import launch
+from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows
+from jaxserve.kernels.triton.unpack import from_pool
+
+_NONE = tl.constexpr(NONE)
+_SCORES_AT_ONCE = 2**26
+
+
+@triton.jit
+def index_scores_kernel(
+    q,
+    weights,
+    table_rows,
+    seen,
+    pool,
+    page_table,
+    ranks,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    """A token's programs take its blocks of keys in turn. A score is written as an integer that sorts as it does."""
+    token = tl.program_id(1).to(tl.int64)
+    end, table = tl.load(seen + token), page_table + tl.load(table_rows + token) * TABLE_WIDTH
+    heads, dims = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, DIM)[None, :]
+    queries = tl.load(q + (token * HEADS + heads) * DIM + dims, heads < HEADS, 0.0)
+    gains = tl.load(weights + token * HEADS + heads, heads < HEADS, 0.0)
+    for key in range(tl.program_id(0) * BLOCK_N, end, tl.num_programs(0) * BLOCK_N):
+        keys = key + tl.arange(0, BLOCK_N)
+        live = keys < end
+        entries = tl.load(pool + entry_rows(table, key, live, PAGE, BLOCK_N)[:, None] * DIM + dims, live[:, None], 0.0)
+        scores = tl.sum(tl.maximum(tl.dot(queries, tl.trans(entries), input_precision=PRECISION), 0.0) * gains, 0)
+        bits = scores.to(tl.int32, bitcast=True)
+        tl.store(ranks + token * (TABLE_WIDTH * PAGE) + keys, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), live)
+
+
+@triton.jit
+def _count_from(ranks, end, least, BLOCK: tl.constexpr):
+    """How many ranks are at least each of a column of values."""
+    counts = tl.zeros((least.shape[0], BLOCK), tl.int32)
+    for key in range(0, end, BLOCK):
+        keys = key + tl.arange(0, BLOCK)[None, :]
+        counts += (tl.load(ranks + keys, keys < end, -(2**31)) >= least).to(tl.int32)
+    return tl.sum(counts, 1, keep_dims=True)
+
+
+@triton.jit
+def select_kernel(
+    ranks,
+    table_rows,
+    seen,
+    page_table,
+    out,
+    TOP_K: tl.constexpr,
+    PAGE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Finds the lowest rank that is chosen, two bits at a time, and then collects the addresses in one pass."""
+    token = tl.program_id(0).to(tl.int64)
+    end, table = tl.load(seen + token), page_table + tl.load(table_rows + token) * TABLE_WIDTH
+    ranks, out = ranks + token * (TABLE_WIDTH * PAGE), out + token * TOP_K
+    lowest, ties = tl.full((), -(2**31), tl.int64), 0
+    if end > TOP_K:
+        digits, step = tl.arange(0, 4)[:, None].to(tl.int64), tl.full((), 2**30, tl.int64)
+        for _ in range(16):
+            counts = _count_from(ranks, end, (lowest + digits * step).to(tl.int32), BLOCK)
+            lowest += tl.max(tl.where(counts >= TOP_K, digits, 0)) * step
+            step = step // 4
+        above = tl.zeros((1, 1), tl.int32) + tl.minimum(lowest + 1, 2**31 - 1).to(tl.int32)
+        ties = TOP_K - tl.sum(_count_from(ranks, end, above, BLOCK))
+    taken = 0
+    for key in range(0, end, BLOCK):
+        keys = key + tl.arange(0, BLOCK)
+        own = tl.load(ranks + keys, keys < end, -(2**31))
+        tied = (own == lowest) & (keys < end)
+        chosen = (own > lowest) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties))
+        places = taken + tl.cumsum(chosen.to(tl.int32), 0) - 1
+        tl.store(out + places, tl.load(table + keys // PAGE, chosen, 0) * PAGE + keys % PAGE, chosen & (places < TOP_K))
+        taken, ties = taken + tl.sum(chosen.to(tl.int32)), ties - tl.sum(tied.to(tl.int32))
+    for first in range(taken, TOP_K, BLOCK):
+        places = first + tl.arange(0, BLOCK)
+        tl.store(out + places, tl.full((BLOCK,), _NONE, tl.int32), places < TOP_K)
+
+
+def select_tokens(
+    q: Array, weights: Array, pool: Array, batch: PagedBatch, *, top_k: int, tile: Mapping[str, int]
+) -> Array:
+    (tokens, heads, dim), table = q.shape, batch.page_table
+    sizes: dict[str, Any] = {"PAGE": pool.shape[1], "TABLE_WIDTH": table.shape[1]}
+    width = math.prod(sizes.values())
+
+    def some_tokens(q: Array, weights: Array, *context: Array) -> Array:
+        [ranks] = launch.launch(
+            index_scores_kernel,
+            (q, weights, *context, pool, table),
+            outputs=(jax.ShapeDtypeStruct((len(q), width), jnp.int32),),
+            grid=(min(triton.cdiv(tile["programs"], len(q)), triton.cdiv(width, tile["block_n"])), len(q)),
+            warps=tile["warps"],
+            stages=tile["stages"],
+            HEADS=heads,
+            DIM=dim,
+            PRECISION=launch.precision_of(q),
+            BLOCK_HEADS=max(triton.next_power_of_2(heads), 16),
+            BLOCK_N=tile["block_n"],
+            **sizes,
+        )
+        return launch.launch(
+            select_kernel,
+            (ranks, *context, table),
+            outputs=(jax.ShapeDtypeStruct((len(q), top_k), jnp.int32),),
+            grid=(len(q),),
+            warps=tile["select_warps"],
+            TOP_K=top_k,
+            BLOCK=min(tile["select_block"], triton.next_power_of_2(width)),
+            **sizes,
+        )[0]
+
+    arrays, at_once = (q, weights, *contexts(batch, tokens)), max(_SCORES_AT_ONCE // width, 1)
+    if tokens <= at_once:
+        return some_tokens(*arrays)
+    # Each token's scores are as wide as the longest context, so a long step takes its tokens in turns.
+    padded = (jnp.pad(each, [(0, -tokens % at_once), *[(0, 0)] * (each.ndim - 1)]) for each in arrays)
+    blocks = [each.reshape(-1, at_once, *each.shape[1:]) for each in padded]
+    return jax.lax.map(lambda block: some_tokens(*block), blocks).reshape(-1, top_k)[:tokens]
+
+
+@triton.jit
+def sparse_attention_kernel(
+    q_latent,
+    q_rope,
+    pool,
+    addresses,
+    counts,
+    out,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SCALE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    token, heads = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    rows, ranks, ropes = token * HEADS + heads, tl.arange(0, RANK)[None, :], tl.arange(0, ROPE)[None, :]
+    queries = tl.load(q_latent + rows * RANK + ranks, heads < HEADS, 0.0)
+    rope_queries = tl.load(q_rope + rows * ROPE + ropes, heads < HEADS, 0.0)
+    top, total = tl.full([BLOCK_M], NO_SCORE, tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    acc, end = tl.zeros([BLOCK_M, RANK], tl.float32), tl.load(counts + token)
+    for key in range(0, end, BLOCK_N):
+        keys = key + tl.arange(0, BLOCK_N)
+        live = keys < end
+        entries = pool + tl.load(addresses + token * TOP_K + keys, live, 0).to(tl.int64)[:, None] * (RANK + ROPE)
+        latents = from_pool(tl.load(entries + ranks, live[:, None], 0), queries.dtype)
+        rope_keys = from_pool(tl.load(entries + RANK + ropes, live[:, None], 0), queries.dtype)
+        scores = tl.dot(rope_queries, tl.trans(rope_keys), input_precision=PRECISION)
+        scores = tl.where(
+            live[None, :], tl.dot(queries, tl.trans(latents), scores, input_precision=PRECISION), float("-inf")
+        )
+        top, total, acc = accumulate(scores, latents, top, total, acc, SCALE, PRECISION)
+    result = acc * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
+    tl.store(out + rows * RANK + ranks, result.to(out.dtype.element_ty), heads < HEADS)
+
+
+def sparse_attention(
+    q_latent: Array, q_rope: Array, pool: Array, addresses: Array, *, scale: float, tile: Mapping[str, int]
+) -> Array:
+    tokens, heads, rank = q_latent.shape
+    block_m = min(tile["block_m"], max(triton.next_power_of_2(heads), 16))
+    return launch.launch(
+        sparse_attention_kernel,
+        (q_latent, q_rope, pool, addresses, (addresses != NONE).sum(1, dtype=jnp.int32)),
+        outputs=(jax.ShapeDtypeStruct(q_latent.shape, q_latent.dtype),),
+        grid=(triton.cdiv(heads, block_m), tokens),
+        warps=tile["warps"],
+        stages=tile["stages"],
+        HEADS=heads,
+        RANK=rank,
+        ROPE=q_rope.shape[-1],
+        TOP_K=addresses.shape[1],
+        SCALE=scale * math.log2(math.e),
+        PRECISION=launch.precision_of(q_latent),
+        BLOCK_M=block_m,
+        BLOCK_N=tile["block_n"],
+    )[0]

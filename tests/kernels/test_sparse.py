@@ -1,0 +1,73 @@
+"""The choice of tokens and sparse MLA, by reference and by kernel, against NumPy."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+
+from jaxserve.kernels import sparse, tuned
+from jaxserve.kernels.paged import PagedBatch
+from jaxserve.kernels.triton import sparse as triton_sparse
+from jaxserve.kernels.tuning import Tuning
+from tests.kernels.harness import relative_error
+
+PAGE, TOP_K, TOKENS = 8, 20, 8
+COUNTS, LENGTHS = np.array([3, 1, 2, 0]), np.array([22, 600, 2, 0])
+
+
+def check(select, attend, dtype, tolerance):
+    """Small whole numbers make the scores exact, with many ties and negative ones. Unused entries are NaN."""
+    random = np.random.default_rng(0)
+    table = random.permutation(np.arange(1, 301)).reshape(4, 75).astype(np.int32)
+    keys, latents = np.full((301 * PAGE, 16), np.nan), np.full((301 * PAGE, 48), np.nan)
+    places = [(table[row, :, None] * PAGE + np.arange(PAGE)).ravel()[:length] for row, length in enumerate(LENGTHS)]
+    for own in places:
+        keys[own], latents[own] = random.integers(-1, 2, (len(own), 16)), random.normal(size=(len(own), 48))
+    q, gains = random.integers(-1, 2, (TOKENS, 3, 16)), random.integers(-3, 2, (TOKENS, 3)).astype(np.float32)
+    gains[3] = (-1, -2, -1)  # Its best are all 0, of either sign.
+    batch = PagedBatch(*(np.asarray(a, np.int32) for a in (COUNTS, LENGTHS, range(4), table, [0] * TOKENS)))
+    got = np.asarray(select(q.astype(dtype), gains, keys.reshape(-1, PAGE, 16).astype(dtype), batch, top_k=TOP_K))
+
+    queries, latents = random.normal(size=(TOKENS, 5, 48)).astype(dtype), latents.astype(dtype)
+    want, visible = (
+        np.zeros((TOKENS, 5, 32)),
+        [places[r][: LENGTHS[r] - n] for r in range(4) for n in range(COUNTS[r])[::-1]],
+    )
+    for token, own in enumerate(visible):
+        best = own[np.argsort(-gains[token] @ np.maximum(q[token] @ keys[own].T, 0), stable=True)[:TOP_K]]
+        assert sorted(got[token, : len(best)]) == sorted(best) and (got[token, len(best) :] == sparse.NONE).all()
+        entries = latents[best].astype(float)
+        want[token] = scipy.special.softmax(queries[token].astype(float) @ entries.T * 0.2, 1) @ entries[:, :32]
+    assert (got[len(visible) :] == sparse.NONE).all()
+    mixed = attend(queries[..., :32], queries[..., 32:], latents.reshape(-1, PAGE, 48), got, scale=0.2)
+    assert relative_error(mixed, want) < tolerance
+
+
+def test_the_references():
+    ops = jax.jit(sparse.select_tokens, static_argnames="top_k"), jax.jit(sparse.sparse_attention)
+    check(*ops, np.float32, 1e-5)
+
+
+def test_the_kernels(kernel_dtype, tuning, monkeypatch):
+    monkeypatch.setattr(triton_sparse, "_SCORES_AT_ONCE", 3 * 75 * PAGE)
+    tuning = tuning.with_tile("select_tokens", **tuning.tile("select_tokens", value_bytes=2) | {"select_block": 256})
+    ops = (functools.partial(op, tuning=tuning) for op in (tuned.select_tokens, tuned.sparse_attention))
+    check(*ops, *kernel_dtype)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(90, jnp.bfloat16), (80, jnp.bfloat16), (80, jnp.float32)])
+@pytest.mark.slow
+def test_the_kernels_compile_at_deepseeks_sizes(capability, dtype, compile_for):
+    like, tuning = jax.ShapeDtypeStruct, Tuning.for_architecture(f"sm_{capability}")
+    batch = PagedBatch(*[like((16,), jnp.int32)] * 3, like((17, 2560), jnp.int32), like((256,), jnp.int32))
+
+    def both(q, gains, keys, batch, *arrays):
+        addresses = tuned.select_tokens(q, gains, keys, batch, top_k=2048, tuning=tuning)
+        return tuned.sparse_attention(*arrays, addresses, scale=0.1, tuning=tuning)
+
+    index = like((256, 64, 128), dtype), like((256, 64), jnp.float32), like((99, 64, 128), dtype)
+    arrays = like((256, 128, 512), dtype), like((256, 128, 64), dtype), like((99, 64, 576), dtype)
+    assert len(compile_for(capability, both, *index, batch, *arrays)) == 3
