@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxserve.api.sampling_params import SamplingParams
     from jaxserve.checkpoint.load import load_model
     from jaxserve.checkpoint.lora.peft import load_lora, save_lora
+    from jaxserve.checkpoint.save import save_model
     from jaxserve.engine.engine import Engine
     from jaxserve.engine.memory_plan import plan_memory
     from jaxserve.training.distil import draft_loss
@@ -43,6 +44,7 @@ __all__ = [
     "plan_memory",
     "save_draft",
     "save_lora",
+    "save_model",
     "token_logprobs",
     "train",
 ]
@@ -60,6 +62,7 @@ _LAZY = {
     "draft_loss": "jaxserve.training.distil",
     "load_lora": "jaxserve.checkpoint.lora.peft",
     "save_lora": "jaxserve.checkpoint.lora.peft",
+    "save_model": "jaxserve.checkpoint.save",
     "load_model": "jaxserve.checkpoint.load",
     "plan_memory": "jaxserve.engine.memory_plan",
 }

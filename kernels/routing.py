@@ -31,8 +31,12 @@ def route(
     bias: Float[Array, " experts"] | None,
     present: Bool[Array, " tokens"],
     routing: Routing,
+    forced: Int[Array, "tokens top_k"] | None = None,
 ) -> tuple[Int[Array, "tokens top_k+always"], Float[Array, "tokens top_k+always"]]:
-    """The chosen experts, best first, and their weights. The bias affects only the choice. Padding gets `NO_EXPERT`."""
+    """The chosen experts, best first, and their weights. The bias affects only the choice. Padding gets `NO_EXPERT`.
+
+    A token whose `forced` experts are not `NO_EXPERT` takes those, with the weights that its own scores give them.
+    """
     tokens = len(logits)
     scores = jax.nn.sigmoid(logits) if routing.sigmoid else jax.nn.softmax(logits)
     ranks = jax.lax.stop_gradient(scores if bias is None else scores + bias)
@@ -42,6 +46,7 @@ def route(
         kept = (best[:, :, None] == jnp.arange(routing.groups)).any(1)
         ranks = jnp.where(kept[:, :, None], grouped, -jnp.inf).reshape(tokens, -1)
     chosen = jax.lax.top_k(ranks, routing.top_k)[1]
+    chosen = chosen if forced is None else jnp.where(forced[:, :1] == NO_EXPERT, chosen, forced)
     weights = jnp.take_along_axis(scores, chosen, 1)
     if routing.normalize:
         weights /= weights.sum(-1, keepdims=True) + 1e-20

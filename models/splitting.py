@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 
 from jaxserve.errors import InvalidArgumentError, gigabytes
 from jaxserve.models.config import Arrangement, Settings
-from jaxserve.models.layers.decoder import Decoder, Origin
+from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.model import Origin
 from jaxserve.models.layers.params import parameters
 from jaxserve.models.registry import build_model
 from jaxserve.sharding.mesh import Layout, Sizes

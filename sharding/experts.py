@@ -48,13 +48,15 @@ def mix_experts(
     logits: Array,
     present: Array,
     shared: Shared,
+    forced: Array | None = None,
 ) -> tuple[Array, Array]:
-    """The weighted sum of each token's experts, and the routed ones that it chose."""
+    """The weighted sum of each token's experts, and the routed ones that it chose. No kernel takes `forced`."""
 
     def on_device(x: Array, logits: Array, present: Array, *arrays: Any) -> tuple[Array, Array]:
         shared, gain, bias, factors, matrices, orders, down, up_bias, down_bias = arrays
         gate_up = matrices[0] if len(matrices) == 1 and orders[0] is None else Sections(matrices, orders)
-        chosen, gains = ops["route"](logits.reshape(present.size, -1), bias, present.ravel(), routing)
+        replay = {} if forced is None else {"forced": forced.reshape(present.size, -1)}
+        chosen, gains = ops["route"](logits.reshape(present.size, -1), bias, present.ravel(), routing, **replay)
         gains = gains if factors is None else gains * factors[chosen]
         if gain is not None:
             gains = gains.at[:, routing.top_k :].multiply(gain.reshape(-1, 1))

@@ -32,8 +32,14 @@ class Option:
     """From the name and a value to its plain form. What depends on the model is checked where the option is used."""
     holds_list: bool = False
     """A list of numbers is one value, and not one for each prompt."""
+    holds_names: bool = False
+    """So is a list of strings."""
     everywhere: bool = False
     """It is also a key of OpenAI's bodies, and a switch of the `generate` command."""
+
+    def is_one_value(self, values: list[Any]) -> bool:
+        names = self.holds_names and all(isinstance(value, str) for value in values)
+        return names or (self.holds_list and all(map(_is_number, values)))
 
 
 class _Named(TypedDict, total=False):
@@ -53,6 +59,7 @@ class DecoderOptions(_Named, total=False):
 class _Steered(DecoderOptions, total=False):
     steering: Annotated[Each[Mapping[int, ArrayLike]], Option("A vector to add to each of some hidden states.")]
     steering_positions: Annotated[Each[Positions], Option("Where to add them.", holds_list=True)]
+    hooks: Annotated[Each[str], Option("The name of some loaded hooks.")]
 
 
 class RequestOptions(_Steered, total=False):
@@ -70,6 +77,7 @@ class RequestOptions(_Steered, total=False):
         Each[bool | Literal["last"] | Sequence[int]], Option("The hidden states to return.", holds_list=True)
     ]
     return_logits: Annotated[Each[bool | Positions], Option("The positions whose logits to return.", holds_list=True)]
+    capture: Annotated[Each[Sequence[str]], Option("The sites whose values to return.", holds_names=True)]
 
 
 class _WithImages(TypedDict, total=False):
@@ -134,10 +142,10 @@ def check_names(given: Iterable[str], known: Iterable[str], kind: str = "argumen
             raise checks.unknown(kind, name, known)
 
 
-def for_each_prompt(name: str, value: object, count: int, *, holds_list: bool = False) -> Sequence[Any]:
+def for_each_prompt(name: str, value: object, count: int, option: Option | None = None) -> Sequence[Any]:
     """From one value for all prompts, or a list with one for each."""
     values = checks.as_list(value)
-    if not isinstance(values, list) or (holds_list and all(map(_is_number, values))):
+    if not isinstance(values, list) or (option is not None and option.is_one_value(values)):
         return [values] * count
     if len(values) != count:
         raise InvalidArgumentError(
@@ -152,8 +160,7 @@ class PerPrompt:
     def __init__(self, options: Mapping[str, Any], count: int) -> None:
         self._declared = declared_options(RequestOptions)
         self._columns = {
-            name: for_each_prompt(name, value, count, holds_list=self._declared[name].holds_list)
-            for name, value in options.items()
+            name: for_each_prompt(name, value, count, self._declared[name]) for name, value in options.items()
         }
 
     def column(self, name: str) -> Sequence[Any]:

@@ -52,6 +52,10 @@ class MetaInfo(TypedDict, total=False):
     routed_experts: np.ndarray
     hidden_states: np.ndarray | dict[int, np.ndarray] | None
     logits: dict[int, np.ndarray]
+    captured: dict[str, np.ndarray]
+    hook_results: dict[str, np.ndarray]
+    weight_versions: list[tuple[int, str]]
+    """Only if an update paused the request: where in the output each version's tokens begin."""
 
 
 class CalledFunction(TypedDict):

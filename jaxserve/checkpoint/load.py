@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -33,7 +34,7 @@ from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.models.config import Arrangement, Settings
 from jaxserve.models.encoders.base import EncoderModel
 from jaxserve.models.layers.decoder import Decoder
-from jaxserve.models.layers.model import Model
+from jaxserve.models.layers.model import Model, Origin
 from jaxserve.models.layers.params import parameters
 from jaxserve.models.registry import ENCODERS, encoder_family
 from jaxserve.models.splitting import Splitter, weight_bytes_each, weights_need
@@ -157,6 +158,9 @@ class Checkpoint:
                 fingerprint = result() if result else commit
             finally:
                 self.files.check_unchanged()
+        config = model.config_json if isinstance(model, Decoder) else json.dumps(self.config)
+        stored_shapes = {name: tensor.shape for name, tensor in opened.items()}
+        model.origin = Origin(config, self.source, stored_shapes, packed=self.scheme is not None)
         return fingerprint
 
     def _fill(

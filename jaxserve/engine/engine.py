@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -44,16 +44,18 @@ class Engine(RequestMethods):
         *,
         draft: bool = False,
         weight_version: str | None = None,
+        pause: bool = False,
     ) -> tuple[bool, str]:
         """Serves a copy of a module's weights, or of some `(checkpoint name, array)` pairs. `draft` is for its pairs.
 
-        Earlier requests finish on the old weights, and later ones wait. A failure raises, and changes nothing.
+        Earlier requests finish on the old weights, and later ones wait; with `pause`, they go on with the new ones.
+        A failure raises, and changes nothing.
         `flush_cache=False` says that more updates follow. Either way, nothing that the old weights computed is reused.
         """
         if load_format is not None:
             raise checks.refuse("load_format", load_format, "None, with a module or (checkpoint name, array) pairs")
         checks.flag("flush_cache", flush_cache)
-        version = self._updates("update_weights_from_tensor").from_tensors(named_tensors, draft, weight_version)
+        version = self._updates("update_weights_from_tensor").from_tensors(named_tensors, draft, weight_version, pause)
         return True, f"The weights are at version {version}."
 
     def update_weights_from_disk(
@@ -64,10 +66,11 @@ class Engine(RequestMethods):
         revision: str | None = None,
         draft: bool = False,
         weight_version: str | None = None,
+        pause: bool = False,
     ) -> tuple[bool, str]:
         """`update_weights_from_tensor` for a checkpoint of the same shapes and formats."""
         version = self._updates("update_weights_from_disk").from_disk(
-            model_path, load_format, revision, draft, weight_version
+            model_path, load_format, revision, draft, weight_version, pause
         )
         return True, f"The weights are at version {version}."
 
@@ -87,6 +90,17 @@ class Engine(RequestMethods):
     def unload_lora_adapter(self, lora_name: str) -> None:
         """Requests that have it already finish with it."""
         self._generator("unload_lora_adapter").adapters.unload(lora_name)
+
+    def load_hooks(self, name: str, hooks: Mapping[str, Callable[[Any], Any]]) -> None:
+        """Compiles functions, by site, into the steps of requests that pass `hooks=name`.
+
+        Each takes one token's value, and returns its replacement, or a pair of that and an array for the caller.
+        """
+        self._generator("load_hooks").load_hooks(name, hooks)
+
+    def unload_hooks(self, name: str) -> None:
+        """Requests that have them already finish with them."""
+        self._generator("unload_hooks").prepare.intake.hooks.unload(name)
 
     def release_memory_occupation(self, tags: Collection[str] | None = None) -> None:
         """Frees memory once running requests have ended. By default only the cache's: the weights stay, as `model`.

@@ -22,7 +22,7 @@ from jaxserve.engine.startup import Started
 from jaxserve.engine.step.inputs import Packer
 from jaxserve.engine.weight_updates import Updates
 from jaxserve.engine.worker import Worker
-from jaxserve.errors import EngineError
+from jaxserve.errors import EngineError, InvalidArgumentError
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.sharding.hosts import Hosts
 
@@ -89,6 +89,11 @@ class Generator:
     rerank, async_rerank = partialmethod(_read_out, "rerank"), partialmethod(_async_read_out, "rerank")
     classify, async_classify = partialmethod(_read_out, "classify"), partialmethod(_async_read_out, "classify")
 
+    def load_hooks(self, name: object, hooks: object) -> None:
+        if self._options.nnodes > 1:
+            raise InvalidArgumentError("Hooks need nnodes=1, since rank 0 cannot send functions to the other hosts.")
+        self.prepare.intake.hooks.load(name, hooks, self.worker.runner.layout)
+
     def warmup(self) -> dict[str, Any]:
         started = time.perf_counter()
         self.worker.warm_up()
@@ -116,6 +121,7 @@ class Generator:
             "preemptions": sum(group.preemptions for group in scheduler.schedulers),
             "images_encoded": self._packer.images.encoded,
             "lora_adapters": self.adapters.digests,
+            "hooks": self.prepare.intake.hooks.names,
             "weight_version": self.worker.weight_version,
             "weight_updates": self.updates.count,
             "update_fingerprint": self.updates.fingerprint,

@@ -23,10 +23,11 @@ from jaxserve.api.request_options import (
 from jaxserve.api.sampling_params import SamplingParams
 from jaxserve.checkpoint.tokenizer.tokenizer import Tokenizer
 from jaxserve.engine.adapters import Adapters
+from jaxserve.engine.hooks import Hooks
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.prompts import PromptReader, Prompts, Tokenized
 from jaxserve.engine.requests.answers import Answer, Answers
-from jaxserve.engine.requests.captures import CapturedStates, PerToken
+from jaxserve.engine.requests.captures import CapturedSites, CapturedStates, PerToken
 from jaxserve.engine.requests.collector import Collector
 from jaxserve.engine.requests.request import LogprobOptions, Request
 from jaxserve.engine.requests.steering import Steering
@@ -34,6 +35,7 @@ from jaxserve.engine.step.sampling import MAX_TOP_LOGPROBS, pack_settings
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.images.prompts import images_per_prompt
 from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.sites import LOGITS, check_sites
 from jaxserve.text.grammars import Grammars
 
 
@@ -51,6 +53,8 @@ class Intake:
         self._config, self._experts_per_token = model.config, model.experts_per_token
         self._limits, self._reader, self._tokenizer, self._eos_ids = limits, reader, tokenizer, eos_ids
         self._seeds = random.Random(options.random_seed)
+        self._sites = model.sites
+        self.hooks = Hooks(self._sites)
         self._adapters, self._one_host = adapters, options.nnodes == 1
         self.grammars = None if tokenizer is None else Grammars(tokenizer, model.config.vocab_size, eos_ids)
 
@@ -106,7 +110,8 @@ class Intake:
             max_length = _within_logprobs(logprobs, params, length, max_length, given["max_logprobs"] or MAX_LOGPROBS)
         adapter = None if given["lora_path"] is None else self._adapters[given["lora_path"]]
         steering = Steering.parse(given["steering"], given["steering_positions"], length, max_length, self._config)
-        salt = b"".join(part.digest for part in (adapter, steering) if part)
+        hooks = None if given["hooks"] is None else self.hooks[given["hooks"]]
+        salt = b"".join(part.digest for part in (adapter, steering, hooks) if part)
         salt += b"" if prompt.embeds is None else uuid.uuid4().bytes
         images = prompt.images
         if given["cache_salt"]:
@@ -123,6 +128,7 @@ class Intake:
             "logprobs": logprobs,
             "adapter": adapter,
             "steering": steering,
+            "hooks": hooks,
             "salt": salt,
             "rope": self._config.rope,
         }
@@ -133,10 +139,19 @@ class Intake:
             raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
         if not self._one_host and logits is not None and logits is not False:
             raise InvalidArgumentError("return_logits needs nnodes=1. Use top_logprobs_num or token_ids_logprob.")
+        captured = [] if given["capture"] is None else check_sites("capture", given["capture"], self._sites)
+        if not self._one_host and LOGITS in captured:
+            raise InvalidArgumentError("Capturing logits needs nnodes=1. Use top_logprobs_num or token_ids_logprob.")
+        sites = (
+            CapturedSites(captured, request.hooks, self._sites, config.hidden_size)
+            if captured or request.hooks
+            else None
+        )
         return Collector(
             request,
             answer,
             captures=CapturedStates.parse(given["return_hidden_states"], logits, len(request.prompt), config),
+            sites=sites,
             routed=PerToken((config.num_layers, self._experts_per_token), np.int32) if routed else None,
             speculates=self._limits.drafts > 0,
         )

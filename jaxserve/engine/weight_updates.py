@@ -51,15 +51,21 @@ class Updates:
         self.fingerprint: str | None = None
         """Of the last update, if that came from a checkpoint with the cache scales in it."""
 
-    def from_tensors(self, weights: Any, draft: bool, version: object) -> str:
+    def from_tensors(self, weights: Any, draft: bool, version: object, pause: bool) -> str:
         draft = checks.flag("draft", draft) or isinstance(weights, Draft)
         served = self._served(draft)
         changes = (replace.from_module if isinstance(weights, LayerStack) else replace.from_pairs)(served, weights)
         del served  # The old arrays must be free to go before the pools come back.
-        return self._replace(lambda: changes, draft, version)
+        return self._replace(lambda: changes, draft, version, pause)
 
     def from_disk(
-        self, path: str | os.PathLike[str], load_format: str | None, revision: str | None, draft: bool, version: object
+        self,
+        path: str | os.PathLike[str],
+        load_format: str | None,
+        revision: str | None,
+        draft: bool,
+        version: object,
+        pause: bool,
     ) -> str:
         options, layout, form = self._options, self._runner.layout, "auto" if load_format is None else load_format
         self._served(checks.flag("draft", draft))
@@ -87,7 +93,7 @@ class Updates:
                 loaded = checkpoint.load(new, layout, form, scales, identify=Hosts() if scales is None else None)
                 return replace.from_module(target, new, copy=False)
 
-        return self._replace(read, draft, version, lambda: loaded)
+        return self._replace(read, draft, version, pause, lambda: loaded)
 
     def load_adapter(
         self, name: object, source: Any, config: Mapping[str, Any] | None = None, *, pinned: object = False
@@ -192,6 +198,7 @@ class Updates:
         changes: Callable[[], replace.Changes],
         draft: bool,
         version: object,
+        pause: bool,
         fingerprint: Callable[[], str | None] = lambda: None,
     ) -> str:
         """The cache is stale afterwards anyway, so its memory serves to hold the old and the new weights at once."""
@@ -221,7 +228,7 @@ class Updates:
                 message += f" {problem} {_STILL_RELEASED}"
             raise kind(message)
 
-        return self._worker.when_idle(swap)
+        return (self._worker.while_paused if checks.flag("pause", pause) else self._worker.when_idle)(swap)
 
     def _install(self, changes: Callable[[], replace.Changes], draft: bool, borrows: bool) -> None:
         """Serves the new weights, with pools if those were borrowed. A failure leaves the old ones.

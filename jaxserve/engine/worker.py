@@ -24,6 +24,7 @@ from jaxserve.engine.step.outputs import QueuedStep
 from jaxserve.engine.step.runner import Runner
 from jaxserve.engine.step.sampling import NOT_FINITE
 from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError, QueueFullError
+from jaxserve.models.sites import LOGITS
 from jaxserve.sharding.devices import trim_heap
 from jaxserve.sharding.hosts import Hosts
 from jaxserve.text.grammars import Grammars
@@ -131,6 +132,20 @@ class Worker:
     def when_idle[T](self, function: Callable[[], T]) -> T:
         """Runs `function` once all earlier requests have ended, and before any later one starts."""
         return self.run(function, when_idle=True)
+
+    def while_paused[T](self, function: Callable[[], T]) -> T:
+        """Runs `function` at once, with every running request preempted. Those then compute their tokens again."""
+
+        def paused() -> T:
+            self._read()
+            self.scheduler.preempt_all()
+            try:
+                return function()
+            finally:
+                for sample in [sample for sample in self._samples.values() if sample not in self._later]:
+                    self._note_weights(sample)
+
+        return self.run(paused)
 
     def warm_up(self) -> None:
         def on_every_host() -> None:
@@ -241,9 +256,18 @@ class Worker:
             self._take_up(sample)
 
     def _take_up(self, sample: Sample) -> None:
-        sample.collector.weight_version = self.weight_version
-        sample.collector.classifier = self.runner.weights.classifier
         self.scheduler.add(sample)
+        self._note_weights(sample)
+
+    def _note_weights(self, sample: Sample) -> None:
+        """The present weights are those that it goes on with."""
+        collector, has_run = sample.collector, sample.has_run
+        if not has_run or collector.versions[-1][1] != self.weight_version:
+            collector.versions = [
+                *collector.versions[: len(collector.versions) * has_run],
+                (len(collector.ids), self.weight_version),
+            ]
+        collector.classifier = self.runner.weights.classifier
         if self.runner.released:
             self._abort(sample.collector, aborted("memory_released", _RELEASED))
 
@@ -323,12 +347,22 @@ class Worker:
         self.scheduler.complete(queued.batches)
         self.steps += 1
         for sample, reason in finished:
-            collector = sample.collector
-            if (captures := collector.captures) is not None and captures.logits_at is not None:
-                end = collector.computed(len(collector.ids))
-                positions, states = captures.for_logits(len(collector.request.prompt), end)
-                captures.logits = dict(zip(positions, self.runner.unembed(states), strict=True))
+            if sample.collector.captures or sample.collector.sites:
+                self._compute_logits(sample.collector)
             self._finish(sample, reason)
+
+    def _compute_logits(self, collector: Collector) -> None:
+        """Those that a request has asked for, once it has ended."""
+        end, hooks = collector.computed(len(collector.ids)), collector.request.hooks
+        if (captures := collector.captures) is not None and captures.logits_at is not None:
+            positions, states = captures.for_logits(len(collector.request.prompt), end)
+            rows = (row for block, _ in self.runner.unembed(states, hooks) for row in block)
+            captures.logits = dict(zip(positions, rows, strict=True))
+        if (sites := collector.sites) is not None and sites.final is not None:
+            for block in self.runner.unembed(sites.final.before(end), hooks):
+                for records, values in zip((sites.values, sites.returned), block, strict=True):
+                    if (record := records.get(LOGITS)) is not None and values is not None:
+                        record.add(record.end, values)
 
     def _cancel(self, collector: Collector) -> None:
         self._abort(collector, aborted("cancelled", "Aborted by the caller."))

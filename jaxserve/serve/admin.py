@@ -11,13 +11,16 @@ from jaxserve.serve.wire import Json, given, json_body
 from jaxserve.service.service import Service, in_background
 
 _ARGUMENTS = {
-    "update_weights_from_disk": (["model_path"], ["load_format", "revision", "draft", "weight_version", "flush_cache"]),
+    "update_weights_from_disk": (
+        ["model_path"],
+        ["load_format", "revision", "draft", "weight_version", "flush_cache", "pause"],
+    ),
     "load_lora_adapter": (["lora_name", "lora_path"], ["pinned"]),
     "unload_lora_adapter": (["lora_name"], []),
     "flush_cache": ([], []),
 }
 """The required and the optional keys for each of the engine's methods."""
-_SWITCHES = ("draft", "flush_cache", "pinned")
+_SWITCHES = ("draft", "flush_cache", "pause", "pinned")
 PATHS = {f"/{method}" for method in _ARGUMENTS}
 
 

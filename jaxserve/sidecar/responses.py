@@ -100,6 +100,9 @@ def _finish(meta: Mapping[str, Any]) -> pb.Finish:
         reason=_REASONS[reason["type"]],
         message=reason.get("message"),
         code=reason.get("code"),
+        weight_versions=[
+            pb.WeightVersion(first_token=at, version=name) for at, name in meta.get("weight_versions", ())
+        ],
         **{"matched_text" if isinstance(matched, str) else "matched_token_id": matched},
         **{name: meta.get(name) for name in _COPIED},
     )

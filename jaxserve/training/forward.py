@@ -1,6 +1,7 @@
 """The served model as a plain differentiable function."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +17,12 @@ from jaxserve.models.encoders.base import EncoderModel
 from jaxserve.models.ids import checked_ids
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.decoder import Decoder, StackOutput
-from jaxserve.models.layers.edits import Edits, among, state_index
+from jaxserve.models.layers.edits import NO_EDITS, Edits, among, state_index
+from jaxserve.models.sites import LOGITS, Hook, Records, Taps, check_hooks, check_sites, run_hook
 from jaxserve.training.images import embed_with_images
 
 _LOGITS_AT_ONCE = 2**25
+_RETURNED = "returned at "
 
 
 class Outputs(NamedTuple):
@@ -31,6 +34,9 @@ class Outputs(NamedTuple):
     attentions: tuple[Float[Array, "batch heads length length"], ...] | None
     routed_experts: Int[Array, "batch length layers top_k"] | None
     """-1 in dense layers and at padding."""
+    captured: dict[str, Array] | None
+    hook_results: dict[str, Array] | None
+    """Both by site."""
 
 
 def forward(
@@ -46,6 +52,9 @@ def forward(
     lora: Adapter | None = None,
     steering: Mapping[int, ArrayLike] | None = None,
     steering_positions: Any = None,
+    capture: Sequence[str] | None = None,
+    hooks: Mapping[str, Hook] | None = None,
+    routed_experts: ArrayLike | None = None,
     return_hidden_states: bool = False,
     return_attentions: bool = False,
     return_routed_experts: bool = False,
@@ -60,36 +69,44 @@ def forward(
     takes `token_type_ids`, and gives its last hidden states or, if it has a classifier, that one's logits.
     A decoder without a head gives the same.
 
-    `steering` adds a vector to each hidden state that it names, at `steering_positions` or everywhere. With any of
-    the `return_` options, the result is an `Outputs`.
+    `steering` adds a vector to each hidden state that it names, at `steering_positions` or everywhere. `capture` and
+    `hooks` name some of `model.sites`. `routed_experts` replays a rollout's routing. With `capture`, any of the
+    `return_` options, or a hook that returns something, the result is an `Outputs`.
     """
     for_decoders: dict[str, Any] = {"input_embeds": input_embeds, "pixel_values": pixel_values, "lora": lora}
     for_decoders |= {"image_grid_thw": image_grid_thw, "image_position_ids": image_position_ids}
     for_decoders |= {"steering": steering, "steering_positions": steering_positions}
+    for_decoders |= {"routed_experts": routed_experts}
     attentions: list[Any]
+    records: Records = {}
     if return_routed_experts and not getattr(model, "experts_per_token", 0):
         raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
     if isinstance(model, EncoderModel):
-        _refuse_unused("a decoder", **for_decoders)
+        _refuse_unused("a decoder", **for_decoders, capture=capture, hooks=hooks)
         logits, states, ctx = model.forward(checked_ids("input_ids", input_ids, 2**31), attention_mask, token_type_ids)
         attentions = model.attention_weights(states, ctx) if return_attentions else []
     else:
         _refuse_unused("an encoder", token_type_ids=token_type_ids)
+        for_decoders["taps"] = taps = _taps(model, hooks, capture)
         output, ctx = run_decoder(
             model, input_ids, attention_mask=attention_mask, captures_attention=return_attentions, **for_decoders
         )
         logits = output.hidden.astype(jnp.float32) if model.headless else model.unembed(output.hidden, norm=False)
+        logits = taps.at(LOGITS, logits, records := output.records())
         if isinstance(model, DecoderClassifier):
             logits = model.classify(logits, input_ids, ctx.present)
         attentions = [layer.get("attention_weights") for layer in output.captures]
         states = output.hidden_states()
-    if not (return_hidden_states or return_attentions or return_routed_experts):
+    returned = {key.removeprefix(_RETURNED): value for key, value in records.items() if key.startswith(_RETURNED)}
+    if not (return_hidden_states or return_attentions or return_routed_experts or returned or capture is not None):
         return logits
     return Outputs(
         logits,
         tuple(states) if return_hidden_states else None,
         tuple(attentions) if return_attentions else None,
         output.routed_experts() if return_routed_experts else None,
+        None if capture is None else {site: records[site] for site in capture},
+        returned or None,
     )
 
 
@@ -99,11 +116,12 @@ def token_logprobs(model: Decoder, input_ids: ArrayLike, **options: Any) -> Floa
     `options` are `forward`'s inputs. Layers and blocks of logits are computed again for a gradient, so neither all
     activations nor all logits are ever held.
     """
-    known: tuple[str, ...] = ("attention_mask", "lora", "steering", "steering_positions")
+    known: tuple[str, ...] = ("attention_mask", "lora", "steering", "steering_positions", "hooks", "routed_experts")
     known += ("pixel_values", "image_grid_thw", "image_position_ids")
     for name in options.keys() - known:
         raise InvalidArgumentError(f"token_logprobs does not take {name}. It takes {', '.join(known)}.")
-    output, ctx = run_decoder(model, input_ids, remat=True, **options)
+    taps = _taps(model, options.pop("hooks", None), None)
+    output, ctx = run_decoder(model, input_ids, remat=True, taps=taps, **options)
     if model.headless:
         raise InvalidArgumentError("token_logprobs needs a head, and this model was saved without one. Use forward.")
     targets = jnp.asarray(input_ids)[:, 1:]
@@ -113,7 +131,7 @@ def token_logprobs(model: Decoder, input_ids: ArrayLike, **options: Any) -> Floa
 
     @jax.checkpoint
     def of_block(block: tuple[Array, Array]) -> Array:
-        logits = model.unembed(block[0], norm=False)
+        logits = taps.at(LOGITS, model.unembed(block[0], norm=False), {})
         return jnp.take_along_axis(logits, block[1][:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
 
     def in_blocks(array: Array) -> Array:
@@ -137,6 +155,8 @@ def run_decoder(
     lora: Adapter | None = None,
     steering: Mapping[int, ArrayLike] | None = None,
     steering_positions: Any = None,
+    taps: Taps = NO_EDITS.taps,
+    routed_experts: ArrayLike | None = None,
     captures_attention: bool = False,
     remat: bool = False,
 ) -> tuple[StackOutput, Context]:
@@ -169,7 +189,8 @@ def run_decoder(
     ctx = padded_context(present, captures_attention=captures_attention, remat=remat)
     ctx = ctx if images is None else images.placed(ctx)
     layers = None if lora is None else arrange(model, lora, sites_of(model))
-    edits = Edits(layers, _steerer(model, steering, steering_positions, ctx), () if images is None else images.added)
+    steer, added = _steerer(model, steering, steering_positions, ctx), () if images is None else images.added
+    edits = Edits(layers, steer, added, taps, None if routed_experts is None else _routing(model, routed_experts, ctx))
     return model(x, ctx, edits=edits, ids=None if input_ids is None else jnp.asarray(input_ids)), ctx
 
 
@@ -185,6 +206,42 @@ def padded_context(present: Bool[Array, "batch length"], **switches: Any) -> Con
     seen = jnp.cumsum(present, axis=1, dtype=jnp.int32)
     positions = jnp.maximum(seen - 1, 0)
     return Context(positions, jnp.broadcast_to(seen[:, -1:], seen.shape), present, **switches)
+
+
+def _taps(model: Any, hooks: Any, capture: Any) -> Taps:
+    if not isinstance(model, Decoder) or (hooks is None and capture is None):
+        return NO_EDITS.taps
+
+    def change(site: str, hook: Hook, value: Array) -> tuple[Array, Records]:
+        value, returned = run_hook(site, hook, value)
+        return value, {} if returned is None else {_RETURNED + site: returned}
+
+    sites = model.sites
+    changes = {
+        site: functools.partial(change, site, f)
+        for site, f in check_hooks({} if hooks is None else hooks, sites).items()
+    }
+    return Taps(changes, () if capture is None else check_sites("capture", capture, sites))
+
+
+def _routing(model: Decoder, given: ArrayLike, ctx: Context) -> Int[Array, "batch length layers top_k"]:
+    """A rollout has none for its last token, which then takes its own."""
+    experts, (batch, length) = jnp.asarray(given), ctx.present.shape
+    if not model.experts_per_token:
+        raise InvalidArgumentError("routed_experts needs a model with experts, and this one is dense.")
+    each = (len(model.layers), model.experts_per_token)
+    if experts.shape not in ((batch, length, *each), (batch, length - 1, *each)) or experts.dtype.kind not in "iu":
+        raise InvalidArgumentError(
+            f"routed_experts is {experts.dtype}{list(experts.shape)}, but must be integers {[batch, length, *each]}, "
+            "with or without the last token's."
+        )
+    count = max(like.shape[0] for site, like in model.sites.items() if site.endswith(".router"))
+    partly = (experts < 0).any(3) & (experts >= 0).any(3)
+    if not isinstance(experts, jax.core.Tracer) and (experts.min() < -1 or experts.max() >= count or partly.any()):
+        raise InvalidArgumentError(f"routed_experts must hold numbers below {count}, or only -1 for a token's layer.")
+    return jnp.pad(
+        experts.astype(jnp.int32), ((0, 0), (0, length - experts.shape[1]), (0, 0), (0, 0)), constant_values=-1
+    )
 
 
 def _steerer(model: Decoder, steering: Any, positions: Any, ctx: Context) -> Callable[[int, Array], Array] | None:

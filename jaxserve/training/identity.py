@@ -49,11 +49,16 @@ class ResumeGuard:
         params: Any,
         trained: Any,
         frozen: Any,
+        memory: Any,
     ) -> None:
         self._folder, self._saved, self._loss, self._inputs = folder, saved, loss, (params, frozen)
         program = _Program(lambda values: optimizer.update(values, optimizer.init(values), values), trained)
         self.identity = own = Identity(
-            _digest(params), _digest(frozen), program.digest, sorted(program.numbers), libraries=_libraries()
+            _digest((params, memory) if memory else params),
+            _digest(frozen),
+            program.digest,
+            sorted(program.numbers),
+            libraries=_libraries(),
         )
         self._same_libraries = saved.libraries == own.libraries
         self._replays = not self._same_libraries
@@ -62,7 +67,7 @@ class ResumeGuard:
 
         differences = []
         if saved.params not in (None, own.params):
-            differences.append("other values of params at its start")
+            differences.append("other values of params or memory at its start")
         if saved.frozen not in (None, own.frozen):
             differences.append("another model, or other values, as frozen")
         gone = sorted(set(saved.optimizer_numbers) - program.numbers)

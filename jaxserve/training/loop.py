@@ -31,6 +31,7 @@ def train[P](
     frozen: Any = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     save_every: int | None = None,
+    memory: dict[str, Any] | None = None,
 ) -> tuple[P, list[float]]:
     """Takes an optax step on `loss(params, frozen, batch)` for each batch. Returns new parameters and each step's loss.
 
@@ -40,6 +41,8 @@ def train[P](
     With `checkpoint_dir`, the state is saved every `save_every` steps (100) and at the end. The same call then resumes:
     it passes over the batches that are done, and refuses a state from other batches, parameters, model, optimizer or
     loss. A batch that is done may be given as None, and is then not checked.
+
+    `memory` is a dict, empty at first, in which calls pass the optimizer's state on. A failure leaves it as it was.
     """
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise InvalidArgumentError(f"optimizer is {optimizer!r}, but must be one of optax's, such as optax.adam(1e-3).")
@@ -54,7 +57,7 @@ def train[P](
     if not jax.tree.leaves(trained):
         raise InvalidArgumentError("params holds no float array to train.")
     trained = place(jax.tree.map(jnp.copy, trained))  # Steps overwrite their inputs.
-    state, losses = (trained, place(optimizer.init(trained))), list[float]()
+    state, losses = (trained, place(_moments(optimizer, trained, memory))), list[float]()
 
     with contextlib.ExitStack() as stack:
         store = guard = None
@@ -63,7 +66,7 @@ def train[P](
 
             store = stack.enter_context(contextlib.closing(Store(checkpoint_dir)))
             saved, losses = store.read_run(state)
-            guard = ResumeGuard(checkpoint_dir, saved, loss, optimizer, params, trained, frozen)
+            guard = ResumeGuard(checkpoint_dir, saved, loss, optimizer, params, trained, frozen, memory)
         bar = stack.enter_context(progress_bar(len(batches) if isinstance(batches, Sized) else 0, "Training"))
         step, done = 0, len(losses)
         for step, batch in enumerate(batches, 1):
@@ -93,7 +96,24 @@ def train[P](
             raise InvalidArgumentError(f"batches gave {step} batches{further}. An iterator can be read only once.")
         if store and guard:
             store.save(state, losses, guard.record())
-    return _merge(state[0], fixed), losses
+    if memory is not None:
+        memory["optimizer_state"] = state[1]
+    # A step's result has the structure of its first call, which may have been for another checkpoint's module.
+    return jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(_merge(state[0], fixed))), losses
+
+
+def _moments(optimizer: Any, trained: Any, memory: dict[str, Any] | None) -> Any:
+    if not isinstance(memory, dict | None):
+        raise InvalidArgumentError(f"memory is a {type(memory).__name__}, but must be a dict. Pass the same one again.")
+    if not memory:
+        return optimizer.init(trained)
+
+    def types(tree: Any) -> Any:
+        return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+    if types(kept := memory.get("optimizer_state")) != types(jax.eval_shape(optimizer.init, trained)):
+        raise InvalidArgumentError("memory holds the state of another optimizer or other params. Pass an empty dict.")
+    return jax.tree.map(jnp.copy, kept)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_CUBLAS)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxserve.checkpoint.lora.adapters import Adapter, sites_of
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.model import Origin
 
 
 def init_lora(
@@ -16,8 +17,8 @@ def init_lora(
 ) -> Adapter:
     """An adapter that changes nothing yet, in float32. Its scale is `alpha / rank`, or 1.
 
-    `targets` are the ends of module names, as in PEFT: `q_proj`, or `layers.3.mlp.down_proj`. By default it takes every
-    projection that can be adapted.
+    `targets` are the ends of module names, as in PEFT: `q_proj`, or `layers.3.mlp.down_proj`. By default, or as
+    `all-linear`, it takes every projection that can be adapted.
     """
     if not isinstance(model, Decoder):
         raise InvalidArgumentError(f"model is a {type(model).__name__}, but must be a decoder from load_model.")
@@ -34,6 +35,7 @@ def init_lora(
     if not isinstance(targets, Iterable | None):
         raise InvalidArgumentError(f"targets is {targets!r}, but must be a list of module names.")
     shapes = {model.name_in_transformers(name): site.shape for name, site in sites_of(model).items()}
+    targets = None if isinstance(targets, str) and targets == "all-linear" else targets
     ends = [targets] if isinstance(targets, str) else list(shapes if targets is None else targets)
     for end in ends or [""]:
         if not any(f".{name}".endswith(f".{end}") for name in shapes):
@@ -45,4 +47,8 @@ def init_lora(
         outputs, inputs = shapes[name]
         a = jax.random.uniform(key, (rank, inputs), jnp.float32, -1, 1) / math.sqrt(inputs)
         modules[name] = {"A": a, "B": jnp.zeros((outputs, rank), jnp.float32)}
-    return Adapter(modules, tuple((name, (alpha or rank) / rank) for name in names))
+    return Adapter(
+        modules,
+        tuple((name, (alpha or rank) / rank) for name in names),
+        Origin(source=model.origin.source and model.origin.source.name),
+    )

@@ -256,7 +256,7 @@ class TensorPiece(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., layer: _Optional[int] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("reason", "matched_text", "matched_token_id", "message", "prompt_tokens", "completion_tokens", "cached_tokens", "e2e_latency", "weight_version", "spec_verify_ct", "spec_accept_length", "code")
+    __slots__ = ("reason", "matched_text", "matched_token_id", "message", "prompt_tokens", "completion_tokens", "cached_tokens", "e2e_latency", "weight_version", "spec_verify_ct", "spec_accept_length", "code", "weight_versions")
     REASON_FIELD_NUMBER: _ClassVar[int]
     MATCHED_TEXT_FIELD_NUMBER: _ClassVar[int]
     MATCHED_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -269,6 +269,7 @@ class Finish(_message.Message):
     SPEC_VERIFY_CT_FIELD_NUMBER: _ClassVar[int]
     SPEC_ACCEPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     reason: FinishReason
     matched_text: str
     matched_token_id: int
@@ -281,7 +282,16 @@ class Finish(_message.Message):
     spec_verify_ct: int
     spec_accept_length: float
     code: str
-    def __init__(self, reason: _Optional[_Union[FinishReason, str]] = ..., matched_text: _Optional[str] = ..., matched_token_id: _Optional[int] = ..., message: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., e2e_latency: _Optional[float] = ..., weight_version: _Optional[str] = ..., spec_verify_ct: _Optional[int] = ..., spec_accept_length: _Optional[float] = ..., code: _Optional[str] = ...) -> None: ...
+    weight_versions: _containers.RepeatedCompositeFieldContainer[WeightVersion]
+    def __init__(self, reason: _Optional[_Union[FinishReason, str]] = ..., matched_text: _Optional[str] = ..., matched_token_id: _Optional[int] = ..., message: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., e2e_latency: _Optional[float] = ..., weight_version: _Optional[str] = ..., spec_verify_ct: _Optional[int] = ..., spec_accept_length: _Optional[float] = ..., code: _Optional[str] = ..., weight_versions: _Optional[_Iterable[_Union[WeightVersion, _Mapping]]] = ...) -> None: ...
+
+class WeightVersion(_message.Message):
+    __slots__ = ("first_token", "version")
+    FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    first_token: int
+    version: str
+    def __init__(self, first_token: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
 
 class GenerateManyResponse(_message.Message):
     __slots__ = ("item", "response", "error", "done")
@@ -517,18 +527,20 @@ class ReadResultsResponse(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., next_offset: _Optional[int] = ...) -> None: ...
 
 class UpdateWeightsFromDiskRequest(_message.Message):
-    __slots__ = ("model_path", "load_format", "revision", "draft", "weight_version")
+    __slots__ = ("model_path", "load_format", "revision", "draft", "weight_version", "pause")
     MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     LOAD_FORMAT_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
     model_path: str
     load_format: str
     revision: str
     draft: bool
     weight_version: str
-    def __init__(self, model_path: _Optional[str] = ..., load_format: _Optional[str] = ..., revision: _Optional[str] = ..., draft: bool = ..., weight_version: _Optional[str] = ...) -> None: ...
+    pause: bool
+    def __init__(self, model_path: _Optional[str] = ..., load_format: _Optional[str] = ..., revision: _Optional[str] = ..., draft: bool = ..., weight_version: _Optional[str] = ..., pause: bool = ...) -> None: ...
 
 class LoadLoraAdapterRequest(_message.Message):
     __slots__ = ("lora_name", "lora_path", "pinned")

@@ -62,6 +62,10 @@ class _DenseAndSparse(nnx.Module):
         self.after_dense, self.sparse_norm, self.after_sparse = (decoder.norm(dtype) for _ in range(3))
         self.router_scale = declare((decoder.hidden_size,), dtype, (None,), mean=1.0, std=0.1)
 
+    @property
+    def sites(self) -> dict[str, tuple[int, ...]]:
+        return self.dense.sites | self.sparse.sites
+
     def values_per_token(self, *, shares: int, groups: int) -> int:
         return sum(block.values_per_token(shares=shares, groups=groups) for block in (self.dense, self.sparse))
 

@@ -131,6 +131,10 @@ class Attention(nnx.Module):
                 self.k_norm = k_norm
         self.sinks = declare((self.heads,), dtype, ("heads",), std=1.0) if config.sinks else None
 
+    @property
+    def sites(self) -> dict[str, tuple[int, ...]]:
+        return {"heads": (self.heads, self.config.head_dim)}
+
     def values_per_token(self, *, shares: int, groups: int) -> int:
         config = self.config
         return 2 * config.kv_heads * (config.group * (1 + config.gated) + 2) * config.head_dim // shares
@@ -169,6 +173,7 @@ class Attention(nnx.Module):
             captures["lent"] = Lent(entries, scales)
         if gates is not None:
             mixed = (mixed * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(mixed.dtype)
+        mixed = ctx.at("heads", mixed.reshape(*x.shape[:2], self.heads, -1)).reshape(mixed.shape)
         return MixerOutput(self.out(mixed, ctx), updated, captures)
 
     def _before_rotation(self, qkv: Float[Array, "batch tokens kv_heads roles dim"], ctx: Context) -> Array:

@@ -3,6 +3,7 @@
 A module holds weights and settings, and nothing of a run. So the same modules serve steps and take gradients.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
@@ -43,10 +44,17 @@ class Context:
     lora: LayerLora | None = None
     lora_slots: Int[Array, "batch tokens"] | None = None
     """Each token's adapter, or -1. None is the only one, for every token."""
+    routed_experts: Int[Array, "batch tokens top_k"] | None = None
+    """Those that the layer's tokens must take, where they are not -1."""
+    tap: Callable[[str, Array], Array] | None = field(default=None, metadata={"static": True})
     captures_attention: bool = field(default=False, metadata={"static": True})
     """Without a cache, attention captures its weights."""
     remat: bool = field(default=False, metadata={"static": True})
     """A gradient computes each layer again, and keeps only what entered it."""
+
+    def at(self, site: str, value: Array) -> Array:
+        """A block passes its value at one of its `sites` through this."""
+        return value if self.tap is None else self.tap(site, value)
 
     def low_rank(self, role: str) -> LowRank | None:
         return None if self.lora is None else self.lora.get(role)

@@ -23,6 +23,7 @@ from jaxtyping import Array, Float, Int
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.states import StateBatch
 from jaxserve.models.layers.context import Context
+from jaxserve.models.sites import Records
 from jaxserve.sharding.mesh import Axes
 
 type CacheSpecs = Any
@@ -122,6 +123,8 @@ class Captures(TypedDict, total=False):
     lent: Lent
     selected: Array
     """Later layers get it as `Context.selected`."""
+    records: Records
+    """What `Edits.taps` asked for in this layer."""
 
 
 class MixerOutput(NamedTuple):
@@ -137,7 +140,10 @@ class FeedForwardOutput(NamedTuple):
 
 
 class Mixer(Protocol):
-    """An `nnx.Module` that moves information between tokens, such as attention."""
+    """An `nnx.Module` that moves information between tokens, such as attention.
+
+    A block that has `sites`, the shapes of one token's values by name, passes those through `Context.at`.
+    """
 
     @property
     def cache_spec(self) -> CacheSpecs: ...

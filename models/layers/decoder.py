@@ -1,7 +1,8 @@
 """The decoder-only language model that every generative family is an instance of."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
@@ -30,6 +31,7 @@ from jaxserve.models.layers.linear import Embedding, Linear
 from jaxserve.models.layers.model import Model, TensorNames
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.rope import Rope
+from jaxserve.models.sites import LOGITS, Records, Sites, Taps
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,9 @@ class StackOutput(NamedTuple):
         """Numbered as in transformers: n enters layer n, and the last is `hidden`."""
         return [*(layer["entering"] for layer in self.captures), self.hidden]
 
+    def records(self) -> Records:
+        return {key: value for layer in self.captures for key, value in layer["records"].items()}
+
     def routed_experts(self) -> Int[Array, "batch tokens layers top_k"] | None:
         """-1 in dense layers, and None for a dense model."""
         if not (routed := [layer["routed_experts"] for layer in self.captures if "routed_experts" in layer]):
@@ -128,9 +133,9 @@ class DecoderLayer(nnx.Module):
     ) -> LayerOutput:
         """`mixer_input` takes the place of the normalised stream."""
         mixed = self.attention(self.attention_norm(x) if mixer_input is None else mixer_input, ctx, cache)
-        x = self._joined(x, mixed.result, self.after_attention)
+        x = self._joined(x, ctx.at("attention", mixed.result), self.after_attention)
         fed = self.feed_forward(x, ctx)
-        x = self._joined(x, fed.result, self.after_mlp)
+        x = self._joined(x, ctx.at("mlp", fed.result), self.after_mlp)
         return LayerOutput(x, mixed.cache, mixed.captures | fed.captures)
 
     def feed_forward(self, stream: Float[Array, "batch tokens hidden"], ctx: Context) -> FeedForwardOutput:
@@ -151,20 +156,19 @@ def _run_layer(
     return call(layer, x, ctx, cache, mixer_input)
 
 
-@dataclass(frozen=True)
-class Origin:
-    """The config that a model was built from.
+def _run_tapped(taps: Taps, prefix: str, layer: DecoderLayer, x: Array, ctx: Context, *rest: Any) -> LayerOutput:
+    """Not under a `jit` of its own, whose cache could not see what a hook closes over."""
 
-    Any two compare equal, so that a model and its fine-tune have one tree structure, and can be mapped over together.
-    """
+    def call(layer: DecoderLayer, x: Array, ctx: Context, *rest: Any) -> LayerOutput:
+        records: Records = {}
+        output = layer(x, replace(ctx, tap=lambda site, value: taps.at(prefix + site, value, records)), *rest)
+        return output._replace(captures=output.captures | {"records": records})
 
-    config_json: str = field(compare=False, repr=False)
+    return (jax.checkpoint(call) if ctx.remat else call)(layer, x, ctx, *rest)
 
 
 class LayerStack(Model):
     """What a decoder and a draft have in common."""
-
-    origin: Origin
 
     @property
     def config_json(self) -> str:
@@ -209,11 +213,15 @@ class LayerStack(Model):
             own = replace(ctx, lora=lora, layer_input=layer_inputs[index] if layer_inputs else None)
             if isinstance(spec := layer.attention.cache_spec, BorrowedSpec):
                 cache = captures[spec.layer]["lent"]
-            x = edits.steered(index, x)
-            output = _run_layer(layer, x, own, cache, None if index else first_mixer_input)
+            if edits.routed_experts is not None and layer.mlp.experts_per_token:
+                own = replace(own, routed_experts=edits.routed_experts[:, :, index])
+            prefix, records = f"layers.{index}.", dict[str, Array]()
+            x = edits.taps.at(f"{prefix}input", edits.steered(index, x), records)
+            run = functools.partial(_run_tapped, edits.taps, prefix) if edits.taps.touches(prefix) else _run_layer
+            output = run(layer, x, own, cache, None if index else first_mixer_input)
             ctx = replace(ctx, selected=output.captures.get("selected", ctx.selected))
             updated.append(output.cache)
-            captures.append(output.captures | {"entering": x})
+            captures.append(output.captures | {"entering": x, "records": records | output.captures.get("records", {})})
             x = output.stream + edits.added[index] if index < len(edits.added) else output.stream
         return StackOutput(x, updated, captures)
 
@@ -263,6 +271,17 @@ class Decoder(LayerStack):
     @property
     def dtype(self) -> Any:
         return self.embed.weight.dtype
+
+    @property
+    def sites(self) -> Sites:
+        """The places that `capture` and `hooks` can name, each with the type of its value for one token."""
+        stream, sites = (self.config.hidden_size,), {}
+        for index, layer in enumerate(self.layers):
+            mixer, mlp = (getattr(block, "sites", {}) for block in (layer.attention, layer.mlp))
+            for name, shape in {"input": stream, **mixer, "attention": stream, **mlp, "mlp": stream}.items():
+                dtype = jnp.float32 if name == "router" else self.dtype
+                sites[f"layers.{index}.{name}"] = jax.ShapeDtypeStruct(shape, dtype)
+        return sites | ({} if self.headless else {LOGITS: jax.ShapeDtypeStruct((self.config.vocab_size,), jnp.float32)})
 
     @property
     def output_table(self) -> Embedding:

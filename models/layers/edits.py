@@ -1,4 +1,4 @@
-"""Changes to one run of a model that leave its weights alone: low-rank adapters, and steering."""
+"""Changes to one run of a model that leave its weights alone: low-rank adapters, steering and hooks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.errors import InvalidArgumentError
+from jaxserve.models.sites import Taps
 
 
 class LowRank(NamedTuple):
@@ -22,13 +23,15 @@ type LayerLora = Mapping[str, LowRank]
 
 
 class Edits(NamedTuple):
-    """Each layer's adapters, the steering, and what images add."""
+    """Each layer's adapters, the steering, what images add, hooks, and the routing to replay."""
 
     lora: Sequence[LayerLora] | None = None
     steer: Callable[[int, Array], Array] | None = None
     """From a hidden state's number and its value to the value to go on with."""
     added: Sequence[Array] = ()
     """To the results of the first layers, one each."""
+    taps: Taps = Taps()
+    routed_experts: Int[Array, "batch tokens layers top_k"] | None = None
 
     def steered(self, index: int, x: Array) -> Array:
         return x if self.steer is None else self.steer(index, x)

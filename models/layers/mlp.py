@@ -41,11 +41,15 @@ class GatedMLP(nnx.Module):
         plain = self.activation == "silu" and first.kind is None and first.sections is None and first.bias is None
         return (Need.of("gated_dense"),) if plain else ()
 
+    @property
+    def sites(self) -> dict[str, tuple[int, ...]]:
+        return {"neurons": self.down.input_shape}
+
     def values_per_token(self, *, shares: int, groups: int) -> int:
         return 3 * self.down.input_shape[0] // shares
 
     def __call__(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> FeedForwardOutput:
-        return FeedForwardOutput(self.down(self.activations(x, ctx), ctx), {})
+        return FeedForwardOutput(self.down(ctx.at("neurons", self.activations(x, ctx)), ctx), {})
 
     def activations(self, x: Float[Array, "batch tokens hidden"], ctx: Context) -> Float[Array, "batch tokens width"]:
         first = self.gate_up

@@ -1,9 +1,12 @@
 """What the loader and the engine need of any model."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -27,7 +30,24 @@ type FusedTensors = Mapping[str, Fused]
 """By module path. A family declares these as `fused_tensors`; `tensor_names` still names the parts."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a model came from.
+
+    Any two compare equal, so that a model and its fine-tune have one tree structure, and can be mapped over together.
+    """
+
+    config_json: str = field(default="{}", compare=False, repr=False)
+    source: Any = field(default=None, compare=False, repr=False)
+    """The checkpoint's folder or repository, once it is loaded."""
+    stored: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False, repr=False)
+    """The shapes of that one's tensors, by its own names."""
+    packed: bool = field(default=False, compare=False, repr=False)
+    """Those were quantized, or became so."""
+
+
 class Model(nnx.Module):
+    origin = Origin()
     tensor_names: ClassVar[TensorNames] = {}
     other_spellings: ClassVar[Mapping[str, str]] = {}
     """Patterns in the tensor names of some checkpoints, and what the table has in their place. Applied in order.
@@ -64,6 +84,18 @@ class Model(nnx.Module):
     @property
     def dtype(self) -> Any:
         raise NotImplementedError
+
+    def __repr__(self) -> str:
+        """Flax's own prints every parameter."""
+        leaves = jax.tree.leaves(self)
+        if not all(hasattr(leaf, "dtype") for leaf in leaves):  # Such as optax's masks.
+            return f"<{type(self).__name__} of {len(leaves)} leaves>"
+        blocks = Counter(
+            type(node).__name__ for path, node in nnx.iter_modules(self) if path[:1] == ("layers",) and len(path) == 3
+        )
+        kinds = ", ".join(f"{count} {name}" for name, count in blocks.items() if not name.endswith("Norm"))
+        source, size = self.origin.source, sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+        return f"<{type(self).__name__}{f' from {source.name}' if source else ''}: {kinds}; {size / 1e6:,.1f} MB>"
 
     @property
     def kernel_needs(self) -> set[Need]:

@@ -101,6 +101,10 @@ class MoE(nnx.Module):
     def experts_per_token(self) -> int:
         return self.routing.top_k
 
+    @property
+    def sites(self) -> dict[str, tuple[int, ...]]:
+        return {"router": (self.routing.experts,)}
+
     def values_per_token(self, *, shares: int, groups: int) -> int:
         """A device's experts take the tokens of all groups."""
         return self.activations_per_token * groups
@@ -109,7 +113,7 @@ class MoE(nnx.Module):
         self, x: Float[Array, "batch tokens hidden"], ctx: Context, router_input: Array | None = None
     ) -> FeedForwardOutput:
         logits = dense(x if router_input is None else router_input, self.router.weight[...], jnp.float32)
-        logits = logits if self.router.bias is None else logits + self.router.bias[...]
+        logits = ctx.at("router", logits if self.router.bias is None else logits + self.router.bias[...])
         holders = self.gate_up.holders
         weights = ExpertWeights(
             value_of(self.bias),
@@ -122,7 +126,7 @@ class MoE(nnx.Module):
         gain = None if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x, ctx).astype(jnp.float32))
         shared = None if self.shared is None else self.shared.down.unsummed(self.shared.activations(x, ctx), ctx)
         rules = (ctx.layout, ctx.ops, self.routing, self.gate)
-        result, chosen = mix_experts(*rules, weights, x, logits, ctx.present, Shared(shared, gain))
+        result, chosen = mix_experts(*rules, weights, x, logits, ctx.present, Shared(shared, gain), ctx.routed_experts)
         return FeedForwardOutput(result, {"routed_experts": chosen})
 
 

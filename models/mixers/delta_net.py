@@ -77,6 +77,10 @@ class DeltaNet(nnx.Module):
         )
         self.needs = (Need.of("delta_net", key_dim=config.key_dim),)
 
+    @property
+    def sites(self) -> dict[str, tuple[int, ...]]:
+        return {"heads": (self.heads * self.config.group, self.config.value_dim)}
+
     def values_per_token(self, *, shares: int, groups: int) -> int:
         """Some are in float32."""
         return 6 * self.heads * sum(self.config.widths) // shares
@@ -97,7 +101,8 @@ class DeltaNet(nnx.Module):
             )
             updated = (matrices, tails)
         gated = self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
-        return MixerOutput(self.result(gated.astype(x.dtype), ctx), updated, {})
+        heads = ctx.at("heads", gated.astype(x.dtype).reshape(*x.shape[:2], *self.sites["heads"]))
+        return MixerOutput(self.result(heads.reshape(gate.shape), ctx), updated, {})
 
     def _weights(self) -> DeltaWeights:
         heads, keys = self.heads, self.heads * self.config.key_dim

@@ -100,6 +100,10 @@ class LatentAttention(nnx.Module):
         )
         self.out = Linear({"heads": c.heads, "_dim": c.value_dim}, hidden, dtype)
 
+    @property
+    def sites(self) -> dict[str, tuple[int, ...]]:
+        return {"heads": (self.heads, self.config.value_dim)}
+
     def values_per_token(self, *, shares: int, groups: int) -> int:
         c = self.config
         return c.heads * (2 * c.rank + 2 * c.plain_dim + c.rope_dim + 3 * c.value_dim) // shares
@@ -132,7 +136,7 @@ class LatentAttention(nnx.Module):
             k = jnp.concatenate((k_plain, jnp.broadcast_to(k_rope[:, :, None], q_rope.shape)), axis=-1)
             q = jnp.concatenate((q_plain, q_rope), axis=-1)[:, :, :, None]
             mixed, weights = dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale, selected=selected)
-            result = self.out(mixed[:, :, :, 0], ctx)
+            result = self.out(ctx.at("heads", mixed[:, :, :, 0]), ctx)
             return MixerOutput(result, None, {"attention_weights": weights} if ctx.captures_attention else {})
 
         (pool, batch), scales = cache, None if self.cache_scales is None else self.cache_scales[...]
@@ -145,7 +149,7 @@ class LatentAttention(nnx.Module):
         if selected is not None:
             mixed = self._scaled(sharded.sparse(*absorbed, selected, c.scale))
             mixed = self._by_head(mixed, slice(c.plain_dim, None), ctx, backwards=False)
-            return MixerOutput(self.out(mixed, ctx), pool, {})
+            return MixerOutput(self.out(ctx.at("heads", mixed), ctx), pool, {})
         expands = c.expands(q.shape[1], batch.counts.shape[1])
         cached = sharded.absorbed(*absorbed, batch, scale=c.scale, prefix_only=expands)
         mixed = self._by_head(self._scaled(cached.out), slice(c.plain_dim, None), ctx, backwards=False)
@@ -153,7 +157,7 @@ class LatentAttention(nnx.Module):
             latent, k_rope = self._as_cached(latent), self._as_cached(k_rope)
             arguments = (q_plain, q_rope, self.kv_up(latent, ctx), k_rope, cached._replace(out=mixed), batch)
             mixed = sharded.expanded(ctx.layout, ctx.ops, *arguments, scale=c.scale)
-        return MixerOutput(self.out(mixed, ctx), pool, {})
+        return MixerOutput(self.out(ctx.at("heads", mixed), ctx), pool, {})
 
     def _by_head(self, x: Array, rows: slice, ctx: Context, *, backwards: bool) -> Array:
         """Each head times its own `rows` of `kv_up` or of its transpose."""

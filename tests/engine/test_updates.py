@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -16,6 +18,7 @@ from tests.fixtures import (
     assert_follows_oracle,
     cpu_engine,
     greedy,
+    logprobs_of,
     oracle_logprobs,
     random_prompts,
     randomize,
@@ -195,3 +198,25 @@ def test_a_pinned_adapter_keeps_its_slot(tiny, tmp_path):
         for name, result in zip("ab", results, strict=True):
             assert_follows_oracle(oracles[name], PROMPT, result)
         assert engine._served.adapters["p"] in engine._served._packer._adapters._slots
+
+
+def test_an_update_may_pause_requests_which_then_say_which_weights_made_which_tokens(tiny, other, engine, gate):
+    params, worker = greedy(12), engine._served.worker
+    gate.close_after(5)
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(engine.generate, None, params, [PROMPT, PROMPT * 3], return_logprob=True)
+        gate.wait_until_blocked()
+        update = threads.submit(engine.update_weights_from_disk, other[0], weight_version="new", pause=True)
+        while worker._commands.empty() and not update.done():
+            time.sleep(0.01)
+        gate.open()
+        assert update.result()[0]
+        (paused, unbegun), meta = running.result(), running.result()[0]["meta_info"]
+    (_, first), (at, second) = meta["weight_versions"]
+    assert (first, second, meta["weight_version"]) == ("default", "new", "new") and 0 < at < 12
+    ids = PROMPT + paused["output_ids"]
+    old, new = (oracle_logprobs(model[1], ids[:-1])[len(PROMPT) - 1 :].max(1) for model in (tiny, other))
+    np.testing.assert_allclose(logprobs_of(paused), [*old[:at], *new[at:]], atol=1e-4, rtol=0)
+    assert unbegun["meta_info"]["weight_versions"][-1] == (0, "new")
+    assert_follows_oracle(other[1], PROMPT * 3, unbegun)
+    assert "weight_versions" not in engine.generate(None, greedy(1), PROMPT)["meta_info"]

@@ -130,6 +130,6 @@ def test_admin_routes_and_their_twins(web, caller, caller_folder, tmp_path):
         assert not client.admin.UnloadLoraAdapter(
             pb.UnloadLoraAdapterRequest(lora_name="mine"), **as_admin
         ).lora_adapters
-        back = pb.UpdateWeightsFromDiskRequest(model_path=str(caller_folder), weight_version="first")
+        back = pb.UpdateWeightsFromDiskRequest(model_path=str(caller_folder), weight_version="first", pause=True)
         assert client.admin.UpdateWeightsFromDisk(back, **as_admin).weight_version == "first"
     assert answer("any") == before

@@ -49,6 +49,16 @@ def test_the_loop_is_optaxs_and_leaves_buffers_and_its_input_alone():
     assert trained.offset[...] == 1 and line.weight[...].tolist() == [1, 1, 1]
 
 
+def test_calls_with_one_memory_equal_one_call_and_a_failure_leaves_it():
+    memory = {}
+    line, first = fit(BATCHES[:3], memory=memory)
+    with pytest.raises(jaxserve.JaxserveError, match="The loss is nan"):
+        fit([BATCHES[0], BATCHES[0] * np.nan], line, memory=memory)
+    assert first + fit(BATCHES[3:], line, memory=memory)[1] == fit(BATCHES)[1] != first + fit(BATCHES[3:], line)[1]
+    with pytest.raises(jaxserve.InvalidArgumentError, match="another optimizer"):
+        fit(BATCHES, optimizer=optax.sgd(0.1), memory=memory)
+
+
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     def interrupted():
         yield from BATCHES[:5]

@@ -17,6 +17,7 @@ from jaxserve.errors import CheckpointError
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.edits import LowRank
 from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.model import Origin
 from jaxserve.models.layers.moe import StackedLinear
 
 
@@ -28,6 +29,8 @@ class Adapter:
     modules: dict[str, dict[str, Any]]
     """`A` `[rank, inputs]` and `B` `[outputs, rank]`, by the name that transformers gives the module."""
     scales: tuple[tuple[str, float], ...] = field(metadata={"static": True})
+    base: Origin = field(default=Origin(), metadata={"static": True})
+    """Its source is the name of the model that it is for, if that is known."""
 
     @property
     def rank(self) -> int:

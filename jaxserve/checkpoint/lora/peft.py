@@ -19,6 +19,7 @@ from jaxserve.checkpoint.lora.adapters import Adapter
 from jaxserve.checkpoint.open import open_source
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.models.config import Settings
+from jaxserve.models.layers.model import Origin
 
 CONFIG, WEIGHTS, _OLD_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
@@ -68,7 +69,7 @@ def from_peft(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> Adapter:
             raise CheckpointError(f"{name} has rank {len(module['A'])}, but {CONFIG} says {rank:g}. Correct the file.")
         divisor = math.sqrt(rank) if settings.flag("use_rslora", False) else rank
         scales.append((name, _for_module(settings, "lora_alpha", "alpha_pattern", name) / divisor))
-    return Adapter(modules, tuple(scales))
+    return Adapter(modules, tuple(scales), Origin(source=settings.get("base_model_name_or_path")))
 
 
 def _for_module(settings: Settings, key: str, exceptions: str, module: str) -> float:
@@ -88,6 +89,7 @@ def save_lora(
         raise InvalidArgumentError(f"adapter is a {type(adapter).__name__}, but must come from init_lora or load_lora.")
     ranks = {name: len(module["A"]) for name, module in adapter.modules.items()}
     alphas = {name: scale * ranks[name] for name, scale in adapter.scales}
+    base_model = adapter.base.source if base_model is None else base_model
     config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_model}
     for key, exceptions, values in (("r", "rank_pattern", ranks), ("lora_alpha", "alpha_pattern", alphas)):
         [(config[key], _)] = Counter(values.values()).most_common(1)

@@ -26,7 +26,7 @@ type Shapes = dict[str, tuple[int, ...]]
 def split_fused(model: Model, stored: Mapping[str, Tensor], partial: bool = False) -> dict[str, Tensor]:
     """`stored`, with each of the family's `fused_tensors` replaced by its parts, under their `tensor_names`."""
     tensors = dict(stored)
-    for name, parts, blocks in _expected(model):
+    for name, parts, blocks in fused_parts(model):
         apart = sorted(parts.keys() & tensors.keys())
         if name in tensors and apart:
             raise CheckpointError(f"The checkpoint holds both {name} and its part {apart[0]}. Keep only one layout.")
@@ -54,7 +54,7 @@ def _entry(model: Model, path: Sequence[Any]) -> Fused | None:
     return table.get(".".join("*" if isinstance(step, int) else str(step) for step in path))
 
 
-def _expected(model: Model) -> Iterator[tuple[str, Shapes, int]]:
+def fused_parts(model: Model) -> Iterator[tuple[str, Shapes, int]]:
     """Each fused tensor's name, its parts in order, and the number of blocks that each hold some of every part."""
     for path, module in nnx.iter_graph(model):
         fused, prefix = _entry(model, path), fused_prefix(model, path)

@@ -10,8 +10,9 @@ from flax import nnx
 
 from jaxserve.checkpoint.io.lazy import Tensor, read_whole
 from jaxserve.checkpoint.io.stored import StoredTensor
-from jaxserve.models.layers.decoder import Decoder, Origin
+from jaxserve.models.layers.decoder import Decoder
 from jaxserve.models.layers.linear import Embedding
+from jaxserve.models.layers.model import Origin
 
 _VALUES_AT_ONCE = 1 << 20
 

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.api import checks
 from jaxserve.api.results import MetaInfo
+from jaxserve.engine.hooks import LoadedHooks, result_key
 from jaxserve.models.layers.decoder import DecoderConfig
 from jaxserve.models.layers.edits import among, state_index
+from jaxserve.models.sites import FINAL, LOGITS, Sites
 
 
 class PerToken:
@@ -72,3 +75,38 @@ class CapturedStates:
             states = self.states[self.final].before(end)
             meta["hidden_states"] = states if self.form is True else states[-1].copy() if len(states) else None
         return meta
+
+
+class CapturedSites:
+    """One sample's `capture`, and what its hooks return. Logits are computed at its end, from the final states."""
+
+    def __init__(self, captured: list[str], hooks: LoadedHooks | None, sites: Sites, hidden_size: int) -> None:
+        traced = hooks.code.at if hooks else {}
+        returning = {site: each.returns for site, each in traced.items() if each.returns is not None}
+        self.values = {site: _per_token(sites[site]) for site in captured}
+        self.returned = {site: _per_token(like) for site, like in returning.items()}
+        self.final = PerToken((hidden_size,), np.float32) if LOGITS in (*captured, *returning) else None
+
+    @property
+    def from_trunk(self) -> dict[str, PerToken]:
+        """The sites that a step has to capture for it."""
+        return _but_logits(self.values) | ({} if self.final is None else {FINAL: self.final})
+
+    def by_record(self, hooks: int) -> dict[str, PerToken]:
+        """By the keys of a step's records, in which its set of hooks has this number."""
+        return self.from_trunk | {result_key(hooks, site): each for site, each in _but_logits(self.returned).items()}
+
+    def results(self, end: int) -> MetaInfo:
+        values, returned = (
+            {site: each.before(end) for site, each in kind.items()} for kind in (self.values, self.returned)
+        )
+        meta: MetaInfo = {"captured": values} if values else {}
+        return meta | {"hook_results": returned} if returned else meta
+
+
+def _per_token(like: Any) -> PerToken:
+    return PerToken(like.shape, np.float32 if jnp.issubdtype(like.dtype, jnp.floating) else like.dtype)
+
+
+def _but_logits(records: dict[str, PerToken]) -> dict[str, PerToken]:
+    return {site: record for site, record in records.items() if site != LOGITS}

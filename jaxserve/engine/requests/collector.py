@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxserve.api.results import FinishReason, Logprob, aborted, stopped
 from jaxserve.engine.requests.answers import Answer
-from jaxserve.engine.requests.captures import CapturedStates, PerToken
+from jaxserve.engine.requests.captures import CapturedSites, CapturedStates, PerToken
 from jaxserve.engine.requests.request import Request
 
 
@@ -40,6 +40,7 @@ class Progress(NamedTuple):
     time: float = 0
     rounds: int = 0
     round_tokens: int = 0
+    versions: int = 0
 
 
 class Collector:
@@ -51,10 +52,12 @@ class Collector:
         answer: Answer,
         *,
         captures: CapturedStates | None,
+        sites: CapturedSites | None,
         routed: PerToken | None,
         speculates: bool,
     ) -> None:
         self.request, self.captures, self.routed, self.speculates = request, captures, routed, speculates
+        self.sites = sites
         text, self.constraint, self.parser = answer
         is_live = request.streams or bool(request.params.stop or request.params.stop_regex)
         self._live_text = text if is_live else None
@@ -64,9 +67,10 @@ class Collector:
         self.pieces: list[str] = []
         self.prompt_logprobs, self.output_logprobs = LogprobColumns(), LogprobColumns()
         self.embedding: np.ndarray | None = None
-        self.weight_version: str | None = None
+        self.versions: list[tuple[int, str]] = []
+        """Of the weights that have served it, each with the length that the output had when it came."""
         self.classifier: np.ndarray | None = None
-        """The classifier's matrix among the weights of that version, if the model has one."""
+        """The classifier's matrix among the latest weights, if the model has one."""
         self.cached_tokens = 0
         self.rounds = self.round_tokens = 0
         """The steps in which it had drafts, and the tokens that those gave."""
@@ -77,6 +81,7 @@ class Collector:
     def recorded(self) -> int | None:
         """The first position whose hidden states or experts it still needs. None if it needs none."""
         records = [self.routed, *(self.captures.states.values() if self.captures else ())]
+        records += self.sites.by_record(0).values() if self.sites else ()
         return min((record.end for record in records if record), default=None)
 
     def computed(self, tokens: int) -> int:
@@ -106,4 +111,4 @@ class Collector:
         if finish_reason and self._live_text is not None:
             self.pieces.append(self._live_text.take(last=True))
         counts = len(self.ids), len(self.pieces), len(self.prompt_logprobs.token)
-        return Progress(*counts, finish_reason, time.perf_counter(), self.rounds, self.round_tokens)
+        return Progress(*counts, finish_reason, time.perf_counter(), self.rounds, self.round_tokens, len(self.versions))

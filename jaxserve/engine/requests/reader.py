@@ -59,6 +59,8 @@ class Reader:
             meta["routed_experts"] = collector.routed.before(collector.computed(now.tokens))
         if collector.captures is not None and now.finish_reason:
             meta |= collector.captures.results(collector.computed(now.tokens))
+        if collector.sites is not None and now.finish_reason:
+            meta |= collector.sites.results(collector.computed(now.tokens))
         result: dict[str, Any] = {"text": text}
         if (parser := collector.parser) is not None:
             result["content"] = parts.content or (None if parser.called else "")
@@ -69,15 +71,17 @@ class Reader:
 
     def _counts(self, progress: Progress) -> MetaInfo:
         collector, request = self._collector, self._collector.request
-        return {
+        versions = collector.versions[: progress.versions]
+        meta: MetaInfo = {
             "id": request.result_id,
             "finish_reason": progress.finish_reason,
             "prompt_tokens": len(request.prompt),
             "completion_tokens": progress.tokens,
             "cached_tokens": collector.cached_tokens,
-            "weight_version": collector.weight_version,
+            "weight_version": versions[-1][1] if versions else None,
             "e2e_latency": progress.time - request.arrived,
         }
+        return meta | {"weight_versions": versions} if len(versions) > 1 else meta
 
     def _logprobs(self, since: Progress, now: Progress) -> MetaInfo:
         collector, asked = self._collector, self._collector.request.logprobs

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxserve.api.sampling_params import SamplingParams
 from jaxserve.engine.adapters import Loaded
+from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.requests.steering import Steering
 from jaxserve.images.prompts import ImageSpan
 from jaxserve.models.layers.rope import Rope
@@ -45,6 +46,7 @@ class Request:
     returns_embedding: bool
     adapter: Loaded | None
     steering: Steering | None
+    hooks: LoadedHooks | None
     salt: bytes
     """Whatever changes its cached values besides its tokens, its images and its rope's regime."""
     rope: Rope

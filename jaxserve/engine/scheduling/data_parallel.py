@@ -61,6 +61,12 @@ class DataParallelScheduler[S: Sequence]:
         else:
             self.schedulers[sequence.group].end(sequence, aborted=aborted)
 
+    def preempt_all(self) -> None:
+        """No step may be in flight."""
+        for scheduler in self.schedulers:
+            while scheduler.running:
+                scheduler.requeue(scheduler.running[-1])
+
     def retract(self, sequence: S) -> None:
         self.schedulers[sequence.group].cache.retract(sequence)
 

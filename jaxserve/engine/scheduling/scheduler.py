@@ -182,7 +182,7 @@ class Scheduler[S: Sequence]:
             if sequence.ended and not sequence.in_flight:
                 self._release(sequence)
             elif not sequence.ended and len(sequence.tokens) > (sequence.restart_at or math.inf):
-                self._requeue(sequence)
+                self.requeue(sequence)
                 sequence.restart()
 
     def end(self, sequence: S, *, aborted: bool = False) -> None:
@@ -263,10 +263,10 @@ class Scheduler[S: Sequence]:
 
     def _preempt(self) -> None:
         """The newest sequence of the caller with the most slots, among those of the lowest priority."""
-        self._requeue(min(reversed(self.running), key=lambda s: (s.priority, -self._slots_of[s.caller])))
+        self.requeue(min(reversed(self.running), key=lambda s: (s.priority, -self._slots_of[s.caller])))
         self.preemptions += 1
 
-    def _requeue(self, sequence: S) -> None:
+    def requeue(self, sequence: S) -> None:
         self._stop_running(sequence)
         self._release(sequence)
         self.waiting.add(sequence, first=True)

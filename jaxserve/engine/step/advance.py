@@ -4,15 +4,16 @@ It touches nothing else, and no branch depends on data. So `run` may queue compi
 does, or be `Program.apply`, which makes the whole step one JAX function that can be looped on the device.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 from jaxtyping import Array
 
+from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.step import drafting, sampling, trunk
 from jaxserve.engine.step.program import Program
 from jaxserve.engine.step.state import PLAIN, DeviceState, Variant
-from jaxserve.engine.step.variants import VariantArrays
+from jaxserve.engine.step.variants import HOOK_LOGITS, VariantArrays
 
 
 class Run(Protocol):
@@ -43,6 +44,17 @@ class Drawn(NamedTuple):
     trunk: trunk.TrunkOutput
 
 
+type LogitHook = tuple[LoadedHooks, Any]
+"""A set of hooks that has one for the logits, and 1 in the rows that it is for."""
+
+
+def hook_logits(run: Run, state: DeviceState, logits: Array, hooks: Sequence[LogitHook]) -> tuple[DeviceState, Array]:
+    for loaded, own in hooks:
+        variant = Variant(hooks=(loaded.code,))
+        state, (logits, _) = run(HOOK_LOGITS, logits.shape[1], state, logits, own, loaded.arrays, variant=variant)
+    return state, logits
+
+
 def advance(
     run: Run,
     state: DeviceState,
@@ -53,6 +65,7 @@ def advance(
     variant: Variant = PLAIN,
     variant_arrays: VariantArrays | None = None,
     masks: Callable[[], Array] | None = None,
+    logit_hooks: Sequence[LogitHook] = (),
 ) -> tuple[DeviceState, Drawn]:
     """A grammar's mask depends on the token before, so `masks` is called only once the trunk is queued."""
     tokens, rows = switches["tokens"], switches["rows"]
@@ -61,6 +74,7 @@ def advance(
     state, output = run(trunk.TRUNK, tokens, state, upload, variant_arrays, variant=variant)
 
     state, raw = run(sampling.LOGITS, rows, state, output.last_hidden)
+    state, raw = hook_logits(run, state, raw, logit_hooks)
     final, controls = raw, output.controls
     if switches["adjusts"]:
         state, final = run(sampling.ADJUST, rows, state, final, controls)

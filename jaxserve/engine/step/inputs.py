@@ -11,12 +11,15 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from jaxserve.engine.adapters import Adapters
+from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.limits import Limits
+from jaxserve.engine.requests.collector import Collector
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.scheduler import Batch, Row
 from jaxserve.engine.step import sampling, trunk
-from jaxserve.engine.step.advance import Switches
+from jaxserve.engine.step.advance import LogitHook, Switches
 from jaxserve.engine.step.banks import AdapterSlots, ImageBatch, ImageRows, LoraInput
+from jaxserve.models.sites import LOGITS
 
 type Scored = list[list[Sample | None]]
 """For each group and each row of a block of logprobs, the request that wants it."""
@@ -30,6 +33,7 @@ class ScoreInput(TypedDict):
 class PromptInput(ScoreInput):
     indices: np.ndarray
     targets: np.ndarray
+    logit_hooks: list[LogitHook]
 
 
 class VariantInput(TypedDict):
@@ -40,6 +44,9 @@ class VariantInput(TypedDict):
     """Group, slot, and a `Steering`'s fields."""
     embeds: np.ndarray | None
     """Given in place of ids."""
+    hooks: list[LoadedHooks]
+    """Only on one host."""
+    captured: list[str]
 
 
 class StepInput(Switches):
@@ -56,6 +63,7 @@ class StepInput(Switches):
     states: list[int]
     """The hidden states to read."""
     variant: VariantInput | None
+    logit_hooks: list[LogitHook]
     images: list[ImageBatch]
     prompt_scores: list[PromptInput]
     output_scores: ScoreInput | None
@@ -74,6 +82,7 @@ class Packer:
         self._limits, self._vocab_size = limits, vocab_size
         self.images = ImageRows(limits.images, limits.image_rows)
         self._adapters = AdapterSlots(limits.lora_slots, adapters)
+        self._hooks, self._captured = list[LoadedHooks](), list[str]()
         self._token_buckets, self._row_buckets = limits.token_buckets, limits.row_buckets
 
     def pack(self, batches: Sequence[Batch[Sample]]) -> PackedStep:
@@ -92,6 +101,9 @@ class Packer:
         # Samples of one call mostly share their parameters, so look at each set once.
         params = {id(request.params): request.params for request in requests}.values()
         adjusts = any(p.adjusts for p in params)
+
+        tapped = [collector for collector in collectors if collector.sites]
+        self._choose_taps(tapped)
 
         prompts: list[tuple[PromptInput, Scored]] = []
         outputs: Scored = []
@@ -116,13 +128,21 @@ class Packer:
             embeddings=any(request.returns_embedding for request in requests),
             states=sorted({index for each in collectors if each.captures for index in each.captures.states}),
             variant=self._variant(batches, tokens)
-            if any(r.adapter or r.steering or r.input_embeds is not None for r in requests)
+            if tapped or any(r.adapter or r.steering or r.input_embeds is not None for r in requests)
             else None,
+            logit_hooks=_logit_hooks([[row.sequence for row in own] for own in sampled], rows) if tapped else [],
             images=images,
             prompt_scores=[block for block, _ in prompts],
             output_scores=_score_input(outputs, rows) if any(map(any, outputs)) else None,
         )
         return PackedStep(step, [scored for _, scored in prompts], outputs, sampled)
+
+    def _choose_taps(self, tapped: list[Collector]) -> None:
+        """Each choice is a program, so a step keeps the last one's for as long as that has all that it needs."""
+        hooks = dict.fromkeys(each.request.hooks for each in tapped if each.request.hooks)
+        captured = {site for each in tapped if each.sites for site in each.sites.from_trunk}
+        if not (tapped and hooks.keys() <= {*self._hooks} and captured <= {*self._captured}):
+            self._hooks, self._captured = sorted(hooks, key=lambda each: each.code.digest), sorted(captured)
 
     def _fill(
         self, upload: np.ndarray, batch: Batch[Sample], tokens: int, drafts: bool
@@ -183,14 +203,23 @@ class Packer:
                     embeds = np.zeros((len(batches), tokens, given.shape[1]), np.float32) if embeds is None else embeds
                     embeds[group, offset : offset + len(given)] = given
                 offset += size
-        rows = [[(self._adapters[s.adapter], bool(s.request.steering)) for s, *_ in batch.rows] for batch in batches]
+        numbers: dict[LoadedHooks | None, int] = {hooks: number for number, hooks in enumerate(self._hooks)}
+        rows = [
+            [
+                (self._adapters[s.adapter], bool(s.request.steering), numbers.get(s.request.hooks, -1))
+                for s, *_ in batch.rows
+            ]
+            for batch in batches
+        ]
         starting = [row.sequence for batch in batches for row in batch.rows if row.fresh]
         return VariantInput(
-            rows=_padded(rows, min(tokens, self._limits.max_running), 2),
+            rows=_padded(rows, min(tokens, self._limits.max_running), 3),
             lora=lora,
             steers=any(request.steering for request in requests),
             steering_rows=[[s.group, s.slot, *s.request.steering] for s in starting if s.request.steering],
             embeds=embeds,
+            hooks=self._hooks,
+            captured=self._captured,
         )
 
     def _penalty_row(self, row: Row[Sample]) -> list[Any]:
@@ -216,13 +245,27 @@ class Packer:
             samples, indices, targets = ([[entry[n] for entry in own] for own in block] for n in range(3))
             scores = _score_input(samples, size)
             blocks.append(
-                (PromptInput(**scores, indices=_padded(indices, most), targets=_padded(targets, size)), samples)
+                (
+                    PromptInput(
+                        **scores,
+                        indices=_padded(indices, most),
+                        targets=_padded(targets, size),
+                        logit_hooks=_logit_hooks(samples, size),
+                    ),
+                    samples,
+                )
             )
         return blocks
 
 
 def _sampled(batch: Batch[Sample]) -> list[Row[Sample]]:
     return [row for row in batch.rows for _ in range(row.size if row.decodes else 1)]
+
+
+def _logit_hooks(samples: Sequence[Sequence[Sample]], rows: int) -> list[LogitHook]:
+    hooks = [[sample.request.hooks for sample in own] for own in samples]
+    found = dict.fromkeys(each for own in hooks for each in own if each and LOGITS in each.code.at)
+    return [(loaded, _padded([[each is loaded for each in own] for own in hooks], rows)) for loaded in found]
 
 
 def _starts_adjusting(row: Row[Sample]) -> bool:

@@ -29,14 +29,18 @@ class QueuedStep(NamedTuple):
         """
         packed, output = self.packed, self.output
         tokens = np.asarray(output.tokens).tolist()
-        if output.experts is not None or output.states:
-            experts, states = jax.tree.map(np.asarray, (output.experts, output.states))
+        if output.experts is not None or output.states or output.records:
+            experts, states, records = jax.tree.map(np.asarray, (output.experts, output.states, output.records))
+            hooks = variant["hooks"] if (variant := packed.input["variant"]) else []
             for group, (batch, own) in enumerate(zip(self.batches, tokens, strict=True)):
                 for collector, start, span in _kept(batch, own):
                     if collector.routed is not None:
                         collector.routed.add(start, experts[group, span])
                     for index, record in collector.captures.states.items() if collector.captures else ():
                         record.add(start, states[index][group, span])
+                    number = -1 if collector.request.hooks is None else hooks.index(collector.request.hooks)
+                    for key, record in collector.sites.by_record(number).items() if collector.sites else ():
+                        record.add(start, records[key][group, span])
         if output.embeddings is not None:
             for rows, embeddings in zip(packed.sampled, np.asarray(output.embeddings), strict=True):
                 for row, embedding in zip(rows, embeddings, strict=False):

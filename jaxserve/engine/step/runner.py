@@ -1,7 +1,8 @@
 """Holds the device state, and queues a packed step on it without waiting. Every host runs this, on the same input."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.engine.adapters import Ranks
+from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.engine.step import buffers, sampling, trunk, variants
-from jaxserve.engine.step.advance import Drawn, advance
+from jaxserve.engine.step.advance import Drawn, advance, hook_logits
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.inputs import PromptInput, ScoreInput, StepInput, VariantInput
 from jaxserve.engine.step.program import Program
@@ -21,6 +23,7 @@ from jaxserve.engine.step.weights import ServedWeights
 from jaxserve.images.prompts import ImageProcessor
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.sites import LOGITS, Records
 from jaxserve.sharding.mesh import Layout
 
 
@@ -40,6 +43,7 @@ class StepOutput(NamedTuple):
     experts: jax.Array | None
     embeddings: jax.Array | None
     states: dict[int, jax.Array]
+    records: Records | None
 
 
 class Runner:
@@ -83,6 +87,7 @@ class Runner:
             variant=variant,
             variant_arrays=arrays,
             masks=lambda: self._buffers.upload(masks()),
+            logit_hooks=step["logit_hooks"],
         )
         return self._queue_outputs(step, drawn)
 
@@ -93,9 +98,12 @@ class Runner:
             padding = np.zeros((self.layout.groups, sum(trunk.upload_sizes(self.shapes.limits, tokens))), np.int32)
             jax.block_until_ready(self._queue(trunk.TRUNK, tokens, self._buffers.upload(padding), None))
 
-    def unembed(self, states: np.ndarray) -> list[np.ndarray]:
-        """The logits of some final hidden states. A step may be half queued, so its logits are left as they are."""
-        shapes, logits = self.shapes, list[np.ndarray]()
+    def unembed(self, states: np.ndarray, hooks: LoadedHooks | None) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        """The logits of some final hidden states, block by block, with what a hook on them returns.
+
+        A step may be half queued, so its logits are left as they are.
+        """
+        shapes = self.shapes
         for start in range(0, len(states), shapes.max_rows):
             block = states[start : start + shapes.max_rows]
             padded = np.zeros((self.layout.groups, shapes.max_rows, states.shape[1]), shapes.dtype)
@@ -103,9 +111,11 @@ class Runner:
             rows = next(size for size in shapes.limits.row_buckets if size >= len(block))
             lent = buffers.zeros_from_host(sampling.RECYCLED_LOGITS.types(shapes, rows))
             arguments = sampling.LOGITS.arguments(self.state, lent, [padded], self.weights.outer)
-            _, computed = self.programs.get(sampling.LOGITS, rows)(*arguments)
-            logits += list(np.asarray(computed)[0, : len(block)].copy())
-        return logits
+            computed = self.programs.get(sampling.LOGITS, rows)(*arguments)[1], None
+            if hooks is not None and LOGITS in hooks.code.at:
+                inputs = (computed[0], np.ones((self.layout.groups, rows), np.int32), hooks.arrays)
+                computed = self._queue(variants.HOOK_LOGITS, rows, *inputs, variant=Variant(hooks=(hooks.code,)))
+            yield jax.tree.map(functools.partial(_first_rows, len(block)), tuple(computed))
 
     def release_pools(self) -> None:
         """Frees the pools and what else only running requests need. No step may be using them."""
@@ -180,6 +190,8 @@ class Runner:
             row.vectors[group, indices], row.where[group, : len(where)] = vectors, where
             self._set_slot(variants.SET_STEERING, group, slot, row)
         variant = Variant(lora.ranks if lora else (), steers=step["steers"], takes_embeds=embeds is not None)
+        codes = tuple(hooks.code for hooks in step["hooks"])
+        variant = dataclasses.replace(variant, hooks=codes, captured=tuple(step["captured"]))
         if variant == PLAIN:
             return PLAIN, None
         return variant, variants.VariantArrays(
@@ -187,6 +199,7 @@ class Runner:
             self.state.adapters if lora else None,
             self.state.steering if step["steers"] else None,
             None if embeds is None else self._buffers.upload(embeds),
+            [hooks.arrays for hooks in step["hooks"]],
         )
 
     def _set_slot(self, program: Program, group: int, slot: int, row: Any) -> None:
@@ -202,8 +215,8 @@ class Runner:
         if step["experts"]:
             one_group = self.layout.groups == 1
             experts = output.experts if one_group else self._queue(trunk.SHARE_EXPERTS, step["tokens"], output.experts)
-        if step["experts"] or states:
-            jax.copy_to_host_async((experts, states))
+        if step["experts"] or states or output.records:
+            jax.copy_to_host_async((experts, states, output.records))
         if step["experts"] or (states and not output.states):  # The host reads these after the next dispatch.
             self._buffers.withhold(trunk.RECYCLED_OUTPUT, step["tokens"])
         output_scores = None
@@ -211,7 +224,7 @@ class Runner:
             output_scores = self._score(wanted, drawn.raw_logits, drawn.final_logits, output.controls, drawn.tokens)
         embeddings = self._queue(trunk.EMBED_ROWS, rows, output.last_hidden) if step["embeddings"] else None
         prompt_scores = self._score_prompts(step["prompt_scores"], output.hidden)
-        return StepOutput(drawn.tokens, prompt_scores, output_scores, experts, embeddings, states)
+        return StepOutput(drawn.tokens, prompt_scores, output_scores, experts, embeddings, states, output.records)
 
     def _score_prompts(self, blocks: list[PromptInput], hidden: jax.Array) -> list[ScoreOutput]:
         queued, upload = list[ScoreOutput](), self._buffers.upload
@@ -220,6 +233,7 @@ class Runner:
                 queued[-2].chosen.block_until_ready()
             taken = self._queue(trunk.TAKE_ROWS, hidden.shape[1], hidden, upload(block["indices"]))
             logits = self._queue(sampling.LOGITS, block["targets"].shape[1], taken)
+            _, logits = hook_logits(self._run, self.state, logits, block["logit_hooks"])
             raw_mode = upload(np.zeros((*block["indices"].shape, sampling.CONTROLS_WIDTH), np.int32))
             targets = upload(block["targets"], self.shapes.everywhere)
             queued.append(self._score(block, logits, logits, raw_mode, targets))
@@ -232,6 +246,10 @@ class Runner:
         picked = [self._queue(sampling.PICK_LOGPROBS, rows, logprobs, upload(ids)) for ids in wanted["picks"]]
         jax.copy_to_host_async((chosen, top, picked))
         return ScoreOutput(tokens, chosen, top, picked)
+
+
+def _first_rows(count: int, array: jax.Array) -> np.ndarray:
+    return np.asarray(array)[0, :count].copy()
 
 
 def _zeros(types: Any) -> Any:

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.engine.adapters import Ranks
+from jaxserve.engine.hooks import HookCode
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.kernels.ops import Ops
@@ -83,6 +84,8 @@ class Variant:
     steers: bool = False
     takes_embeds: bool = False
     returns_states: bool = False
+    hooks: tuple[HookCode, ...] = ()
+    captured: tuple[str, ...] = ()
 
 
 PLAIN = Variant()

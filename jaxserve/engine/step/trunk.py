@@ -44,6 +44,7 @@ from jaxserve.models.layers.contracts import (
 )
 from jaxserve.models.layers.edits import NO_EDITS
 from jaxserve.models.layers.image_encoder import with_images
+from jaxserve.models.sites import FINAL, Records
 from jaxserve.sharding.mesh import Layout
 
 FROM_SLOT = -1
@@ -137,6 +138,7 @@ class TrunkOutput(NamedTuple):
     """-1 in dense layers. It stays on the device unless a request asks for it."""
     for_drafter: DrafterInput | None
     states: list[Float[Array, "groups tokens hidden"]] | None
+    records: Records | None
 
 
 class Placed(NamedTuple):
@@ -195,12 +197,14 @@ def _trunk(
         x, added = with_images(x, step.ids < 0, state.images[jnp.maximum(~step.ids, 0)])
     ctx, edits = step.placed.context(ops, layout), NO_EDITS
     if arrays is not None:
-        edits, lora_slots = arrays.edits(layout, step.row, step.slots, ctx.positions)
+        edits, lora_slots = arrays.edits(context, step.row, step.slots, ctx.positions)
         ctx = dataclasses.replace(ctx, lora_slots=lora_slots)
         if arrays.embeds is not None:
             x = jnp.where(step.ids[..., None] == model.config.vocab_size, arrays.embeds.astype(x.dtype), x)
     caches = step.placed.caches(state.pools, model.cache_specs, limits)
     output = model(x, ctx, caches, edits._replace(added=added), step.ids)
+
+    edits.taps.at(FINAL, output.hidden, records := output.records())
 
     def padded(rows: Array) -> Array:
         return jnp.pad(rows, ((0, 0), (0, limits.row_buckets[-1] - rows.shape[1]), (0, 0)))
@@ -219,6 +223,7 @@ def _trunk(
         output.routed_experts(),
         for_drafter,
         output.hidden_states() if variant.returns_states else None,
+        records or None,
     )
 
 
@@ -237,10 +242,11 @@ def _output_types(shapes: Shapes, tokens: int) -> TrunkOutput | None:
         experts=_experts_type(shapes, tokens),
         for_drafter=DrafterInput.types(shapes, tokens),
         states=None,
+        records=None,
     )
 
 
-RECYCLED_OUTPUT = Recycled(_output_types, kept=lambda output: output._replace(states=None))
+RECYCLED_OUTPUT = Recycled(_output_types, kept=lambda output: output._replace(states=None, records=None))
 TRUNK = Program(
     name="trunk",
     function=_trunk,
@@ -252,7 +258,7 @@ TRUNK = Program(
     reads=("last_tokens", "drafts", "images"),
     updates=("pools", "page_table", "lengths"),
     weights="all",
-    result=TrunkOutput._make([BY_GROUP] * 5 + [EVERYWHERE]),
+    result=TrunkOutput._make([BY_GROUP] * 5 + [EVERYWHERE] * 2),
     recycles=RECYCLED_OUTPUT,
 )
 SHARE_EXPERTS = Program(

@@ -1,4 +1,4 @@
-"""What only some steps need on the device: adapters, steering, given embeddings and images.
+"""What only some steps need on the device: adapters, steering, hooks, given embeddings and images.
 
 All but the last select a `Variant` of the trunk. Images are encoded into a bank by a program of their own, and a
 negative id names a row of that bank, so the trunk is the same with or without them.
@@ -14,48 +14,76 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
 from jaxserve.engine.adapters import Loaded
+from jaxserve.engine.hooks import HookCode, step_taps
 from jaxserve.engine.step.banks import IMAGES_AT_ONCE
 from jaxserve.engine.step.program import Program, TraceContext, set_slot
 from jaxserve.engine.step.state import DeviceState, Shapes, SteeringBank, Variant
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.edits import Edits, LayerLora, LowRank
 from jaxserve.models.layers.image_encoder import Grids, ImageEncoder
-from jaxserve.sharding.mesh import Layout
+from jaxserve.models.sites import LOGITS
 
 
 class VariantArrays(NamedTuple):
     """What a trunk that is not plain takes besides."""
 
-    rows: Int[Array, "groups rows 2"]
-    """Each row's adapter slot or -1, and whether it steers."""
+    rows: Int[Array, "groups rows 3"]
+    """Each row's adapter slot or -1, whether it steers, and the number of its hooks or -1."""
     lora: Sequence[LayerLora] | None
     steering: SteeringBank[Array] | None
     embeds: Float[Array, "groups tokens hidden"] | None
     """For the ids that equal the vocabulary's size."""
+    hooks: Sequence[dict[str, list[Array]]]
+    """The arrays of each of the variant's sets of hooks."""
 
     @classmethod
     def types(cls, shapes: Shapes, tokens: int, variant: Variant) -> "VariantArrays | None":
-        if not (variant.ranks or variant.steers or variant.takes_embeds):
+        if not (variant.ranks or variant.steers or variant.takes_embeds or variant.hooks or variant.captured):
             return None
         return cls(
-            shapes.array(min(tokens, shapes.limits.max_running), 2),
+            shapes.array(min(tokens, shapes.limits.max_running), 3),
             shapes.adapters(variant.ranks) if variant.ranks else None,
             shapes.state.steering if variant.steers else None,
             shapes.array(tokens, shapes.config.hidden_size, dtype=jnp.float32) if variant.takes_embeds else None,
+            [_hook_types(shapes, code) for code in variant.hooks],
         )
 
-    def edits(self, layout: Layout, row: Array, slots: Array, positions: Array) -> tuple[Edits, Array]:
+    def edits(self, context: TraceContext, row: Array, slots: Array, positions: Array) -> tuple[Edits, Array]:
         """From each token's row, slot and position. Also returns each token's adapter slot."""
+        layout, variant = context.layout, context.variant
         own = layout.each_group(lambda rows, row: rows[row])(self.rows, row)
+        edits = Edits(self.lora, taps=step_taps(variant.hooks, self.hooks, own[..., 2], variant.captured))
         if (bank := self.steering) is None:
-            return Edits(self.lora), own[..., 0]
+            return edits, own[..., 0]
         chosen = (own[..., 1] > 0) & layout.each_group(lambda where, *at: where[at])(bank.where, slots, positions)
 
         def steer(index: int, x: Array) -> Array:
             vectors = layout.each_group(lambda vectors, slots: vectors[slots, index])(bank.vectors, slots)
             return x + jnp.where(chosen[..., None], vectors, 0)
 
-        return Edits(self.lora, steer), own[..., 0]
+        return edits._replace(steer=steer), own[..., 0]
+
+
+def _hook_types(shapes: Shapes, code: HookCode) -> dict[str, list[Any]]:
+    return {
+        site: [shapes.whole(*like.shape, dtype=like.dtype) for like in each.arrays] for site, each in code.at.items()
+    }
+
+
+def _hook_logits(context: TraceContext, state: DeviceState, logits: Array, own: Array, arrays: Any) -> tuple[Any, ...]:
+    return state, context.variant.hooks[0].run(LOGITS, arrays, logits, own > 0)
+
+
+HOOK_LOGITS = Program(
+    name="hook_logits",
+    function=_hook_logits,
+    inputs=lambda shapes, rows, variant: (
+        shapes.logits(rows),
+        shapes.array(rows),
+        _hook_types(shapes, variant.hooks[0]),
+    ),
+    sizes=lambda _: (),
+)
 
 
 def as_one_slot(adapter: Loaded, types: Sequence[LayerLora]) -> list[dict[str, LowRank]]:
