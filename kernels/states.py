@@ -13,6 +13,8 @@ from jaxtyping import Array, Float, Int
 
 SPARE_STATE = 0
 """Never given to a request. Padding rows, and stops that a row does not use, write here."""
+MOST_SAVES = 3
+"""Snapshots of one row in one step."""
 EMPTY = -1
 """As a source: the state before a sequence's first token."""
 

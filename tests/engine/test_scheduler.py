@@ -10,8 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jaxserve.engine.scheduling.pages import Holder, PageCache, PoolKind, window_pages
 from jaxserve.engine.scheduling.scheduler import Drafting, Scheduler, Sequence
-from jaxserve.engine.scheduling.snapshots import MOST_SAVES, SnapshotCache
+from jaxserve.engine.scheduling.snapshots import SnapshotCache
 from jaxserve.images.prompts import ImageSpan
+from jaxserve.kernels.states import MOST_SAVES
 
 
 class Machine(RuleBasedStateMachine):

@@ -269,7 +269,7 @@ def test_qwen3_embedding_as_it_is_published(tied, shard_size, tmp_path):
 
 BODIES = {"DeepseekV2Model": "deepseek v2", "DeepseekV3Model": "deepseek v3", "Gemma3TextModel": "gemma 3"}
 BODIES |= {"HYV3Model": "hunyuan", "InternLM2Model": "internlm2", "LlamaModel": "llama", "Phi3Model": "phi3"}
-BODIES |= {"Gemma4TextModel": "Gemma4"}
+BODIES |= {f"{family}TextModel": family for family in ("Gemma4", "Qwen3_5", "Qwen3_5Moe")}
 
 
 @pytest.mark.parametrize("name", HEADLESS)

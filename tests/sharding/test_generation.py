@@ -9,6 +9,7 @@ from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
 from jaxserve.models.registry import FAMILIES
 from tests.fixtures import ALL_LOGPROBS, cpu_engine, greedy, oracle_logits, oracle_logprobs, random_prompts, save_llama
 from tests.models.derived import DERIVED
+from tests.models.towers import READERS
 from tests.models.variants import architecture_of
 from tests.sharding.layouts import DENSE, WIDE, keywords
 
@@ -58,7 +59,8 @@ def one_device(tmp_path_factory):
 
 
 def test_every_family_is_here_or_is_sharded_in_its_own_suite(tmp_path):
-    assert {architecture_of(save, tmp_path / name) for name, save in (WIDE | DERIVED).items()} == set(FAMILIES)
+    suites = WIDE | DERIVED | READERS
+    assert {architecture_of(save, tmp_path / name) for name, save in suites.items()} == set(FAMILIES)
 
 
 QUICK = [("deepseek v3", (4, 4, 2))]

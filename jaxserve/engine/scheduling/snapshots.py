@@ -11,8 +11,6 @@ from typing import NamedTuple
 
 from jaxserve.engine.scheduling.pages import Holder, PageCache, PagePool, PoolKind
 
-MOST_SAVES = 3
-"""Of one row."""
 _REWRITTEN = 8
 """A chat template may write so many of a prompt's last tokens in another way once the answer follows them."""
 

@@ -15,7 +15,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.engine.limits import Limits
-from jaxserve.engine.scheduling.snapshots import MOST_SAVES
 from jaxserve.engine.step.program import (
     BY_GROUP,
     EVERYWHERE,
@@ -31,7 +30,7 @@ from jaxserve.engine.step.state import DeviceState, Drafts, Shapes
 from jaxserve.engine.step.variants import VariantArrays
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import SPARE_PAGE, PagedBatch, spread
-from jaxserve.kernels.states import EMPTY, SPARE_STATE, StateBatch
+from jaxserve.kernels.states import EMPTY, MOST_SAVES, SPARE_STATE, StateBatch
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.contracts import (
     CacheArrays,
