@@ -118,7 +118,7 @@ def ragged_attention(q: Array, counts: Array, lengths: Array, keys: Keys, scale:
 
 
 def _attend_tile(q: Array, tile: Tiles, end: Array, keys: Keys, scale: float) -> Partial:
-    """A running softmax over one request's keys before `end`, a block at a time."""
+    """A running softmax over one request's keys before `end`, a block at a time. Every tile has the same blocks."""
     token = jnp.arange(len(q))[:, None, None]
     queries = tile.position + token
     last = queries if keys.last_visible is None else keys.last_visible[tile.start + token]
@@ -127,9 +127,9 @@ def _attend_tile(q: Array, tile: Tiles, end: Array, keys: Keys, scale: float) ->
 
     def one_block(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         top, total, acc = state
-        at = begin + index * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
-        # Past the end, read the last real entry again: stale memory may hold NaN, and 0 * NaN is NaN.
-        k, v = keys.gather(tile.row, jnp.minimum(at, end - 1))
+        at = index * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
+        # Past either end, read the nearest real entry again: stale memory may hold NaN, and 0 * NaN is NaN.
+        k, v = keys.gather(tile.row, jnp.clip(at, begin, end - 1))
         visible = (at <= last) & (at >= first_visible(queries, keys.window)) & (at < end)
         scores = jnp.where(visible, einsum32("hqgd,hkd->hqgk", q, k.astype(q.dtype)) * scale, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
@@ -140,7 +140,7 @@ def _attend_tile(q: Array, tile: Tiles, end: Array, keys: Keys, scale: float) ->
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     top, total = (zeros + _NO_SCORE, zeros) if keys.sinks is None else (zeros + keys.sinks[:, None, :, None], zeros + 1)
     start = (top, total, jnp.zeros((*q.shape[:-1], keys.value_dim), jnp.float32))
-    top, total, acc = jax.lax.fori_loop(0, -(-(end - begin) // _KEY_BLOCK), one_block, start)
+    top, total, acc = jax.lax.fori_loop(begin // _KEY_BLOCK, -(-end // _KEY_BLOCK), one_block, start)
     real = (token < tile.size) & (total != 0)
     out, log_sum = jnp.where(real, acc / total, 0), jnp.where(real, (top + jnp.log(total)) / math.log(2), _NO_SCORE)
     return Partial(out.astype(q.dtype).swapaxes(0, 1), log_sum[..., 0].swapaxes(0, 1))

@@ -38,6 +38,10 @@ def dense(
     return y.reshape(*x.shape[:2], *weight.shape[: 2 - x.ndim])
 
 
+def dense_by_head(x: Float[Array, "batch tokens heads inputs"], weight: Float[Array, "heads outputs inputs"]) -> Array:
+    return jax.vmap(dense, (2, 0), 2)(x, weight)
+
+
 def gated(both: Float[Array, "batch tokens 2 width"], activation: Callable[[Array], Array]) -> Array:
     """The second half times the activation of the first."""
     return (activation(both[:, :, 0].astype(jnp.float32)) * both[:, :, 1].astype(jnp.float32)).astype(both.dtype)

@@ -15,6 +15,7 @@ from jaxserve.kernels import (
     bidirectional,
     delta,
     experts,
+    fixed_order,
     latent_attention,
     matmul,
     quantized,
@@ -122,6 +123,9 @@ OPS = {
         # A mixture's scores, group limits and top k; and its grouped products, with the activation between them.
         Op("route", routing.route),
         Op("experts", experts.experts, _declines_quantized),
+        # In deterministic mode, every other product and sum. No layer calls them: `Ops.pinned` puts them in.
+        Op("fixed_product", fixed_order.fixed_product),
+        Op("fixed_sum", fixed_order.fixed_sum),
     )
 }
 
@@ -137,17 +141,29 @@ class Need(NamedTuple):
         return cls(op, tuple(shape.items()))
 
 
+_FIXED = (Need.of("fixed_product"), Need.of("fixed_sum"))
+
+
 @dataclass(frozen=True)
 class Ops:
     """The chosen version of every op. The default is all references."""
 
     tuned: tuple[str, ...] = ()
     tuning: Tuning = field(default_factory=Tuning)
+    deterministic: bool = False
+    """A token's bits may not depend on its step. The tables then give each kernel one order, a layer that has several
+    ways to compute takes only one, and every program is `pinned`."""
 
     def __getitem__(self, op: str) -> Callable[..., Any]:
         if op not in self.tuned:
             return OPS[op].reference
         return functools.partial(OPS[op].tuned, tuning=self.tuning)
+
+    def pinned[F: Callable[..., Any]](self, function: F) -> F:
+        """In deterministic mode, `function` with a fixed order for all that it does outside of kernels."""
+        if not self.deterministic:
+            return function
+        return fixed_order.in_fixed_order(function, self["fixed_product"], self["fixed_sum"])
 
     def report(self, needs: Iterable[Need]) -> dict[str, str]:
         """A version that ends in `+mosaic` is an op that takes a Mosaic kernel at the sizes where that is faster."""
@@ -157,7 +173,7 @@ class Ops:
                 return "xla"
             return OPS[need.op].library(**dict(need.shape)) + ("+mosaic" if self.tuning.has_mosaic(need.op) else "")
 
-        return {need.op: version(need) for need in sorted(needs)}
+        return {need.op: version(need) for need in sorted({*needs, *_FIXED * self.deterministic})}
 
     def compiler_options(self, tokens: int, trunk: bool = False) -> dict[str, Any]:
         """XLA's options for a program that multiplies this many rows.
@@ -174,21 +190,25 @@ class Ops:
         return apart | self.tuning.tile("xla", tokens=tokens) | own
 
 
-def choose_ops(needs: Iterable[Need], device: jax.Device, backend: str = "auto") -> Ops:
+def choose_ops(needs: Iterable[Need], device: jax.Device, backend: str = "auto", *, deterministic: bool = False) -> Ops:
     """`auto` takes each tuned kernel that accepts the device and shape; `tuned` insists on all; `xla` takes none."""
-    needs = sorted(needs)
-    tuning = Tuning.for_device(device)
+    needs, tuning = sorted(needs), Tuning.for_device(device)
+    if deterministic:
+        needs, tuning = [*needs, *_FIXED], tuning.with_fixed_orders()
     if backend == "xla":
-        return Ops(tuning=tuning)
-    declined = {need.op: reason for need in needs if (reason := device_declines(device) or _kernel_declines(need))}
+        declined = dict.fromkeys((need.op for need in needs), "kernel_backend is 'xla'")
+    else:
+        declined = {need.op: why for need in needs if (why := device_declines(device) or _kernel_declines(need))}
     for op, reason in declined.items():
+        if deterministic and device.platform != "cpu":  # There XLA times its products, and picks anew for each program.
+            raise InvalidArgumentError(f"Off a CPU, deterministic inference needs the tuned {op}, but {reason}.")
         if backend == "tuned":
             raise InvalidArgumentError(
                 f"kernel_backend='tuned' cannot run {op}: {reason}. Use kernel_backend='auto' to allow the XLA version."
             )
-        if device.platform == "gpu":
+        if backend == "auto" and device.platform == "gpu":
             logger.warning("%s runs on its much slower XLA version: %s.", op, reason)
-    return Ops(tuple(sorted({need.op for need in needs} - declined.keys())), tuning)
+    return Ops(tuple(sorted({need.op for need in needs} - declined.keys())), tuning, deterministic)
 
 
 def device_declines(device: jax.Device) -> str | None:

@@ -25,7 +25,7 @@ from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import Quantized, Weight
 from jaxserve.kernels.triton import delta as triton_delta
 from jaxserve.kernels.triton import experts as triton_experts
-from jaxserve.kernels.triton import latent_attention, quantized_matmul, routing
+from jaxserve.kernels.triton import fixed_order, latent_attention, quantized_matmul, routing
 from jaxserve.kernels.triton import packed_attention as triton_packed
 from jaxserve.kernels.triton import paged_attention as triton_attention
 from jaxserve.kernels.triton import sparse as triton_sparse
@@ -140,6 +140,15 @@ def gated_dense(x: Array, weight: Array, *, tuning: Tuning) -> Array:
     if "kernel" not in tile or gated_matmul.declines(tuning.architecture, rows, weight, tile):
         return plain_gated_dense(x, weight)
     return gated_matmul.gated_dense(rows, weight, tile=tile).reshape(*x.shape[:2], -1)
+
+
+def fixed_product(rows: Array, matrices: Array, dtype: Any, *, tuning: Tuning) -> Array:
+    tile = tuning.tile("fixed_product", value_bytes=rows.dtype.itemsize, rows=rows.shape[1], outputs=matrices.shape[1])
+    return fixed_order.fixed_product(rows, matrices, dtype, tile=tile)
+
+
+def fixed_sum(rows: Array, *, tuning: Tuning) -> Array:
+    return fixed_order.fixed_sum(rows)
 
 
 def quantized_dense(x: Array, weight: Quantized, *, tuning: Tuning) -> Array:

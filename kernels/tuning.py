@@ -2,6 +2,10 @@
 
 The file maps an architecture such as "sm_90" to its tables, which come before the "default" ones. A table is a list of
 entries; the first whose `up_to` bounds all hold for the problem is used.
+
+A table whose name ends in `.fixed`, and that of `fixed_product`, serve deterministic inference. Attention's tile may
+there depend only on the model. A product's may follow the rows, as long as every tile takes the same instruction and
+adds up its inputs in order: on Hopper, 16-bit tiles therefore have at least 64 rows for each four warps.
 """
 
 import functools
@@ -55,6 +59,11 @@ class Tuning:
             if all(problem[name] <= bound for name, bound in entry.get("up_to", {}).items()):
                 return {name: value for name, value in entry.items() if name != "up_to"}
         raise LookupError(f"tuning.json has no entry in {table!r} for {problem}")
+
+    def with_fixed_orders(self) -> "Tuning":
+        """A copy in which an op's `fixed` table, if it has one, takes the place of all its others."""
+        fixed = {name: self.tables.get(f"{name.split('.')[0]}.fixed", table) for name, table in self.tables.items()}
+        return Tuning(self.architecture, json.dumps(fixed))
 
     def with_tile(self, table: str, **settings: Any) -> "Tuning":
         """A copy that uses `settings` for every problem in `table`."""

@@ -86,6 +86,9 @@ class EngineOptions:
     disable_shared_experts_fusion: bool = _option(
         False, "Run shared experts as their own MLP, not among the routed ones."
     )
+    enable_deterministic_inference: bool = _option(
+        False, "Give a request the same bits whatever else runs, and the same as deterministic=True does in training."
+    )
 
     tp_size: int = _option(1, "The number of devices, over all hosts. Heads, MLPs and the vocabulary are split.")
     ep_size: int = _option(1, "Splits the experts into this many sets of devices. It divides tp_size.")
@@ -206,6 +209,10 @@ class EngineOptions:
                 raise checks.refuse(
                     name, getattr(self, name), f"at least dp_size ({self.dp_size}), among which it is shared"
                 )
+        if self.enable_deterministic_inference and self.tp_size > 1:
+            raise InvalidArgumentError(
+                "enable_deterministic_inference does not work with tp_size above 1. Leave it out."
+            )
         if self.tp_size % self.nnodes:
             raise checks.refuse(
                 "nnodes", self.nnodes, f"a divisor of tp_size ({self.tp_size}), which counts all hosts' devices"

@@ -92,6 +92,8 @@ class Generator:
     def load_hooks(self, name: object, hooks: object) -> None:
         if self._options.nnodes > 1:
             raise InvalidArgumentError("Hooks need nnodes=1, since rank 0 cannot send functions to the other hosts.")
+        if self._options.enable_deterministic_inference:
+            raise InvalidArgumentError("enable_deterministic_inference does not work with hooks. Leave it out.")
         self.prepare.intake.hooks.load(name, hooks, self.worker.runner.layout)
 
     def warmup(self) -> dict[str, Any]:

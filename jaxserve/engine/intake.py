@@ -56,6 +56,7 @@ class Intake:
         self._sites = model.sites
         self.hooks = Hooks(self._sites)
         self._adapters, self._one_host = adapters, options.nnodes == 1
+        self._deterministic = options.enable_deterministic_inference
         self.grammars = None if tokenizer is None else Grammars(tokenizer, model.config.vocab_size, eos_ids)
 
     def requests(
@@ -83,6 +84,10 @@ class Intake:
                 prompt = self._reader.tokenize(rendered, sources[index], given["pan_and_scan"], images)
                 if prompt.embeds is not None and (sources[index] or given["logprob_start_len"] not in (None, -1)):
                     raise InvalidArgumentError("input_embeds has no ids, so it takes no images or prompt logprobs.")
+                if prompt.images and self._deterministic:
+                    raise InvalidArgumentError(
+                        "enable_deterministic_inference does not work with images. Leave it out."
+                    )
                 self._check_length(prompt.ids, params)
                 request = functools.partial(
                     Request,

@@ -22,6 +22,7 @@ from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.images.prompts import ImageProcessor
 from jaxserve.kernels.ops import choose_ops
 from jaxserve.models.config import PixelSettings, whole_numbers
+from jaxserve.models.determinism import check_has_fixed_order
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.sharding.devices import DeviceMemory, find_devices, memory_of
 from jaxserve.sharding.hosts import Hosts
@@ -75,7 +76,9 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
             *(limits.total_tokens, context, "max_total_tokens" if by_choice else "mem_fraction_static or tp_size"),
         )
     needs = model.kernel_needs | (set() if drafter is None else drafter.kernel_needs)
-    ops = choose_ops(needs, device, options.kernel_backend)
+    if options.enable_deterministic_inference:
+        check_has_fixed_order(model, "enable_deterministic_inference")
+    ops = choose_ops(needs, device, options.kernel_backend, deterministic=options.enable_deterministic_inference)
     tokenizer, eos_ids, processor = load_text_side(checkpoint, model, options)
 
     path = options.quantization_param_path

@@ -38,6 +38,8 @@ def model_identity(engine: "Engine") -> dict[str, Any]:
         identity["tokenizer_path"] = digest([backend, tokenizer.bos_token, tokenizer.eos_token])
     if info.get("mm_process_config"):
         identity["mm_process_config"] = json.loads(info["mm_process_config"])
+    if info["enable_deterministic_inference"]:
+        identity["enable_deterministic_inference"] = True
     if updates := info.get("weight_updates"):
         identity["updated_weights"] = info["update_fingerprint"] or _served_weights(engine, updates)
     return json.loads(json.dumps(identity))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxserve.api import checks
 from jaxserve.checkpoint.lora.adapters import Adapter, arrange, sites_of
 from jaxserve.errors import InvalidArgumentError
+from jaxserve.kernels.ops import Ops
 from jaxserve.models.classifier import DecoderClassifier
 from jaxserve.models.encoders.base import EncoderModel
 from jaxserve.models.ids import checked_ids
@@ -20,6 +23,7 @@ from jaxserve.models.layers.decoder import Decoder, StackOutput
 from jaxserve.models.layers.edits import NO_EDITS, Edits, among, state_index
 from jaxserve.models.sites import LOGITS, Hook, Records, Taps, check_hooks, check_sites, run_hook
 from jaxserve.training.images import embed_with_images
+from jaxserve.training.served import Inputs, as_served, run_as_served, served_ops
 
 _LOGITS_AT_ONCE = 2**25
 _RETURNED = "returned at "
@@ -55,6 +59,7 @@ def forward(
     capture: Sequence[str] | None = None,
     hooks: Mapping[str, Hook] | None = None,
     routed_experts: ArrayLike | None = None,
+    deterministic: bool = False,
     return_hidden_states: bool = False,
     return_attentions: bool = False,
     return_routed_experts: bool = False,
@@ -70,8 +75,9 @@ def forward(
     A decoder without a head gives the same.
 
     `steering` adds a vector to each hidden state that it names, at `steering_positions` or everywhere. `capture` and
-    `hooks` name some of `model.sites`. `routed_experts` replays a rollout's routing. With `capture`, any of the
-    `return_` options, or a hook that returns something, the result is an `Outputs`.
+    `hooks` name some of `model.sites`. `routed_experts` replays a rollout's routing, and `deterministic` gives the
+    bits of `enable_deterministic_inference`. With `capture`, any of the `return_` options, or a hook that returns
+    something, the result is an `Outputs`.
     """
     for_decoders: dict[str, Any] = {"input_embeds": input_embeds, "pixel_values": pixel_values, "lora": lora}
     for_decoders |= {"image_grid_thw": image_grid_thw, "image_position_ids": image_position_ids}
@@ -82,16 +88,17 @@ def forward(
     if return_routed_experts and not getattr(model, "experts_per_token", 0):
         raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
     if isinstance(model, EncoderModel):
-        _refuse_unused("a decoder", **for_decoders, capture=capture, hooks=hooks)
+        _refuse_unused("a decoder", **for_decoders, capture=capture, hooks=hooks, deterministic=deterministic or None)
         logits, states, ctx = model.forward(checked_ids("input_ids", input_ids, 2**31), attention_mask, token_type_ids)
         attentions = model.attention_weights(states, ctx) if return_attentions else []
     else:
         _refuse_unused("an encoder", token_type_ids=token_type_ids)
         for_decoders["taps"] = taps = _taps(model, hooks, capture)
+        for_decoders["served"] = served = _served(model, deterministic)
         output, ctx = run_decoder(
             model, input_ids, attention_mask=attention_mask, captures_attention=return_attentions, **for_decoders
         )
-        logits = output.hidden.astype(jnp.float32) if model.headless else model.unembed(output.hidden, norm=False)
+        logits = as_served(_logits, served, model, output.hidden) if served else _logits(model, output.hidden)
         logits = taps.at(LOGITS, logits, records := output.records())
         if isinstance(model, DecoderClassifier):
             logits = model.classify(logits, input_ids, ctx.present)
@@ -117,30 +124,39 @@ def token_logprobs(model: Decoder, input_ids: ArrayLike, **options: Any) -> Floa
     activations nor all logits are ever held.
     """
     known: tuple[str, ...] = ("attention_mask", "lora", "steering", "steering_positions", "hooks", "routed_experts")
-    known += ("pixel_values", "image_grid_thw", "image_position_ids")
+    known += ("pixel_values", "image_grid_thw", "image_position_ids", "deterministic")
     for name in options.keys() - known:
         raise InvalidArgumentError(f"token_logprobs does not take {name}. It takes {', '.join(known)}.")
     taps = _taps(model, options.pop("hooks", None), None)
-    output, ctx = run_decoder(model, input_ids, remat=True, taps=taps, **options)
+    served = _served(model, options.pop("deterministic", False))
+    output, ctx = run_decoder(model, input_ids, remat=True, taps=taps, served=served, **options)
     if model.headless:
         raise InvalidArgumentError("token_logprobs needs a head, and this model was saved without one. Use forward.")
     targets = jnp.asarray(input_ids)[:, 1:]
     counted = ctx.present[:, :-1] & ctx.present[:, 1:]
     if model.vision is not None:
         counted &= targets != model.vision.placeholder
+    inputs = (model, output.hidden[:, :-1], jnp.where(counted, targets, 0))
+    return jnp.where(counted, as_served(_logprobs, served, *inputs) if served else _logprobs(*inputs, taps), 0)
 
+
+def _logits(model: Decoder, hidden: Array) -> Array:
+    return hidden.astype(jnp.float32) if model.headless else model.unembed(hidden, norm=False)
+
+
+def _logprobs(model: Decoder, hidden: Array, targets: Array, taps: Taps = NO_EDITS.taps) -> Array:
     @jax.checkpoint
     def of_block(block: tuple[Array, Array]) -> Array:
         logits = taps.at(LOGITS, model.unembed(block[0], norm=False), {})
-        return jnp.take_along_axis(logits, block[1][:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
+        return jnp.take_along_axis(jax.nn.log_softmax(logits), block[1][:, None], 1)[:, 0]
 
     def in_blocks(array: Array) -> Array:
         flat, rows = array.reshape(-1, *array.shape[2:]), min(_LOGITS_AT_ONCE // model.config.vocab_size, targets.size)
         padded = jnp.pad(flat, [(0, -len(flat) % max(rows, 1)), *[(0, 0)] * (flat.ndim - 1)])
         return padded.reshape(-1, max(rows, 1), *flat.shape[1:])
 
-    blocks = jax.lax.map(of_block, (in_blocks(output.hidden[:, :-1]), in_blocks(jnp.where(counted, targets, 0))))
-    return jnp.where(counted, blocks.ravel()[: targets.size].reshape(targets.shape), 0)
+    blocks = jax.lax.map(of_block, (in_blocks(hidden), in_blocks(targets)))
+    return blocks.ravel()[: targets.size].reshape(targets.shape)
 
 
 def run_decoder(
@@ -159,8 +175,9 @@ def run_decoder(
     routed_experts: ArrayLike | None = None,
     captures_attention: bool = False,
     remat: bool = False,
+    served: Ops | None = None,
 ) -> tuple[StackOutput, Context]:
-    """`forward`, up to the final hidden states."""
+    """`forward`, up to the final hidden states. `served` are the ops of the deterministic mode."""
     if not isinstance(model, Decoder):
         raise InvalidArgumentError(
             f"model is a {type(model).__name__}, but must be a module from load_model, and here a decoder."
@@ -172,6 +189,10 @@ def run_decoder(
     layouts, images = {"image_grid_thw": image_grid_thw, "image_position_ids": image_position_ids}, None
     if pixel_values is None:
         _refuse_unused("pixel_values", **layouts)
+    if served:
+        others = {"input_embeds": input_embeds, "pixel_values": pixel_values, "routed_experts": routed_experts}
+        others |= {"hooks": taps.changes or None, "return_attentions": captures_attention or None}  # type: ignore[dict-item]
+        _refuse_unused("deterministic=False", **others)
     if input_embeds is not None:
         _refuse_unused("input_ids", pixel_values=pixel_values)
         model.config.check_takes_embeds()
@@ -188,8 +209,11 @@ def run_decoder(
     present = checked_mask("attention_mask", attention_mask, x.shape[:2])
     ctx = padded_context(present, captures_attention=captures_attention, remat=remat)
     ctx = ctx if images is None else images.placed(ctx)
-    layers = None if lora is None else arrange(model, lora, sites_of(model))
     steer, added = _steerer(model, steering, steering_positions, ctx), () if images is None else images.added
+    if served:
+        inputs = Inputs(jnp.asarray(input_ids), replace(ctx, remat=False), lora, steer)
+        return run_as_served(model, inputs, tuple(taps.captured), served), ctx
+    layers = None if lora is None else arrange(model, lora, sites_of(model))
     edits = Edits(layers, steer, added, taps, None if routed_experts is None else _routing(model, routed_experts, ctx))
     return model(x, ctx, edits=edits, ids=None if input_ids is None else jnp.asarray(input_ids)), ctx
 
@@ -206,6 +230,10 @@ def padded_context(present: Bool[Array, "batch length"], **switches: Any) -> Con
     seen = jnp.cumsum(present, axis=1, dtype=jnp.int32)
     positions = jnp.maximum(seen - 1, 0)
     return Context(positions, jnp.broadcast_to(seen[:, -1:], seen.shape), present, **switches)
+
+
+def _served(model: Any, deterministic: object) -> Ops | None:
+    return served_ops(model) if checks.flag("deterministic", deterministic) and isinstance(model, Decoder) else None
 
 
 def _taps(model: Any, hooks: Any, capture: Any) -> Taps:
@@ -261,7 +289,11 @@ def _steerer(model: Decoder, steering: Any, positions: Any, ctx: Context) -> Cal
         if vector.shape not in ((width,), (batch, 1, width), (batch, length, width)):
             raise InvalidArgumentError(f"steering[{key}] has shape {vector.shape}, but must be a vector of {width}.")
         vectors[index] = vectors.get(index, 0) + vector
-    return lambda index, x: x + jnp.where(chosen[..., None], vectors[index], 0) if index in vectors else x
+    return jax.tree_util.Partial(_steered, chosen, vectors)
+
+
+def _steered(chosen: Bool[Array, "batch length"], vectors: Mapping[int, Array], index: int, x: Array) -> Array:
+    return x + jnp.where(chosen[..., None], vectors[index], 0) if index in vectors else x
 
 
 def _refuse_unused(needed: str, **arguments: object) -> None:

@@ -49,6 +49,7 @@ def paged_attention_kernel(
     SCALE: tl.constexpr,
     PRECISION: tl.constexpr,
     SPLIT: tl.constexpr,
+    ONE_LOOP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -74,8 +75,8 @@ def paged_attention_kernel(
         top = tl.load(sinks + heads).to(tl.float32) * 1.4426950408889634
         total += 1.0 / splits
 
-    if not SPLIT and WINDOW == 0 and DIM == BLOCK_DIM:
-        # Every query of the tile sees these blocks whole, so they need no mask.
+    if not SPLIT and not ONE_LOOP and WINDOW == 0 and DIM == BLOCK_DIM:
+        # Every query of the tile sees these blocks whole, so they need no mask. This loop may round in another way.
         unmasked = tl.maximum(position + 1, 0) // BLOCK_N * BLOCK_N
         for key in range(0, unmasked, BLOCK_N):
             entries = columns + entry_rows(table, key, True, PAGE, BLOCK_N)[:, None] * (KV_HEADS * 2 * DIM)
@@ -151,6 +152,7 @@ def paged_attention(
         SCALE=scale * math.log2(math.e),
         PRECISION=launch.precision_of(q),
         SPLIT=shares > 0,
+        ONE_LOOP=bool(tile.get("one_loop")),
         BLOCK_M=block_m,
         BLOCK_N=tile["block_n"],
         BLOCK_DIM=block_dim,

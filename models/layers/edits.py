@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.sites import Taps
+
+_RANK_STRETCH = 64
 
 
 class LowRank(NamedTuple):
@@ -46,6 +49,26 @@ def own_slot(h: Float[Array, "batch tokens *any slots rank"], slots: Int[Array, 
         return h
     own = slots[..., None] == jnp.arange(h.shape[-2])
     return jnp.where(own.reshape(*slots.shape, *(1,) * (h.ndim - 4), -1, 1), h, 0)
+
+
+def slot_by_slot(
+    low_rank: LowRank, slots: Int[Array, "batch tokens"] | None, through: Callable[[Array, Array], Array]
+) -> Array:
+    """Each token's own `through(a, b)`, with bits that depend on neither its slot nor the room that the slots have.
+
+    It gets one slot's `a` and `b` for a fixed stretch of the rank at a time. A stretch of zeros changes nothing.
+    """
+    (count, rank, *inputs), outputs = low_rank.a.shape, low_rank.b.shape[:-2]
+    padding = (0, -rank % _RANK_STRETCH)
+    a = jnp.pad(low_rank.a, [(0, 0), padding, *[(0, 0)] * len(inputs)]).reshape(-1, _RANK_STRETCH, *inputs)
+    b = jnp.pad(low_rank.b, [*[(0, 0)] * (len(outputs) + 1), padding]).reshape(*outputs, -1, _RANK_STRETCH)
+    like = jax.eval_shape(through, a[0], b[..., 0, :])
+
+    def add(index: Array, total: Array) -> Array:
+        own = True if slots is None else jnp.expand_dims(slots == index // (len(a) // count), range(2, total.ndim))
+        return jnp.where(own, total + through(a[index], b[..., index, :]), total)
+
+    return jax.lax.fori_loop(0, len(a), add, jnp.zeros(like.shape, jnp.float32)).astype(like.dtype)
 
 
 def state_index(name: str, index: object, layers: int) -> int:

@@ -16,7 +16,7 @@ from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import Quantized, Weight
 from jaxserve.kernels.weight_formats import Row, WeightFormat
 from jaxserve.models.layers.context import Context
-from jaxserve.models.layers.edits import LowRank, own_slot
+from jaxserve.models.layers.edits import LowRank, own_slot, slot_by_slot
 from jaxserve.models.layers.params import NonTrainable, declare
 from jaxserve.sharding.linear import project
 from jaxserve.sharding.mesh import Axes
@@ -154,6 +154,8 @@ class Linear(nnx.Module):
         def times(multiply: Callable[..., Array], x: Array, weight: Array, *axes: Axes) -> Array:
             return multiply(x, weight) if ctx.layout is None else project(ctx.layout, x, weight, multiply, *axes)
 
+        if ctx.ops.deterministic:
+            return slot_by_slot(low_rank, ctx.lora_slots, lambda a, b: dense(dense(x, a), b))
         h = own_slot(times(narrow_dense, x, low_rank.a, (None, None), self.input_axes), ctx.lora_slots)
         return times(dense, h, low_rank.b, self.output_axes, (None, None))
 

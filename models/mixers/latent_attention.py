@@ -15,14 +15,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxserve.kernels.attention import dense_attention
-from jaxserve.kernels.matmul import precision_of
+from jaxserve.kernels.matmul import dense_by_head, precision_of
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import as_cached
 from jaxserve.kernels.store import latent_parts
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.contracts import CacheSpecs, MixerOutput, PagedSpec, PagedView
-from jaxserve.models.layers.edits import own_slot
+from jaxserve.models.layers.edits import own_slot, slot_by_slot
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.params import cache_scales
@@ -150,7 +150,7 @@ class LatentAttention(nnx.Module):
             mixed = self._scaled(sharded.sparse(*absorbed, selected, c.scale))
             mixed = self._by_head(mixed, slice(c.plain_dim, None), ctx, backwards=False)
             return MixerOutput(self.out(ctx.at("heads", mixed), ctx), pool, {})
-        expands = c.expands(q.shape[1], batch.counts.shape[1])
+        expands = not ctx.ops.deterministic and c.expands(q.shape[1], batch.counts.shape[1])
         cached = sharded.absorbed(*absorbed, batch, scale=c.scale, prefix_only=expands)
         mixed = self._by_head(self._scaled(cached.out), slice(c.plain_dim, None), ctx, backwards=False)
         if expands:
@@ -161,6 +161,8 @@ class LatentAttention(nnx.Module):
 
     def _by_head(self, x: Array, rows: slice, ctx: Context, *, backwards: bool) -> Array:
         """Each head times its own `rows` of `kv_up` or of its transpose."""
+        if ctx.ops.deterministic:
+            return self._by_head_in_order(x, rows, ctx, backwards=backwards)
         einsum = functools.partial(jnp.einsum, precision=precision_of(x.dtype))
         y = einsum("bthd,hdr->bthr" if backwards else "bthr,hdr->bthd", x, self.kv_up.weight[:, rows])
         if (low_rank := ctx.low_rank(self.kv_up.role)) is None:
@@ -169,6 +171,19 @@ class LatentAttention(nnx.Module):
         if backwards:
             return y + einsum("bthsk,skr->bthr", own_slot(einsum("bthd,hdsk->bthsk", x, b), ctx.lora_slots), a)
         return y + einsum("bthsk,hdsk->bthd", own_slot(einsum("bthr,skr->bthsk", x, a), ctx.lora_slots), b)
+
+    def _by_head_in_order(self, x: Array, rows: slice, ctx: Context, *, backwards: bool) -> Array:
+        """The same with the tokens as the left operand of each product, which `einsum` does not promise."""
+
+        def times(x: Array, weight: Array) -> Array:
+            return dense_by_head(x, weight[:, rows].mT if backwards else weight[:, rows])
+
+        def adapted(a: Array, b: Array) -> Array:
+            a = jnp.broadcast_to(a, (self.heads, *a.shape))
+            return dense_by_head(times(x, b), a.mT) if backwards else times(dense_by_head(x, a), b)
+
+        y, low_rank = times(x, self.kv_up.weight[...]), ctx.low_rank(self.kv_up.role)
+        return y if low_rank is None else y + slot_by_slot(low_rank, ctx.lora_slots, adapted)
 
     def _as_cached(self, x: Array) -> Array:
         """So that a result does not depend on which of its tokens were read from an FP8 cache."""

@@ -32,7 +32,7 @@ from tests.models.variants import VARIANTS
 @pytest.mark.every_bucket
 def test_interpreted_kernels_in_a_step(variant, tmp_path, interpreter, tuning, monkeypatch):
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
-    monkeypatch.setattr(startup, "choose_ops", lambda needs, *_: Ops(tuple({need.op for need in needs}), tuning))
+    monkeypatch.setattr(startup, "choose_ops", lambda needs, *_, **__: Ops(tuple({need.op for need in needs}), tuning))
     few_heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2} if variant == "Qwen3_5" else {}
     oracle, prompts = VARIANTS[variant](tmp_path, **few_heads), random_prompts([3, 76])
     with cpu_engine(tmp_path, chunked_prefill_size=72, max_running_requests=2, max_total_tokens=128) as engine:
@@ -48,7 +48,7 @@ def test_interpreted_kernels_on_quantized_weights(tmp_path, interpreter, tuning,
     results = []
     for tuned in (False, True):
         monkeypatch.setattr(
-            startup, "choose_ops", lambda needs, *_, t=tuned: Ops(tuple({n.op for n in needs if t}), tuning)
+            startup, "choose_ops", lambda needs, *_, t=tuned, **__: Ops(tuple({n.op for n in needs if t}), tuning)
         )
         with cpu_engine(tmp_path, quantization="fp8", **CRAMPED) as engine:
             results.append(logprobs_of(engine.generate(None, greedy(1), [5, 6, 7], **ALL_LOGPROBS)))
@@ -59,7 +59,7 @@ def test_interpreted_kernels_on_quantized_weights(tmp_path, interpreter, tuning,
 def test_interpreted_kernels_on_a_mesh(tmp_path, interpreter, tuning, monkeypatch):
     """One device at a time is in the interpreter, which is not safe in threads."""
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
-    monkeypatch.setattr(startup, "choose_ops", lambda needs, *_: Ops(tuple({need.op for need in needs}), tuning))
+    monkeypatch.setattr(startup, "choose_ops", lambda needs, *_, **__: Ops(tuple({need.op for need in needs}), tuning))
     oracle, prompts = VARIANTS["deepseek v3"](tmp_path), random_prompts([3, 7])
     with cpu_engine(tmp_path, tp_size=4, ep_size=4, attn_dp_size=2, **CRAMPED) as engine:
         for prompt, result in zip(prompts, engine.generate(None, greedy(1), prompts, **ALL_LOGPROBS), strict=True):
@@ -70,7 +70,7 @@ def test_interpreted_kernels_on_a_mesh(tmp_path, interpreter, tuning, monkeypatc
 def test_the_gated_kernel_in_a_step(tmp_path, interpreter, tuning, monkeypatch):
     ops = Ops(("gated_dense",), tuning.with_tile("gated_dense", kernel="mosaic", programs=2))
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
-    monkeypatch.setattr(startup, "choose_ops", lambda *_: ops)
+    monkeypatch.setattr(startup, "choose_ops", lambda *_, **__: ops)
     oracle, [prompt] = save_llama(tmp_path, hidden_size=64, intermediate_size=448), random_prompts([8])
 
     def interpreted(*arguments, run=gated_matmul.gated_dense, **options):

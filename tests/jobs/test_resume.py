@@ -46,6 +46,20 @@ def test_a_torn_job_resumes_on_another_machine(ids_engine, tiny_copy, job, unbro
     assert (summary.synced_bytes, summary.completion_tokens) == ((there / "b").stat().st_size, whole.completion_tokens)
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_a_deterministic_job_in_bfloat16_resumes_to_the_same_answers_and_only_in_that_mode(tiny, job):
+    options = SMALL | {"dtype": "bfloat16"}
+    with cpu_engine(tiny[0], **options, enable_deterministic_inference=True) as engine:
+        run_job(engine, *job)
+        whole = answers(job[1])
+        os.truncate(job[1], job[1].stat().st_size // 3)
+        run_job(engine, *job)
+    assert answers(job[1]) == whole
+    with cpu_engine(tiny[0], **options) as engine, pytest.raises(JobError, match="enable_deterministic_inference"):
+        run_job(engine, *job)
+
+
 def test_shards_add_up_to_the_job(ids_engine, job, unbroken, tmp_path):
     async def in_a_running_loop():
         return [run_job(ids_engine, job[0], tmp_path / str(index), shard=(index, 3)).total for index in range(3)]

@@ -106,7 +106,7 @@ def compile_for(monkeypatch):
             source = triton.compiler.ASTSource(
                 kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
             )
-            options = {"num_warps": warps, "num_stages": stages}
+            options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
             built.append(triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options))
             assert built[-1].metadata.shared <= SHARED_MEMORY[capability]
             return [jnp.zeros(array.shape, array.dtype) for array in (*updated, *outputs)]

@@ -108,7 +108,7 @@ def arrange(model: Decoder, adapter: Adapter, sites: Mapping[str, Site], xp: Any
     """For each layer, the adapter as the only slot of each `Linear` that it changes. `xp` is NumPy or JAX's."""
     layers: list[dict[str, LowRank]] = [{} for _ in model.layers]
     scales = dict(adapter.scales)
-    for name, (layer, linear, rows) in locate(model, adapter, sites).items():
+    for name, (layer, linear, rows) in sorted(locate(model, adapter, sites).items()):
         a, b = (xp.asarray(adapter.modules[name][key], np.float32) for key in "AB")
         a = a.reshape(1, -1, *linear.input_shape).astype(model.dtype)
         if xp is jnp:  # Else XLA would work through the indices of every module while it compiles.

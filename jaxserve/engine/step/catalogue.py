@@ -55,7 +55,8 @@ class CompiledPrograms:
 
     def _build(self, program: Program, size: int, variant: Variant) -> jax.stages.Compiled:
         sized, options = program.sized(self._shapes, size, variant), self._options
-        description = repr((program.name, size, variant, sized.arguments, program.weights and self._model))
+        uses_ops = program.weights or self._shapes.ops.deterministic
+        description = repr((program.name, size, variant, sized.arguments, uses_ops and self._model))
         if program.weights:
             rows = size * program.rows_each(self._shapes)
             options = options | self._shapes.ops.compiler_options(rows, trunk=program is trunk.TRUNK)

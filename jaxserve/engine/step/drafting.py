@@ -65,6 +65,7 @@ PROPOSE = Program(
     reads=("page_table", "lengths", "last_tokens", "drafter_states"),
     updates=("drafter_pools", "drafts"),
     weights="outer",
+    pinned=False,
 )
 
 
@@ -130,6 +131,7 @@ REMEMBER = Program(
     reads=("page_table", "lengths", "last_tokens"),
     updates=("drafter_pools", "drafter_states"),
     weights="outer",
+    pinned=False,
 )
 
 

@@ -72,16 +72,22 @@ class Program:
     """Its result takes the memory of its first input, which was the latest of `recycles`."""
     rows_each: Callable[[Shapes], int] = lambda _: 1
     """The rows that it multiplies for each unit of its size."""
+    pinned: bool = True
+    """In deterministic mode it has a fixed order. A draft needs none, since the target checks its tokens."""
 
     def apply(
         self, shapes: Shapes, size: int, variant: Variant, weights: Sequence[Any], state: DeviceState, *inputs: Any
     ) -> tuple[DeviceState, Any]:
         """The program as a JAX function. `weights` are the flat ones that it asks for."""
         structure = {"all": shapes.structure, "outer": shapes.outer_structure, None: None}[self.weights]
-        modules = () if structure is None else structure.unflatten(weights)
-        context = TraceContext(size, variant, shapes.limits, shapes.ops, shapes.layout, *modules)
+
+        def run(weights: Sequence[Any], *arguments: Any) -> tuple[DeviceState, Any]:
+            modules = () if structure is None else structure.unflatten(weights)
+            context = TraceContext(size, variant, shapes.limits, shapes.ops, shapes.layout, *modules)
+            return self.function(context, *arguments)
+
         declared = DeviceState(**{name: getattr(state, name) for name in (*self.reads, *self.updates)})
-        new, result = self.function(context, declared, *inputs)
+        new, result = (shapes.ops.pinned(run) if self.pinned else run)(weights, declared, *inputs)
         return self.with_updates(state, [getattr(new, name) for name in self.updates]), result
 
     def with_updates(self, state: DeviceState, updated: Sequence[Any]) -> DeviceState:

@@ -159,4 +159,5 @@ ENCODE_IMAGES = Program(
     updates=("images",),
     weights="all",
     rows_each=lambda shapes: shapes.limits.images.unit_patches if shapes.limits.images else 1,
+    pinned=False,
 )
