@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,15 @@ TANH_GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / ma
 class Biases(NamedTuple):
     gate_up: Float[Array, "experts 2 width"]
     down: Float[Array, "experts hidden"]
+
+
+class Adapters(NamedTuple):
+    """Each matrix has `[experts, slots, rank, inputs]` and `[experts, *outputs, slots, rank]`, or two Nones."""
+
+    gate_up: tuple[Any, ...]
+    down: tuple[Any, ...]
+    slots: Int[Array, " tokens"] | None
+    """Each token's adapter, or -1. None is the only one, for every token."""
 
 
 class Groups(NamedTuple):
@@ -135,6 +144,7 @@ def experts(
     *,
     gate: Gate = SILU,
     biases: Biases | None = None,
+    adapters: Adapters | None = None,
 ) -> Float[Array, "tokens hidden"]:
     """The weighted sum of each token's experts. An id outside these experts adds nothing. Differentiable.
 
@@ -143,7 +153,7 @@ def experts(
     # Tiles no taller than the average run keep the padding below the real work.
     tile_rows = min(1 << max(chosen.size // sets // len(down), 1).bit_length() - 1, 256)
     groups = sort_pairs(chosen, len(down), tile_rows)
-    return run_experts(x, gate_up, down, groups, weights, grouped_matmul, gate=gate, biases=biases)
+    return run_experts(x, gate_up, down, groups, weights, grouped_matmul, gate=gate, biases=biases, adapters=adapters)
 
 
 def run_experts(
@@ -156,9 +166,16 @@ def run_experts(
     *,
     gate: Gate,
     biases: Biases | None,
+    adapters: Adapters | None = None,
 ) -> Array:
-    neurons = _activations(x, gate_up, groups, matmul, gate, biases and biases.gate_up)
+    added = adapters and _adapted(x, adapters.gate_up, adapters.slots, groups, matmul, gather=True)
+    neurons = _activations(x, gate_up, groups, matmul, gate, biases and biases.gate_up, added)
     y, tile_rows = matmul(neurons, down, groups, gather=False), len(groups.rows) // len(groups.tile_experts)
+    if (
+        adapters
+        and (added := _adapted(neurons, adapters.down, adapters.slots, groups, matmul, gather=False)) is not None
+    ):
+        y += added
     # A sum of slices is one fused pass, where a reduction over the choices would store them first.
     total = jnp.zeros(x.shape, jnp.float32)
     for places, weight in zip(groups.places.T, weights.T, strict=True):
@@ -170,13 +187,35 @@ def run_experts(
     return total.astype(x.dtype)
 
 
+def _adapted(
+    x: Array, factors: Any, slots: Array | None, groups: Groups, matmul: Callable[..., Array], *, gather: bool
+) -> Float[Array, "tiles*tile_rows *outputs"] | None:
+    """What each row's adapter adds to its expert's product."""
+    a, b = factors
+    if a is None:
+        return None
+    experts, count, rank, inputs = a.shape
+    h = matmul(x, a.reshape(experts, -1, inputs), groups, gather=gather)
+    if slots is not None:
+        h = jnp.where(slots.take(groups.rows, mode="clip")[:, None] == jnp.arange(count).repeat(rank), h, 0)
+    return matmul(h, b.reshape(experts, -1, count * rank), groups, gather=False).reshape(-1, *b.shape[1:-2])
+
+
 def _activations(
-    x: Array, gate_up: Weight | Sections, groups: Groups, matmul: Callable[..., Array], gate: Gate, bias: Array | None
+    x: Array,
+    gate_up: Weight | Sections,
+    groups: Groups,
+    matmul: Callable[..., Array],
+    gate: Gate,
+    bias: Array | None,
+    added: Array | None,
 ) -> Array:
+    """`added` goes to both halves before the activation, which the product can then not include."""
+
     def multiply(weight: Weight, order: Array | None) -> Array:
-        if one_half := weight.shape[1] == 1:
-            weight = jax.tree.map(lambda array: array.squeeze(1), weight)
-        run = matmul if one_half else functools.partial(matmul, gate=gate, bias=bias)
+        if plain := weight.shape[1] == 1 or added is not None:
+            weight = jax.tree.map(lambda array: array.reshape(len(array), -1, array.shape[-1]), weight)
+        run = matmul if plain else functools.partial(matmul, gate=gate, bias=bias)
         if order is None:
             return run(x, weight, groups, gather=True)
         tiles = x[groups.rows].reshape(len(groups.tile_experts), -1, x.shape[1])
@@ -184,9 +223,10 @@ def _activations(
         return run(ordered.reshape(-1, x.shape[1]), weight, groups, gather=False)
 
     results = list(map(multiply, *gate_up)) if isinstance(gate_up, Sections) else [multiply(gate_up, None)]
-    if len(results) == 1:
+    if len(results) == 1 and added is None:
         return results[0]
-    halves = jnp.stack(results, 1).astype(jnp.float32)
+    halves = jnp.stack(results, 1).reshape(len(groups.rows), 2, -1).astype(jnp.float32)
+    halves = halves if added is None else halves + added
     if bias is not None:
         halves += bias[groups.tile_experts].repeat(len(groups.rows) // len(groups.tile_experts), 0)
     return gate(halves[:, 0], halves[:, 1]).astype(x.dtype)

@@ -16,7 +16,7 @@ from jaxtyping import Array
 from jaxserve.kernels import quantized, store
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.bidirectional import cudnn_accepts
-from jaxserve.kernels.experts import SILU, Biases, Gate, Sections, one_tile_each, run_experts
+from jaxserve.kernels.experts import SILU, Adapters, Biases, Gate, Sections, one_tile_each, run_experts
 from jaxserve.kernels.matmul import gated_dense as plain_gated_dense
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import gated_matmul, paged_prefill
@@ -189,22 +189,24 @@ def experts(
     *,
     gate: Gate = SILU,
     biases: Biases | None = None,
+    adapters: Adapters | None = None,
     tuning: Tuning,
 ) -> Array:
     """Triton, or Mosaic where an expert has many rows. A single token skips the sort: each of its experts is a tile."""
     matrices = [*(gate_up.weights if isinstance(gate_up, Sections) else [gate_up]), down]
-    tile_rows, matmul = choose_matmul(x, chosen.size // sets, matrices, tuning, biased=biases is not None)
+    tile_rows, matmul = choose_matmul(x, chosen.size // sets, matrices, tuning, plain=not (biases or adapters))
     sort = one_tile_each if len(x) == 1 and tile_rows < mosaic_matmul.TILE_ROWS else triton_experts.sort_pairs
-    return run_experts(x, gate_up, down, sort(chosen, len(down), tile_rows), weights, matmul, gate=gate, biases=biases)
+    groups = sort(chosen, len(down), tile_rows)
+    return run_experts(x, gate_up, down, groups, weights, matmul, gate=gate, biases=biases, adapters=adapters)
 
 
 def choose_matmul(
-    x: Array, pairs: int, matrices: list[Weight], tuning: Tuning, *, biased: bool = False
+    x: Array, pairs: int, matrices: list[Weight], tuning: Tuning, *, plain: bool = True
 ) -> tuple[int, Callable[..., Array]]:
-    """The height of a tile, and the grouped matmul for it."""
+    """The height of a tile, and the grouped matmul for it. Mosaic needs it `plain`: with no biases or adapters."""
     packed = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
     declined = any(mosaic_matmul.declines(tuning.architecture, matrix) for matrix in matrices)
-    mosaic = len(matrices) <= 2 and not biased and not declined
+    mosaic = len(matrices) <= 2 and plain and not declined
     sizes = _product_sizes(x, (packed or matrices)[0], -(-pairs // len(matrices[0]))) | {"pairs": pairs}
     tile = tuning.tile("experts.quantized" if packed else "experts", mosaic=mosaic, **sizes)
     if "kernel" in tile:

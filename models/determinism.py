@@ -1,10 +1,13 @@
 """Which models have a deterministic mode."""
 
+from collections.abc import Sequence
+
 from flax import nnx
 
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.layers.contracts import paged_specs, state_specs
-from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.decoder import Decoder, OwnWeights
+from jaxserve.models.layers.edits import LayerLora
 from jaxserve.models.layers.linear import Linear
 
 
@@ -18,6 +21,20 @@ def check_has_fixed_order(model: Decoder, option: str) -> None:
         "recurrent layers": bool(state_specs(model.cache_specs)),
         "sparse attention": any(need.op == "sparse_attention" for need in model.kernel_needs),
     }
+    _refuse(option, unordered)
+
+
+def check_adapter_has_fixed_order(option: str, layers: Sequence[LayerLora], own: OwnWeights) -> None:
+    parts = [low_rank for layer in layers for low_rank in layer.values()]
+    unordered = {
+        "DoRA": any(part.stretch is not None for part in parts),
+        "an adapter on routed experts": any(part.stacked for part in parts),
+        "an adapter that changes embeddings, the head, norms or a tower": bool(own),
+    }
+    _refuse(option, unordered)
+
+
+def _refuse(option: str, unordered: dict[str, bool]) -> None:
     for feature, present in unordered.items():
         if present:
             raise InvalidArgumentError(f"{option} does not work with {feature}. Leave it out.")

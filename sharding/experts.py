@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxserve.kernels.experts import Biases, Gate, Sections
+from jaxserve.kernels.experts import Adapters, Biases, Gate, Sections
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.quantized import Weight
 from jaxserve.kernels.routing import Routing
@@ -29,6 +29,7 @@ class ExpertWeights(NamedTuple):
     """These two are the fields of `Sections`."""
     down: Weight
     biases: Biases | None
+    adapters: Adapters
 
 
 class Shared(NamedTuple):
@@ -53,7 +54,7 @@ def mix_experts(
     """The weighted sum of each token's experts, and the routed ones that it chose. No kernel takes `forced`."""
 
     def on_device(x: Array, logits: Array, present: Array, *arrays: Any) -> tuple[Array, Array]:
-        shared, gain, bias, factors, matrices, orders, down, up_bias, down_bias = arrays
+        shared, gain, bias, factors, matrices, orders, down, up_bias, down_bias, *adapted, slots = arrays
         gate_up = matrices[0] if len(matrices) == 1 and orders[0] is None else Sections(matrices, orders)
         replay = {} if forced is None else {"forced": forced.reshape(present.size, -1)}
         chosen, gains = ops["route"](logits.reshape(present.size, -1), bias, present.ravel(), routing, **replay)
@@ -67,6 +68,10 @@ def mix_experts(
         shares = 1 if layout is None else layout.shares("expert_mlp")
         biases = None if up_bias is None else Biases(up_bias, down_bias.astype(jnp.float32) / shares)
         experts = functools.partial(ops["experts"], gate=gate, biases=biases)
+        if any(each is not None for each in adapted):
+            groups = () if layout is None else layout.mesh_axes("groups")
+            slots = None if slots is None else jax.lax.all_gather(slots.ravel(), groups, tiled=True)
+            experts = functools.partial(experts, adapters=Adapters(tuple(adapted[:2]), tuple(adapted[2:]), slots))
         if layout is None:
             y = experts(rows, gate_up, down, chosen, gains) + (0 if own is None else own)
         else:
@@ -77,8 +82,11 @@ def mix_experts(
     tokens, stack = ("groups",), ("experts", None, "expert_mlp")
     inputs: tuple[Axes, ...] = (tokens, tokens, tokens, ("mlp", "groups"), tokens)
     inputs += ((), (), stack, ("experts",), stack, stack, ("experts",))
+    inputs += (("experts",), stack, ("experts", None, None, "expert_mlp"), ("experts",), tokens)
+    up, down, slots = weights.adapters
+    adapters = (*up, *down, None if up[0] is None and down[0] is None else slots)
     run = on_device if layout is None else layout.map(on_device, inputs, tokens)
-    return run(x, logits, present, *shared, *weights[:-1], *weights.biases or (None, None))
+    return run(x, logits, present, *shared, *weights[:-2], *weights.biases or (None, None), *adapters)
 
 
 def _dispatch(layout: Layout, x: Array, chosen: Array, gains: Array, own_experts: int) -> tuple[Array, Array, Array]:

@@ -14,13 +14,15 @@ import numpy as np
 from jaxserve.checkpoint.export.folder import export
 from jaxserve.checkpoint.export.output import Output
 from jaxserve.checkpoint.io.lazy import LazyTensor, Tensor
-from jaxserve.checkpoint.lora.adapters import Adapter, locate, sites_of
+from jaxserve.checkpoint.lora.adapters import Adapter, arrange, sites_of
+from jaxserve.checkpoint.lora.own_weights import split
 from jaxserve.checkpoint.mapping.fused import fused_parts
 from jaxserve.checkpoint.mapping.names import Piece, pieces_of
 from jaxserve.checkpoint.mapping.stacked import unstacked
 from jaxserve.checkpoint.open import open_tensors
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.edits import LowRank
 from jaxserve.models.layers.model import Model
 from jaxserve.models.layers.params import parameters
 
@@ -49,24 +51,31 @@ def save_model(
         raise InvalidArgumentError("lora must come from init_lora or load_lora, and needs a decoder.")
     if not source.has("config.json"):
         logger.warning("%s is gone, so the new checkpoint has no tokenizer. Copy one beside it.", source.name)
-    tensors = _as_stored(model, _published(model))
+    config, low_ranks = _with_dtype(json.loads(model.origin.config_json), model.dtype.name), dict[Any, LowRank]()
     if lora is not None and isinstance(model, Decoder):
-        _merge(model, lora, tensors)
+        rest, own = split(model, lora)
+        for index, layer in enumerate(arrange(model, rest, sites_of(model), np, np.float32)):
+            low_ranks |= {("layers", index, *role.split("."), "weight"): each for role, each in layer.items()}
+        model = model.with_weights(own)
+    parts = _published(model, low_ranks)
+    tensors = _as_stored(model, parts)
+    if isinstance(model, Decoder) and model.config.tied_head and model.head is not None:  # The adapter has untied it.
+        head = f"{model.tensor_names['head']}.weight"
+        tensors, config = tensors | {head: parts[head]}, _untied(config)
     if (others := model.origin.stored.keys() - tensors.keys()) and source.has("config.json"):
         tensors |= {name: tensor for name, tensor in open_tensors(source).items() if name in others}
     with Output(path, overwrite, source.folder, label="path") as output:
-        export(
-            output, "safetensors", tensors, _with_dtype(json.loads(model.origin.config_json), model.dtype.name), source
-        )
+        export(output, "safetensors", tensors, config, source)
 
 
-def _published(model: Model) -> dict[str, LazyTensor]:
+def _published(model: Model, low_ranks: Mapping[Any, LowRank]) -> dict[str, LazyTensor]:
     """Every part of every parameter, by the name in the family's table. Only a few are on the host at a time."""
     arrays = {path: param.get_value() for path, param in parameters(model) if path[-1] != "cache_scales"}
 
     @functools.lru_cache(4)
     def on_host(path: tuple[Any, ...]) -> np.ndarray:
-        return np.asarray(jax.device_put(arrays[path], may_alias=False))  # An array would keep its host copy.
+        weight = np.asarray(jax.device_put(arrays[path], may_alias=False))  # An array would keep its host copy.
+        return _merged(weight, low_ranks[path]) if path in low_ranks else weight
 
     def part(path: tuple[Any, ...], piece: Piece) -> np.ndarray:
         return np.reshape(piece.view(on_host(path)), piece.shape)
@@ -92,7 +101,7 @@ def _as_stored(model: Model, parts: dict[str, LazyTensor]) -> dict[str, Tensor]:
     for name, shapes, blocks in fused_parts(model):
         own = [parts[part] for part in shapes]
         parts[name] = lazy(own[0], (sum(part.shape[0] for part in own), *own[0].shape[1:]), _joined, own, blocks)
-    if isinstance(model, Decoder) and model.config.tied_head and not model.headless:
+    if isinstance(model, Decoder) and model.head is None and not model.headless:
         parts[f"{model.tensor_names['head']}.weight"] = parts[f"{model.tensor_names['embed']}.weight"]
     tensors: dict[str, Tensor] = {}
     for name, shape in stored.items():
@@ -116,20 +125,20 @@ def _stacked(experts: list[Any], parts: Mapping[str, LazyTensor], shape: tuple[i
     return stack
 
 
-def _merge(model: Decoder, lora: Adapter, tensors: dict[str, Tensor]) -> None:
-    def merged(weight: Any, module: Mapping[str, Any], scale: float) -> np.ndarray:
-        a, b = (np.asarray(module[key], np.float32) for key in "AB")
-        return (weight.compute().astype(np.float32) + scale * b @ a).astype(weight.dtype)
+def _merged(weight: np.ndarray, low_rank: LowRank) -> np.ndarray:
+    experts, rank = len(weight) if low_rank.stacked else 1, low_rank.b.shape[-1]
+    added = low_rank.b.reshape(experts, -1, rank) @ low_rank.a.reshape(experts, rank, -1)
+    gains = 1 if low_rank.stretch is None else 1 + low_rank.stretch.reshape(-1, 1)
+    return (
+        np.asarray(weight.reshape(added.shape).astype(np.float32) * gains + added)
+        .astype(weight.dtype)
+        .reshape(weight.shape)
+    )
 
-    stored, scales = {model.respelled(name): name for name in tensors}, dict(lora.scales)
-    for module in locate(model, lora, sites_of(model)):
-        if (name := stored.get(model.respelled(f"{module}.weight"))) is None:
-            raise InvalidArgumentError(
-                f"lora changes {module}, which the checkpoint holds in parts, so it cannot be merged."
-            )
-        weight = tensors[name]
-        compute = functools.partial(merged, weight, lora.modules[module], scales[module])
-        tensors[name] = LazyTensor(_HERE, weight.dtype, weight.shape, compute)
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    text = {"text_config": _untied(config["text_config"])} if "text_config" in config else {}
+    return config | text | {"tie_word_embeddings": False}
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

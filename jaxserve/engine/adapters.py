@@ -3,19 +3,23 @@
 import hashlib
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 
 from jaxserve.api import checks
 from jaxserve.checkpoint.lora.adapters import Adapter, arrange, sites_of
+from jaxserve.checkpoint.lora.own_weights import split
 from jaxserve.errors import CheckpointError, InvalidArgumentError
-from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.decoder import EMBED, Decoder, OwnWeights
 from jaxserve.models.layers.edits import LowRank
+from jaxserve.models.layers.params import parameters
 
 type Ranks = tuple[tuple[str, int], ...]
 """By `Linear.role`, the rank that each slot has room for. It grows when an adapter needs more."""
+STRETCHED = " stretched"
+"""After a role, in `Ranks`: its slots also have room for DoRA's factors."""
 
 
 @dataclass(eq=False)
@@ -27,6 +31,19 @@ class Loaded:
     ranks: dict[str, int]
     pinned: bool
     """Once it has a slot, it keeps it."""
+    own: OwnWeights
+    """On the devices, for as long as it is loaded."""
+    key: object = field(default_factory=object)
+    """Stands for it in a slot, which must not keep its weights alive."""
+
+    @property
+    def from_weights(self) -> bool:
+        """Whether it was computed from the model's weights, and so would be wrong for others."""
+        return bool(self.own) or any(role.endswith(STRETCHED) for role in self.ranks)
+
+    def own_in(self, *parts: str, others: bool = False) -> OwnWeights:
+        """Of the model's attributes with these names, or of all `others`."""
+        return {path: weight for path, weight in self.own.items() if (path[0] in parts) != others}
 
 
 class Adapters:
@@ -60,6 +77,9 @@ class Adapters:
                 )
             self._loaded[name] = loaded
 
+    def from_weights(self) -> list[str]:
+        return sorted(name for name, loaded in list(self._loaded.items()) if loaded.from_weights)
+
     def pinned(self) -> set[Loaded]:
         return {loaded for loaded in list(self._loaded.values()) if loaded.pinned}
 
@@ -69,10 +89,12 @@ class Adapters:
 
     def prepare(self, model: Decoder, adapter: Adapter, pinned: bool) -> Loaded:
         """Checks the adapter against the model, and copies it."""
-        sites = sites_of(model)
+        rest, own = split(model, adapter)
         with np.errstate(over="ignore", invalid="ignore"):
-            layers = arrange(model, adapter, sites, np)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(layers)):
+            layers = arrange(model, rest, sites_of(model), np)
+        if not all(
+            leaf.__array_namespace__().isfinite(leaf).all() for leaf in (*jax.tree.leaves(layers), *own.values())
+        ):
             raise CheckpointError(
                 f"The adapter holds NaN, infinity or a number too large for {model.dtype}. "
                 "Its training may have diverged."
@@ -82,9 +104,14 @@ class Adapters:
         digest, ranks = hashlib.sha256(repr(adapter.scales).encode()), dict[str, int]()
         for leaf in jax.tree.leaves(adapter):
             digest.update(np.ascontiguousarray(leaf, np.float32).data)
+        if own:  # A module that is saved whole has no scale to name it.
+            digest.update(repr(sorted(adapter.modules)).encode())
         for role, low_rank in (entry for layer in layers for entry in layer.items()):
-            ranks[role] = max(ranks.get(role, 0), -(-low_rank.a.shape[1] // 8) * 8)
-        return Loaded(digest.digest(), layers, ranks, pinned)
+            ranks[role] = max(ranks.get(role, 0), -(-low_rank.b.shape[-1] // 8) * 8)
+            ranks |= {} if low_rank.stretch is None else {role + STRETCHED: 1}
+        like = {path: param.get_value() for path, param in parameters(model)}
+        own = {path: jax.device_put(weight, like.get(path, like[EMBED]).sharding) for path, weight in own.items()}
+        return Loaded(digest.digest(), layers, ranks, pinned, own)
 
     def widest(self, *more: Loaded) -> Ranks:
         return widest_ranks(each.ranks for each in (*list(self._loaded.values()), *more))

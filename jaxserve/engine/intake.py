@@ -119,6 +119,8 @@ class Intake:
         salt = b"".join(part.digest for part in (adapter, steering, hooks) if part)
         salt += b"" if prompt.embeds is None else uuid.uuid4().bytes
         images = prompt.images
+        if images and adapter and adapter.own_in("vision"):
+            images = [image._replace(digest=image.digest + adapter.digest, adapter=adapter) for image in images]
         if given["cache_salt"]:
             own = b"salt" + hashlib.sha256(given["cache_salt"].encode(errors="surrogatepass")).digest()
             salt += own

@@ -21,6 +21,7 @@ from jaxserve.engine.step.state import bytes_each
 from jaxserve.engine.step.weights import Parked
 from jaxserve.engine.worker import Worker
 from jaxserve.errors import CheckpointError, EngineError, InvalidArgumentError, JaxserveError, gigabytes
+from jaxserve.models.determinism import check_adapter_has_fixed_order
 from jaxserve.models.drafts.base import Draft
 from jaxserve.models.layers.decoder import LayerStack
 from jaxserve.models.splitting import weight_bytes_each
@@ -112,6 +113,8 @@ class Updates:
             else from_peft(config, source)
         )
         loaded = self._adapters.prepare(model, adapter, checks.flag("pinned", pinned))
+        if self._options.enable_deterministic_inference:
+            check_adapter_has_fixed_order("enable_deterministic_inference", loaded.layers, loaded.own)
         if (ranks := self._adapters.widest(loaded)) != self._adapters.widest() and not self._runner.pools_released:
             needed = bytes_each(self._runner.shapes.adapters(ranks))
             if 2 * needed > (free := memory_of(layout.devices).free):
@@ -206,6 +209,11 @@ class Updates:
             raise checks.refuse("weight_version", version, "a string")
 
         def swap() -> str:
+            if not draft and (stale := self._adapters.from_weights()):
+                raise InvalidArgumentError(
+                    f"The adapter {stale[0]} was computed from the present weights. Unload it before the update, and "
+                    "load it again after."
+                )
             layout = self._runner.layout
             needed = 1.5 * weight_bytes_each(self._served(draft), layout)
             if borrows := not self._runner.pools_released and memory_of(layout.devices).free < needed:

@@ -353,13 +353,13 @@ class Worker:
 
     def _compute_logits(self, collector: Collector) -> None:
         """Those that a request has asked for, once it has ended."""
-        end, hooks = collector.computed(len(collector.ids)), collector.request.hooks
+        end, edits = collector.computed(len(collector.ids)), (collector.request.adapter, collector.request.hooks)
         if (captures := collector.captures) is not None and captures.logits_at is not None:
             positions, states = captures.for_logits(len(collector.request.prompt), end)
-            rows = (row for block, _ in self.runner.unembed(states, hooks) for row in block)
+            rows = (row for block, _ in self.runner.unembed(states, *edits) for row in block)
             captures.logits = dict(zip(positions, rows, strict=True))
         if (sites := collector.sites) is not None and sites.final is not None:
-            for block in self.runner.unembed(sites.final.before(end), hooks):
+            for block in self.runner.unembed(sites.final.before(end), *edits):
                 for records, values in zip((sites.values, sites.returned), block, strict=True):
                     if (record := records.get(LOGITS)) is not None and values is not None:
                         record.add(record.end, values)

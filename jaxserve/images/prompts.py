@@ -20,6 +20,8 @@ class ImageSpan(NamedTuple):
     """The rows and the columns of its tokens."""
     whole: bool = True
     """Its tokens see each other, so no chunk and no cached prefix may end inside it."""
+    adapter: Any = None
+    """The one whose own tower encodes it."""
 
 
 class ImageShapes(NamedTuple):
@@ -55,7 +57,7 @@ def rope_offsets(images: Sequence[ImageSpan]) -> np.ndarray:
     """On a grid, each position's time, row and column, less the position. The last entry holds for all after it."""
     offsets = np.zeros((images[-1].end + 1, 3), np.int32)
     shift = done = 0
-    for start, end, _, _, (rows, columns), _ in images:
+    for start, end, _, _, (rows, columns), *_ in images:
         index = np.arange(end - start)
         offsets[done:start] = shift
         offsets[start:end] = shift - index[:, None] + np.column_stack((0 * index, *np.divmod(index, columns)))

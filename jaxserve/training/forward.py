@@ -13,9 +13,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.api import checks
 from jaxserve.checkpoint.lora.adapters import Adapter, arrange, sites_of
+from jaxserve.checkpoint.lora.own_weights import split
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.classifier import DecoderClassifier
+from jaxserve.models.determinism import check_adapter_has_fixed_order
 from jaxserve.models.encoders.base import EncoderModel
 from jaxserve.models.ids import checked_ids
 from jaxserve.models.layers.context import Context
@@ -93,6 +95,7 @@ def forward(
         attentions = model.attention_weights(states, ctx) if return_attentions else []
     else:
         _refuse_unused("an encoder", token_type_ids=token_type_ids)
+        model, for_decoders["lora"] = _adapted(model, lora, deterministic)
         for_decoders["taps"] = taps = _taps(model, hooks, capture)
         for_decoders["served"] = served = _served(model, deterministic)
         output, ctx = run_decoder(
@@ -127,6 +130,7 @@ def token_logprobs(model: Decoder, input_ids: ArrayLike, **options: Any) -> Floa
     known += ("pixel_values", "image_grid_thw", "image_position_ids", "deterministic")
     for name in options.keys() - known:
         raise InvalidArgumentError(f"token_logprobs does not take {name}. It takes {', '.join(known)}.")
+    model, options["lora"] = _adapted(model, options.get("lora"), options.get("deterministic"))
     taps = _taps(model, options.pop("hooks", None), None)
     served = _served(model, options.pop("deterministic", False))
     output, ctx = run_decoder(model, input_ids, remat=True, taps=taps, served=served, **options)
@@ -230,6 +234,18 @@ def padded_context(present: Bool[Array, "batch length"], **switches: Any) -> Con
     seen = jnp.cumsum(present, axis=1, dtype=jnp.int32)
     positions = jnp.maximum(seen - 1, 0)
     return Context(positions, jnp.broadcast_to(seen[:, -1:], seen.shape), present, **switches)
+
+
+def _adapted(model: Any, lora: Any, deterministic: object) -> tuple[Any, Any]:
+    """The model with the weights that the adapter replaces, and the rest of the adapter."""
+    if not isinstance(model, Decoder) or not isinstance(lora, Adapter):
+        return model, lora
+    rest, own = split(model, lora)
+    if deterministic:
+        check_adapter_has_fixed_order(
+            "deterministic=True", jax.eval_shape(lambda: arrange(model, rest, sites_of(model))), own
+        )
+    return model.with_weights(own), rest
 
 
 def _served(model: Any, deterministic: object) -> Ops | None:

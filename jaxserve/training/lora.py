@@ -18,7 +18,7 @@ def init_lora(
     """An adapter that changes nothing yet, in float32. Its scale is `alpha / rank`, or 1.
 
     `targets` are the ends of module names, as in PEFT: `q_proj`, or `layers.3.mlp.down_proj`. By default, or as
-    `all-linear`, it takes every projection that can be adapted.
+    `all-linear`, it takes every projection of the layers, but for routers and routed experts.
     """
     if not isinstance(model, Decoder):
         raise InvalidArgumentError(f"model is a {type(model).__name__}, but must be a decoder from load_model.")
@@ -34,7 +34,9 @@ def init_lora(
         raise InvalidArgumentError(f"seed is {seed!r}, but must be an integer from 0 to 2**32 - 1.")
     if not isinstance(targets, Iterable | None):
         raise InvalidArgumentError(f"targets is {targets!r}, but must be a list of module names.")
-    shapes = {model.name_in_transformers(name): site.shape for name, site in sites_of(model).items()}
+    shapes = {
+        model.name_in_transformers(name): site.shape for name, site in sites_of(model).items() if site.is_projection
+    }
     targets = None if isinstance(targets, str) and targets == "all-linear" else targets
     ends = [targets] if isinstance(targets, str) else list(shapes if targets is None else targets)
     for end in ends or [""]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,11 @@ from jaxserve.models.layers.model import Model, TensorNames
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.rope import Rope
 from jaxserve.models.sites import LOGITS, Records, Sites, Taps
+
+type Path = tuple[Any, ...]
+type OwnWeights = dict[Path, Array]
+"""An adapter's replacements for some parameters."""
+EMBED, HEAD = ("embed", "weight"), ("head", "weight")
 
 
 @dataclass(frozen=True)
@@ -121,7 +126,7 @@ class DecoderLayer(nnx.Module):
         self.after_mlp = config.norm(dtype) if config.norms_results else None
         self.residual_scale = config.residual_scale
         for path, module in nnx.iter_graph(self):
-            if isinstance(module, Linear) and path[-1] != "router":
+            if isinstance(module, Linear):
                 module.role = ".".join(map(str, path))
 
     def __call__(
@@ -282,6 +287,27 @@ class Decoder(LayerStack):
                 dtype = jnp.float32 if name == "router" else self.dtype
                 sites[f"layers.{index}.{name}"] = jax.ShapeDtypeStruct(shape, dtype)
         return sites | ({} if self.headless else {LOGITS: jax.ShapeDtypeStruct((self.config.vocab_size,), jnp.float32)})
+
+    @property
+    def stream_norms(self) -> set[Path]:
+        """The weights of the norms of the stream and of blocks' results. These may have a row for each token."""
+        own = ("attention_norm", "mlp_norm", "after_attention", "after_mlp")
+        paths = ((n, name) for n, layer in enumerate(self.layers) for name in own if getattr(layer, name) is not None)
+        return {("norm", "weight"), *(("layers", *path, "weight") for path in paths)}
+
+    def with_weights(self, weights: OwnWeights) -> Self:
+        """A copy with these in place of its own. A tied head keeps the old table, unless it is given one."""
+        if not weights:
+            return self
+        model = jax.tree.map(lambda array: array, self)
+        if model.head is None and weights.keys() & {EMBED, HEAD}:
+            model.head = nnx.data(jax.tree.map(lambda array: array, self.embed))
+        for path, weight in weights.items():
+            param: Any = functools.reduce(
+                lambda at, step: at[step] if isinstance(step, int) else getattr(at, step), path, model
+            )
+            param.set_value(weight)
+        return model
 
     @property
     def output_table(self) -> Embedding:

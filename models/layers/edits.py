@@ -1,6 +1,7 @@
 """Changes to one run of a model that leave its weights alone: low-rank adapters, steering and hooks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +15,29 @@ from jaxserve.models.sites import Taps
 _RANK_STRETCH = 64
 
 
-class LowRank(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LowRank:
     """What some adapters add to one `Linear`. A fused one has a share of the rank for each part."""
 
     a: Float[Array, "slots rank *inputs"]
     b: Float[Array, "*outputs slots rank"]
+    stretch: Float[Array, "slots *outputs"] | None = None
+    """For DoRA: what multiplies each of the `Linear`'s own outputs, less one."""
+    stacked: bool = field(default=False, metadata={"static": True})
+    """It is for a stack of experts, which are then the first axis of `a` too."""
+
+    def stretched(self, y: Array, slots: Int[Array, "batch tokens"] | None, rows: Any = ...) -> Array:
+        """`y`, which has these `rows` of the last axis of the outputs, times each token's own factors."""
+        if self.stretch is None:
+            return y
+        stretch = self.stretch if rows is ... else self.stretch[..., rows]
+        own = (
+            stretch[0]
+            if slots is None
+            else stretch.at[slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        )
+        return (y * (1 + own)).astype(y.dtype)
 
 
 type LayerLora = Mapping[str, LowRank]

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.matmul import dense, narrow_dense
 from jaxserve.kernels.ops import Need
-from jaxserve.kernels.quantized import Quantized, Weight
+from jaxserve.kernels.quantized import Quantized, Weight, as_floats
 from jaxserve.kernels.weight_formats import Row, WeightFormat
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.edits import LowRank, own_slot, slot_by_slot
@@ -134,10 +134,20 @@ class Linear(nnx.Module):
         return Quantized(self.weight[...], self.scales[...], self.format, *optional)
 
     def __call__(self, x: Float[Array, "batch tokens *inputs"], ctx: Context) -> Float[Array, "batch tokens *outputs"]:
-        y = self._multiply(x, ctx, add_up=True)
-        if (low_rank := ctx.low_rank(self.role)) is not None:
-            y += self._adapted(x, low_rank, ctx)
+        y = self.with_adapters(self._multiply(x, ctx, add_up=True), x, ctx)
         return y if self.bias is None else y + self._tied(self.bias[...])
+
+    def with_adapters(self, y: Array, x: Array, ctx: Context) -> Array:
+        """From the product of `x` and the weight."""
+        low_rank = ctx.low_rank(self.role)
+        return y if low_rank is None else low_rank.stretched(y, ctx.lora_slots) + self._adapted(x, low_rank, ctx)
+
+    def in_floats(self) -> Float[Array, "*outputs inputs"]:
+        """The weight in float32, however it is stored."""
+        if self.sections is not None and self.parts is not None:
+            return jnp.concatenate([section.in_floats() for section in self.sections], self.parts[0])
+        weight = as_floats(self.matrix, jnp.float32).astype(jnp.float32).reshape(*self.output_shape, -1)
+        return weight if self.order is None else weight[..., jnp.argsort(self.order[...])]
 
     def _tied(self, values: Array) -> Array:
         if self.parts is None or self.copies is None or max(self.copies) == 1:
@@ -147,8 +157,9 @@ class Linear(nnx.Module):
     def unsummed(self, x: Array, ctx: Context) -> Float[Array, "parts batch tokens *outputs"]:
         """Each device's part of the result, for a caller that has a sum of its own to add it to. There is no bias."""
         parts = self._multiply(x, ctx, add_up=False)
-        low_rank = ctx.low_rank(self.role)
-        return parts if low_rank is None else parts + self._adapted(x, low_rank, ctx) / len(parts)
+        if (low_rank := ctx.low_rank(self.role)) is None:
+            return parts
+        return low_rank.stretched(parts, ctx.lora_slots) + self._adapted(x, low_rank, ctx) / len(parts)
 
     def _adapted(self, x: Array, low_rank: LowRank, ctx: Context) -> Array:
         def times(multiply: Callable[..., Array], x: Array, weight: Array, *axes: Axes) -> Array:

@@ -9,13 +9,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxserve.kernels.experts import SILU, Biases, Gate
+from jaxserve.kernels.experts import SILU, Adapters, Biases, Gate
 from jaxserve.kernels.matmul import dense
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.routing import Routing
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.contracts import FeedForwardOutput
+from jaxserve.models.layers.edits import LowRank
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.mlp import GatedMLP
 from jaxserve.models.layers.params import NonTrainable, declare, value_of
@@ -112,7 +113,8 @@ class MoE(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch tokens hidden"], ctx: Context, router_input: Array | None = None
     ) -> FeedForwardOutput:
-        logits = dense(x if router_input is None else router_input, self.router.weight[...], jnp.float32)
+        routed = x if router_input is None else router_input
+        logits = self.router.with_adapters(dense(routed, self.router.weight[...], jnp.float32), routed, ctx)
         logits = ctx.at("router", logits if self.router.bias is None else logits + self.router.bias[...])
         holders = self.gate_up.holders
         weights = ExpertWeights(
@@ -122,12 +124,17 @@ class MoE(nnx.Module):
             tuple(value_of(holder.order) for holder in holders),
             self.down.matrix,
             None if self.down.bias is None else Biases(value_of(self.gate_up.bias), self.down.bias[...]),
+            Adapters(_factors(ctx.low_rank(self.gate_up.role)), _factors(ctx.low_rank(self.down.role)), ctx.lora_slots),
         )
         gain = None if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x, ctx).astype(jnp.float32))
         shared = None if self.shared is None else self.shared.down.unsummed(self.shared.activations(x, ctx), ctx)
         rules = (ctx.layout, ctx.ops, self.routing, self.gate)
         result, chosen = mix_experts(*rules, weights, x, logits, ctx.present, Shared(shared, gain), ctx.routed_experts)
         return FeedForwardOutput(result, {"routed_experts": chosen})
+
+
+def _factors(low_rank: LowRank | None) -> tuple[Array | None, Array | None]:
+    return (None, None) if low_rank is None else (low_rank.a, low_rank.b)
 
 
 def sparse_layers(config: Settings, layers: int) -> list[bool]:

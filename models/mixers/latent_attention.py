@@ -164,12 +164,17 @@ class LatentAttention(nnx.Module):
         if ctx.ops.deterministic:
             return self._by_head_in_order(x, rows, ctx, backwards=backwards)
         einsum = functools.partial(jnp.einsum, precision=precision_of(x.dtype))
-        y = einsum("bthd,hdr->bthr" if backwards else "bthr,hdr->bthd", x, self.kv_up.weight[:, rows])
+
+        def plain(x: Array) -> Array:
+            return einsum("bthd,hdr->bthr" if backwards else "bthr,hdr->bthd", x, self.kv_up.weight[:, rows])
+
         if (low_rank := ctx.low_rank(self.kv_up.role)) is None:
-            return y
+            return plain(x)
         a, b = low_rank.a, low_rank.b[:, rows]
         if backwards:
+            y = plain(low_rank.stretched(x, ctx.lora_slots, rows))
             return y + einsum("bthsk,skr->bthr", own_slot(einsum("bthd,hdsk->bthsk", x, b), ctx.lora_slots), a)
+        y = low_rank.stretched(plain(x), ctx.lora_slots, rows)
         return y + einsum("bthsk,hdsk->bthd", own_slot(einsum("bthr,skr->bthsk", x, a), ctx.lora_slots), b)
 
     def _by_head_in_order(self, x: Array, rows: slice, ctx: Context, *, backwards: bool) -> Array:

@@ -175,9 +175,13 @@ def test_what_has_no_fixed_order_is_refused_by_name(name, options, cause, tmp_pa
             jaxserve.forward(jaxserve.load_model(tmp_path, device="cpu", **options), [[1]], deterministic=True)
 
 
-def test_hooks_and_images_are_refused_by_name(tmp_path):
-    READERS["Qwen3-VL"](tmp_path)
+def test_hooks_dora_and_images_are_refused_by_name(tmp_path):
+    save_peft(tmp_path / "dora", READERS["Qwen3-VL"](tmp_path).oracle, ["o_proj"], use_dora=True)
     with cpu_engine(tmp_path, **ON, **CRAMPED) as engine:
+        with pytest.raises(InvalidArgumentError, match="does not work with DoRA"):
+            engine.load_lora_adapter("mine", tmp_path / "dora")
+        with pytest.raises(InvalidArgumentError, match="does not work with DoRA"):
+            jaxserve.forward(engine.model, [[1]], lora=jaxserve.load_lora(tmp_path / "dora"), deterministic=True)
         with pytest.raises(InvalidArgumentError, match="does not work with hooks"):
             engine.load_hooks("mine", {"logits": abs})
         with pytest.raises(InvalidArgumentError, match="does not work with images"):

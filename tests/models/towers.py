@@ -37,7 +37,7 @@ class Reader(NamedTuple):
 
     def logits(self, ids, arrays):
         ids, arrays = torch.tensor(np.atleast_2d(ids)), {name: torch.tensor(value) for name, value in arrays.items()}
-        types = {} if "Idefics" in type(self.oracle).__name__ else {"mm_token_type_ids": (ids == MARK).long()}
+        types = {} if "Idefics" in type(self.oracle.config).__name__ else {"mm_token_type_ids": (ids == MARK).long()}
         return self.oracle(ids, **arrays, **types, use_cache=False).logits
 
 

@@ -11,6 +11,10 @@ def save_peft(folder, base, targets, seed=0, **settings):
     torch.manual_seed(seed)
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, **settings}, target_modules=targets, init_lora_weights=False)
     model = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    with torch.no_grad():
+        for name, tensor in model.named_parameters():
+            if "magnitude" in name or "modules_to_save" in name:
+                tensor *= 1 + 0.3 * torch.randn_like(tensor)
     model.save_pretrained(folder)
     return model
 

@@ -151,10 +151,9 @@ def test_internlm2s_interleaved_adapter_equals_merging_it(tmp_path):
 @pytest.mark.parametrize(
     ("targets", "settings", "edits", "message"),
     [
-        (["q_proj"], {"use_dora": True}, {}, "use_dora"),
-        (["q_proj"], {"modules_to_save": ["norm"]}, {}, "modules_to_save"),
-        (["embed_tokens"], {}, {}, "embed_tokens"),
-        (["lm_head"], {}, {}, "lm_head"),
+        (["q_proj"], {}, {"use_dora": True}, "use_dora does not agree"),
+        (["q_proj"], {"modules_to_save": ["o_proj"]}, {}, "replaces .*o_proj whole"),
+        (["q_proj"], {"modules_to_save": ["norm"]}, {"modules_to_save": None}, "holds .*norm.weight, which is no"),
         (["q_proj"], {}, {"bias": "all"}, "bias"),
         (["q_proj"], {}, {"init_lora_weights": "pissa"}, "pissa"),
         (["q_proj"], {}, {"r": 8}, "has rank 4"),

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, Protocol, TypedDict
 
 from jaxtyping import Array
 
+from jaxserve.engine.adapters import Loaded
 from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.step import drafting, sampling, trunk
 from jaxserve.engine.step.program import Program
 from jaxserve.engine.step.state import PLAIN, DeviceState, Variant
-from jaxserve.engine.step.variants import HOOK_LOGITS, VariantArrays
+from jaxserve.engine.step.variants import HOOK_LOGITS, OWN_LOGITS, VariantArrays
+from jaxserve.models.layers.decoder import HEAD
 
 
 class Run(Protocol):
@@ -44,14 +46,20 @@ class Drawn(NamedTuple):
     trunk: trunk.TrunkOutput
 
 
-type LogitHook = tuple[LoadedHooks, Any]
-"""A set of hooks that has one for the logits, and 1 in the rows that it is for."""
+type LogitHook = tuple[Loaded | LoadedHooks, Any]
+"""An adapter that has its own head, or a set of hooks that has one for the logits; and 1 in the rows that it is for."""
 
 
-def hook_logits(run: Run, state: DeviceState, logits: Array, hooks: Sequence[LogitHook]) -> tuple[DeviceState, Array]:
+def logits_of(
+    run: Run, state: DeviceState, rows: int, hidden: Array, hooks: Sequence[LogitHook]
+) -> tuple[DeviceState, Array]:
+    state, logits = run(sampling.LOGITS, rows, state, hidden)
     for loaded, own in hooks:
-        variant = Variant(hooks=(loaded.code,))
-        state, (logits, _) = run(HOOK_LOGITS, logits.shape[1], state, logits, own, loaded.arrays, variant=variant)
+        if isinstance(loaded, Loaded):
+            state, logits = run(OWN_LOGITS, rows, state, logits, own, hidden, loaded.own[HEAD])
+        else:
+            variant = Variant(hooks=(loaded.code,))
+            state, (logits, _) = run(HOOK_LOGITS, rows, state, logits, own, loaded.arrays, variant=variant)
     return state, logits
 
 
@@ -73,8 +81,7 @@ def advance(
         state, _ = run(drafting.PROPOSE, drafting_rows.shape[1], state, drafting_rows)
     state, output = run(trunk.TRUNK, tokens, state, upload, variant_arrays, variant=variant)
 
-    state, raw = run(sampling.LOGITS, rows, state, output.last_hidden)
-    state, raw = hook_logits(run, state, raw, logit_hooks)
+    state, raw = logits_of(run, state, rows, output.last_hidden, logit_hooks)
     final, controls = raw, output.controls
     if switches["adjusts"]:
         state, final = run(sampling.ADJUST, rows, state, final, controls)

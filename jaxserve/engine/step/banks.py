@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxserve.engine.adapters import Adapters, Loaded, Ranks, widest_ranks
 from jaxserve.images.prompts import ImageShapes, ImageSpan
+from jaxserve.models.layers.decoder import OwnWeights
 
 IMAGES_AT_ONCE = 64
 
@@ -38,6 +39,8 @@ class ImageBatch(TypedDict):
     rows: np.ndarray
     pixels: np.ndarray
     grids: np.ndarray
+    adapter: Loaded | None
+    """One that has its own tower."""
 
 
 class ImageRows:
@@ -66,7 +69,8 @@ class ImageRows:
             rows, self._free = np.split(self._free, [image.end - image.start])
             self._held[image.digest] = rows.copy()
         self.encoded += len(new)
-        return list(self._batches(new))
+        adapters = dict.fromkeys(image.adapter for image in new)
+        return [batch for own in adapters for batch in self._batches([each for each in new if each.adapter is own])]
 
     def _batches(self, left: list[ImageSpan]) -> Iterator[ImageBatch]:
         """Each fills the largest bucket that the images left can, as far as they fit it."""
@@ -83,6 +87,7 @@ class ImageRows:
                 rows=_padded([self[image] for image in taken], units * shapes.unit_tokens, self._size),
                 pixels=_padded([image.pixels for image in taken], units, 0),
                 grids=_padded([np.array([image.grid], np.int32) for image in taken], min(units, IMAGES_AT_ONCE), 0),
+                adapter=taken[0].adapter,
             )
 
 
@@ -95,6 +100,8 @@ class LoraInput(NamedTuple):
     ranks: Ranks
     writes: list[tuple[int, Loaded]]
     """The slots to fill before the step."""
+    own: list[tuple[int, OwnWeights]]
+    """The slot of each adapter that brings weights of its own to the trunk, and those."""
 
 
 class AdapterSlots:
@@ -103,15 +110,20 @@ class AdapterSlots:
         self._ranks: Ranks = ()
 
     def __getitem__(self, adapter: Any) -> int:
-        return -1 if adapter is None else self._slots[adapter]
+        return -1 if adapter is None else self._slots[adapter.key]
 
     def hold(self, adapters: list[Any]) -> LoraInput:
         """Gives each of one step's adapters a slot. Slots that grow do so for all that are loaded, to compile once."""
-        if any(adapter not in self._slots for adapter in adapters):
+        if any(adapter.key not in self._slots for adapter in adapters):
             ranks = widest_ranks(map(dict, (self._ranks, self._adapters.widest(*adapters))))
             if ranks != self._ranks:
                 self._ranks = ranks
                 self._slots.clear()
-            for pinned in self._adapters.pinned() & self._slots.keys():
+            for pinned in {each.key for each in self._adapters.pinned()} & self._slots.keys():
                 self._slots.move_to_end(pinned)
-        return LoraInput(self._ranks, [(self._slots[adapter], adapter) for adapter in self._slots.hold(adapters)])
+        new = self._slots.hold(each.key for each in adapters)
+        writes = [(self[each], each) for each in adapters if each.key in new]
+        own = [(self[each], each.own_in("head", "vision", others=True)) for each in adapters if each.own]
+        return LoraInput(
+            self._ranks, writes, sorted((each for each in own if each[1]), key=lambda each: str(list(each[1])))
+        )

@@ -19,6 +19,7 @@ from jaxserve.engine.scheduling.scheduler import Batch, Row
 from jaxserve.engine.step import sampling, trunk
 from jaxserve.engine.step.advance import LogitHook, Switches
 from jaxserve.engine.step.banks import AdapterSlots, ImageBatch, ImageRows, LoraInput
+from jaxserve.models.layers.decoder import HEAD
 from jaxserve.models.sites import LOGITS
 
 type Scored = list[list[Sample | None]]
@@ -104,6 +105,7 @@ class Packer:
 
         tapped = [collector for collector in collectors if collector.sites]
         self._choose_taps(tapped)
+        varies = tapped or any(r.adapter or r.steering or r.input_embeds is not None for r in requests)
 
         prompts: list[tuple[PromptInput, Scored]] = []
         outputs: Scored = []
@@ -127,10 +129,8 @@ class Packer:
             experts=any(collector.routed for collector in collectors),
             embeddings=any(request.returns_embedding for request in requests),
             states=sorted({index for each in collectors if each.captures for index in each.captures.states}),
-            variant=self._variant(batches, tokens)
-            if tapped or any(r.adapter or r.steering or r.input_embeds is not None for r in requests)
-            else None,
-            logit_hooks=_logit_hooks([[row.sequence for row in own] for own in sampled], rows) if tapped else [],
+            variant=self._variant(batches, tokens) if varies else None,
+            logit_hooks=_logit_hooks([[row.sequence for row in own] for own in sampled], rows) if varies else [],
             images=images,
             prompt_scores=[block for block, _ in prompts],
             output_scores=_score_input(outputs, rows) if any(map(any, outputs)) else None,
@@ -263,9 +263,14 @@ def _sampled(batch: Batch[Sample]) -> list[Row[Sample]]:
 
 
 def _logit_hooks(samples: Sequence[Sequence[Sample]], rows: int) -> list[LogitHook]:
-    hooks = [[sample.request.hooks for sample in own] for own in samples]
-    found = dict.fromkeys(each for own in hooks for each in own if each and LOGITS in each.code.at)
-    return [(loaded, _padded([[each is loaded for each in own] for own in hooks], rows)) for loaded in found]
+    """Adapters' own heads come first."""
+    requests = [sample.request for own in samples for sample in own]
+    found: list[Any] = [request.adapter for request in requests if request.adapter and HEAD in request.adapter.own]
+    found += [request.hooks for request in requests if request.hooks and LOGITS in request.hooks.code.at]
+    return [
+        (each, _padded([[each in (s.request.adapter, s.request.hooks) for s in own] for own in samples], rows))
+        for each in dict.fromkeys(found)
+    ]
 
 
 def _starts_adjusting(row: Row[Sample]) -> bool:

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.engine.adapters import Ranks
+from jaxserve.engine.adapters import Loaded, Ranks
 from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.engine.step import buffers, sampling, trunk, variants
-from jaxserve.engine.step.advance import Drawn, advance, hook_logits
+from jaxserve.engine.step.advance import Drawn, advance, logits_of
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.inputs import PromptInput, ScoreInput, StepInput, VariantInput
 from jaxserve.engine.step.program import Program
@@ -22,7 +22,7 @@ from jaxserve.engine.step.state import PLAIN, DeviceState, PenaltyTables, Shapes
 from jaxserve.engine.step.weights import ServedWeights
 from jaxserve.images.prompts import ImageProcessor
 from jaxserve.kernels.ops import Ops
-from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.decoder import HEAD, Decoder
 from jaxserve.models.sites import LOGITS, Records
 from jaxserve.sharding.mesh import Layout
 
@@ -98,7 +98,9 @@ class Runner:
             padding = np.zeros((self.layout.groups, sum(trunk.upload_sizes(self.shapes.limits, tokens))), np.int32)
             jax.block_until_ready(self._queue(trunk.TRUNK, tokens, self._buffers.upload(padding), None))
 
-    def unembed(self, states: np.ndarray, hooks: LoadedHooks | None) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    def unembed(
+        self, states: np.ndarray, adapter: Loaded | None, hooks: LoadedHooks | None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """The logits of some final hidden states, block by block, with what a hook on them returns.
 
         A step may be half queued, so its logits are left as they are.
@@ -112,8 +114,11 @@ class Runner:
             lent = buffers.zeros_from_host(sampling.RECYCLED_LOGITS.types(shapes, rows))
             arguments = sampling.LOGITS.arguments(self.state, lent, [padded], self.weights.outer)
             computed = self.programs.get(sampling.LOGITS, rows)(*arguments)[1], None
+            every = np.ones((self.layout.groups, rows), np.int32)
+            if adapter is not None and HEAD in adapter.own:
+                computed = self._queue(variants.OWN_LOGITS, rows, computed[0], every, padded, adapter.own[HEAD]), None
             if hooks is not None and LOGITS in hooks.code.at:
-                inputs = (computed[0], np.ones((self.layout.groups, rows), np.int32), hooks.arrays)
+                inputs = (computed[0], every, hooks.arrays)
                 computed = self._queue(variants.HOOK_LOGITS, rows, *inputs, variant=Variant(hooks=(hooks.code,)))
             yield jax.tree.map(functools.partial(_first_rows, len(block)), tuple(computed))
 
@@ -139,7 +144,13 @@ class Runner:
         self.programs.clear()
 
     def _run(
-        self, program: Program, size: int, state: DeviceState, *inputs: Any, variant: Variant = PLAIN
+        self,
+        program: Program,
+        size: int,
+        state: DeviceState,
+        *inputs: Any,
+        variant: Variant = PLAIN,
+        weights: Any = None,
     ) -> tuple[DeviceState, Any]:
         """Queues a program. The state that it was given is then void, so the new one is kept at once."""
         lent, kind = None, program.recycles
@@ -148,7 +159,8 @@ class Runner:
             lent, inputs = inputs[0], inputs[1:]
         elif kind is not None:
             lent = self._buffers.take(kind, size)
-        weights = self.weights.all if program.weights == "all" else self.weights.outer if program.weights else []
+        if weights is None:
+            weights = self.weights.all if program.weights == "all" else self.weights.outer if program.weights else []
         updated, result = self.programs.get(program, size, variant)(*program.arguments(state, lent, inputs, weights))
         self.state = program.with_updates(state, updated)
         if kind is not None and lent is not None:
@@ -165,7 +177,9 @@ class Runner:
             self._queue(trunk.ASSIGN_PAGES, trunk.PAGE_BLOCK, upload(block))
         for batch in step["images"]:
             arrays = (batch["rows"], batch["pixels"], batch["grids"], self._normalization)
-            self._queue(variants.ENCODE_IMAGES, len(batch["pixels"]), *(upload(a, shapes.everywhere) for a in arrays))
+            weights = batch["adapter"] and self.weights.all_with(batch["adapter"].own_in("vision"))
+            inputs = (upload(array, shapes.everywhere) for array in arrays)
+            self._run(variants.ENCODE_IMAGES, len(batch["pixels"]), self.state, *inputs, weights=weights)
         if step["adjusts"] and self.state.penalties is None:
             self.state = self.state._replace(penalties=buffers.zeros_from_host(shapes.state.penalties))
         for group, slot, ids, history, bias in step["penalty_rows"]:
@@ -180,7 +194,7 @@ class Runner:
             _delete(self.state.adapters)
             self._ranks = lora.ranks
             self.state = self.state._replace(adapters=buffers.zeros_from_host(shapes.adapters(lora.ranks)))
-        for slot, adapter in lora.writes if lora else ():
+        for slot, adapter in lora.writes if lora and lora.ranks else ():
             filled = variants.as_one_slot(adapter, shapes.adapters(self._ranks, slots=1))
             self._queue(variants.SET_ADAPTER, 1, np.int32(slot), filled, variant=Variant(self._ranks))
         if step["steers"] and self.state.steering is None:
@@ -189,14 +203,17 @@ class Runner:
             row = SteeringBank(*(np.zeros(like.shape, like.dtype) for like in shapes.steering()))
             row.vectors[group, indices], row.where[group, : len(where)] = vectors, where
             self._set_slot(variants.SET_STEERING, group, slot, row)
-        variant = Variant(lora.ranks if lora else (), steers=step["steers"], takes_embeds=embeds is not None)
+        own = lora.own if lora else []
+        paths = tuple(tuple(weights) for _, weights in own)
+        variant = Variant(lora.ranks if lora else (), paths, steers=step["steers"], takes_embeds=embeds is not None)
         codes = tuple(hooks.code for hooks in step["hooks"])
         variant = dataclasses.replace(variant, hooks=codes, captured=tuple(step["captured"]))
         if variant == PLAIN:
             return PLAIN, None
         return variant, variants.VariantArrays(
             self._buffers.upload(step["rows"]),
-            self.state.adapters if lora else None,
+            self.state.adapters if variant.ranks else None,
+            [(np.int32(slot), list(weights.values())) for slot, weights in own],  # type: ignore[misc]
             self.state.steering if step["steers"] else None,
             None if embeds is None else self._buffers.upload(embeds),
             [hooks.arrays for hooks in step["hooks"]],
@@ -232,8 +249,7 @@ class Runner:
             if len(queued) > 1:  # Blocks that are queued hold their logits, so keep at most two.
                 queued[-2].chosen.block_until_ready()
             taken = self._queue(trunk.TAKE_ROWS, hidden.shape[1], hidden, upload(block["indices"]))
-            logits = self._queue(sampling.LOGITS, block["targets"].shape[1], taken)
-            _, logits = hook_logits(self._run, self.state, logits, block["logit_hooks"])
+            _, logits = logits_of(self._run, self.state, block["targets"].shape[1], taken, block["logit_hooks"])
             raw_mode = upload(np.zeros((*block["indices"].shape, sampling.CONTROLS_WIDTH), np.int32))
             targets = upload(block["targets"], self.shapes.everywhere)
             queued.append(self._score(block, logits, logits, raw_mode, targets))

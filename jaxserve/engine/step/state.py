@@ -16,16 +16,16 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxserve.engine.adapters import Ranks
+from jaxserve.engine.adapters import STRETCHED, Ranks
 from jaxserve.engine.hooks import HookCode
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.contracts import PagedSpec, StateSpec
-from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.decoder import EMBED, Decoder, Path
 from jaxserve.models.layers.edits import LayerLora, LowRank
 from jaxserve.models.layers.linear import Linear
-from jaxserve.models.layers.params import parameter_types
+from jaxserve.models.layers.params import parameter_types, parameters
 from jaxserve.sharding.mesh import Layout
 
 
@@ -81,6 +81,8 @@ class Variant:
 
     ranks: Ranks = ()
     """Of the adapters' slots. Empty if no row has an adapter."""
+    own: tuple[tuple[Path, ...], ...] = ()
+    """For each adapter that brings weights of its own to the trunk, which those are."""
     steers: bool = False
     takes_embeds: bool = False
     returns_states: bool = False
@@ -155,19 +157,26 @@ class Shapes:
         count = slots or self.limits.lora_slots
 
         def of(linear: Linear, rank: int) -> LowRank:
-            a = ((count, rank, *linear.input_shape), (None, None, *linear.input_axes))
-            b = ((*linear.output_shape, count, rank), linear.output_axes)
-            return LowRank(*(self._placed(shape, self.dtype, *axes) for shape, axes in (a, b)))
+            stacked, outputs = linear.op == "experts", linear.output_axes
+            a = (*linear.output_shape[:stacked], count, rank, *linear.input_shape)
+            stretch = self._placed((count, *linear.output_shape), jnp.float32, None, *outputs)
+            return LowRank(
+                self._placed(a, self.dtype, *outputs[:stacked], None, None, *linear.input_axes),
+                self._placed((*linear.output_shape, count, rank), self.dtype, *outputs),
+                stretch if linear.role + STRETCHED in dict(ranks) else None,
+                stacked,
+            )
 
         def of_layer(layer: nnx.Module) -> dict[str, LowRank]:
-            linears = {
-                node.role: node
-                for _, node in nnx.iter_graph(layer)
-                if isinstance(node, Linear) and node.op != "experts"
-            }
+            linears = {node.role: node for _, node in nnx.iter_graph(layer) if isinstance(node, Linear)}
             return {role: of(linears[role], rank) for role, rank in ranks if role in linears}
 
         return list(map(of_layer, self.structure.unflatten(self.weights)[0].layers))
+
+    def parameter(self, path: Path) -> Any:
+        """A tied head has the embeddings' type."""
+        params = dict(parameters(self.structure.unflatten(self.weights)[0]))
+        return params.get(path, params[EMBED]).get_value()
 
     def _pool(self, spec: PagedSpec | StateSpec) -> Any:
         if isinstance(spec, StateSpec):

@@ -192,14 +192,15 @@ def _trunk(
     unpack = functools.partial(_unpack, tokens=tokens, limits=limits)
     step = layout.each_group(unpack)(upload, state.page_table, state.lengths, state.last_tokens, state.drafts)
     x, added = model.embed(step.ids), list[Array]()
-    if state.images is not None:
-        x, added = with_images(x, step.ids < 0, state.images[jnp.maximum(~step.ids, 0)])
     ctx, edits = step.placed.context(ops, layout), NO_EDITS
     if arrays is not None:
         edits, lora_slots = arrays.edits(context, step.row, step.slots, ctx.positions)
         ctx = dataclasses.replace(ctx, lora_slots=lora_slots)
+        model, x = arrays.with_own_weights(context, step.ids, x, lora_slots)
         if arrays.embeds is not None:
             x = jnp.where(step.ids[..., None] == model.config.vocab_size, arrays.embeds.astype(x.dtype), x)
+    if state.images is not None:
+        x, added = with_images(x, step.ids < 0, state.images[jnp.maximum(~step.ids, 0)])
     caches = step.placed.caches(state.pools, model.cache_specs, limits)
     output = model(x, ctx, caches, edits._replace(added=added), step.ids)
 

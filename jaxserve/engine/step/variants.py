@@ -4,6 +4,7 @@ All but the last select a `Variant` of the trunk. Images are encoded into a bank
 negative id names a row of that bank, so the trunk is the same with or without them.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,10 +18,12 @@ from jaxserve.engine.adapters import Loaded
 from jaxserve.engine.hooks import HookCode, step_taps
 from jaxserve.engine.step.banks import IMAGES_AT_ONCE
 from jaxserve.engine.step.program import Program, TraceContext, set_slot
-from jaxserve.engine.step.state import DeviceState, Shapes, SteeringBank, Variant
+from jaxserve.engine.step.state import PLAIN, DeviceState, Shapes, SteeringBank, Variant
 from jaxserve.kernels.ops import Ops
+from jaxserve.models.layers.decoder import EMBED, HEAD, Decoder, Path
 from jaxserve.models.layers.edits import Edits, LayerLora, LowRank
 from jaxserve.models.layers.image_encoder import Grids, ImageEncoder
+from jaxserve.models.layers.params import parameters
 from jaxserve.models.sites import LOGITS
 
 
@@ -30,6 +33,8 @@ class VariantArrays(NamedTuple):
     rows: Int[Array, "groups rows 3"]
     """Each row's adapter slot or -1, whether it steers, and the number of its hooks or -1."""
     lora: Sequence[LayerLora] | None
+    own: Sequence[tuple[Int[Array, ""], list[Array]]]
+    """For each of the variant's `own`: the adapter's slot, and those weights."""
     steering: SteeringBank[Array] | None
     embeds: Float[Array, "groups tokens hidden"] | None
     """For the ids that equal the vocabulary's size."""
@@ -38,11 +43,12 @@ class VariantArrays(NamedTuple):
 
     @classmethod
     def types(cls, shapes: Shapes, tokens: int, variant: Variant) -> "VariantArrays | None":
-        if not (variant.ranks or variant.steers or variant.takes_embeds or variant.hooks or variant.captured):
+        if dataclasses.replace(variant, returns_states=False) == PLAIN:
             return None
         return cls(
             shapes.array(min(tokens, shapes.limits.max_running), 3),
             shapes.adapters(variant.ranks) if variant.ranks else None,
+            [(shapes.whole(), list(map(shapes.parameter, paths))) for paths in variant.own],
             shapes.state.steering if variant.steers else None,
             shapes.array(tokens, shapes.config.hidden_size, dtype=jnp.float32) if variant.takes_embeds else None,
             [_hook_types(shapes, code) for code in variant.hooks],
@@ -62,6 +68,19 @@ class VariantArrays(NamedTuple):
             return x + jnp.where(chosen[..., None], vectors, 0)
 
         return edits._replace(steer=steer), own[..., 0]
+
+    def with_own_weights(self, context: TraceContext, ids: Array, x: Array, slots: Array) -> tuple[Decoder, Array]:
+        """The model with a row of its norms' weights for each token, and each token's own embedding."""
+        model, norms = context.model, dict[Path, Array]()
+        base = {path: param.get_value() for path, param in parameters(model)} if self.own else {}
+        for paths, (slot, arrays) in zip(context.variant.own, self.own, strict=True):
+            mine = (slots == slot)[..., None]
+            for path, weight in zip(paths, arrays, strict=True):
+                if path == EMBED:
+                    x = jnp.where(mine, model.with_weights({EMBED: weight}).embed(ids), x)
+                else:
+                    norms[path] = jnp.where(mine, weight, norms.get(path, base[path]))
+        return model.with_weights(norms), x
 
 
 def _hook_types(shapes: Shapes, code: HookCode) -> dict[str, list[Any]]:
@@ -86,19 +105,43 @@ HOOK_LOGITS = Program(
 )
 
 
+def _own_logits(
+    context: TraceContext, state: DeviceState, logits: Array, own: Array, hidden: Array, table: Array
+) -> tuple[DeviceState, Array]:
+    new = context.model.with_weights({HEAD: table}).unembed(hidden[:, : context.size], norm=False)
+    return state, jnp.where(own[..., None] > 0, new, logits)
+
+
+OWN_LOGITS = Program(
+    name="own_logits",
+    function=_own_logits,
+    inputs=lambda shapes, rows, _: (
+        shapes.logits(rows),
+        shapes.array(rows),
+        shapes.hidden(shapes.max_rows),
+        shapes.parameter(HEAD),
+    ),
+    sizes=lambda _: (),
+    weights="outer",
+)
+
+
 def as_one_slot(adapter: Loaded, types: Sequence[LayerLora]) -> list[dict[str, LowRank]]:
     """With zeros where it has a lower rank than the slot, or nothing."""
     layers: Any = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types)
     for filled, own in zip(layers, adapter.layers, strict=True):
-        for role, (a, b) in own.items():
-            filled[role].a[:, : a.shape[1]], filled[role].b[..., : a.shape[1]] = a, b
+        for role, low_rank in own.items():
+            for key in ("a", "b", "stretch"):
+                if (part := getattr(low_rank, key)) is not None:
+                    getattr(filled[role], key)[tuple(map(slice, part.shape))] = part
     return layers
 
 
 def _set_adapter(_: TraceContext, state: DeviceState, slot: Array, adapter: Any) -> tuple[DeviceState, None]:
     def put(old: LowRank, new: LowRank) -> LowRank:
         update = jax.lax.dynamic_update_slice_in_dim
-        return LowRank(update(old.a, new.a, slot, 0), update(old.b, new.b, slot, old.b.ndim - 2))
+        axes = LowRank(int(old.stacked), old.b.ndim - 2, None if old.stretch is None else 0, old.stacked)  # type: ignore[arg-type]
+        return jax.tree.map(lambda old, new, axis: update(old, new, slot, axis), old, new, axes)
 
     bank = jax.tree.map(put, state.adapters, adapter, is_leaf=lambda node: isinstance(node, LowRank))
     return state._replace(adapters=bank), None

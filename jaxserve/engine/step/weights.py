@@ -9,6 +9,7 @@ import numpy as np
 from jaxserve.engine.step.state import Shapes
 from jaxserve.errors import EngineError
 from jaxserve.models.classifier import DecoderClassifier
+from jaxserve.models.layers.decoder import OwnWeights
 
 
 class Parked:
@@ -45,6 +46,10 @@ class ServedWeights:
             raise EngineError("The engine was shut down. Create a new one, or use jaxserve.load_model.")
         model, drafter = self._shapes.structure.unflatten(weights)
         return getattr(drafter, "draft", None) if draft else model
+
+    def all_with(self, own: OwnWeights) -> list[jax.Array]:
+        model, drafter = self._shapes.structure.unflatten(self.all)
+        return jax.tree.leaves((model.with_weights(own), drafter))
 
     def replace(self, leaves: list[Any], draft: bool) -> None:
         """`leaves` are the target's or the draft's. If some are `Parked`, the weights then count as released."""
