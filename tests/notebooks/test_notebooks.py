@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 NOTEBOOKS = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
 SIZES = {"NEW_TOKENS": 6, "LAYER": 2, "LAYERS": 2, "TOKENS": 16, "SHORTLIST": 3, "STEPS": 12}
-SIZES |= {"CAPTURES": [1, 2, 3]}
+SIZES |= {"CAPTURES": [1, 2, 3], "ROUNDS": 2}
 MUST_HOLD = {
     "1_generation": "len(surprise) == scored['meta_info']['prompt_tokens'] - 1 and (surprise > 0).all()",
     "2_lens_and_steering": "len(logits) == 5 and np.abs(first[0] - first[-1]).max() > 0.1",
@@ -23,6 +23,8 @@ MUST_HOLD = {
     "5_embeddings_and_reranking": "set(nearest[:2]) == {0, 1} and np.argmax(scores) == 1",
     "6_lora": "losses[-1] < losses[0] and engine.get_server_info()['compilations'] == compiled",
     "7_draft": "losses[-1] < losses[0] and [r['output_ids'] for r in drafted] == [r['output_ids'] for r in plain]",
+    "8_heads": "len(set(losses)) == 3 and induction.shape == (4, 4)",
+    "9_grpo": "mismatched == 0 and len(rewards) == 2 and served.max() < 0",
 }
 
 
