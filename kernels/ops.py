@@ -153,6 +153,8 @@ class Ops:
     deterministic: bool = False
     """A token's bits may not depend on its step. The tables then give each kernel one order, a layer that has several
     ways to compute takes only one, and every program is `pinned`."""
+    ragged: bool = False
+    """Between groups, a token goes only to the devices that hold its experts."""
 
     def __getitem__(self, op: str) -> Callable[..., Any]:
         if op not in self.tuned:

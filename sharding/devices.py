@@ -28,9 +28,11 @@ class DeviceMemory(NamedTuple):
         return cls(*map(min, zip(*memories, strict=True)))
 
 
-def find_devices(name: str | None, count: int = 1, hosts: int = 1, gpu_share: float | None = None) -> list[jax.Device]:
-    """`count` devices, equally many from each host. `name` is `cpu`, `cuda`, `gpu` or `tpu`, with an optional `:index`
-    of a host's first one; None is JAX's default kind.
+def find_devices(
+    name: str | None, count: int = 1, hosts: int = 1, gpu_share: float | None = None, replicas: int = 1
+) -> list[jax.Device]:
+    """`count` devices for each replica, equally many from each host. `name` is `cpu`, `cuda`, `gpu` or `tpu`, with an
+    optional `:index` of a host's first one; None is JAX's default kind.
 
     JAX fixes its share of a GPU when it starts, at 75% unless told otherwise. If it has not started, and the user has
     not set a share, it is asked for `gpu_share`.
@@ -52,13 +54,14 @@ def find_devices(name: str | None, count: int = 1, hosts: int = 1, gpu_share: fl
     finally:
         if ask:
             del os.environ[_FRACTION_VARIABLES[0]]
-    first, each, fewest = int(match[2] or 0), count // hosts, min(by_host, key=len)
+    first, each, fewest = int(match[2] or 0), count * replicas // hosts, min(by_host, key=len)
     if first >= len(fewest):
         raise InvalidArgumentError(f"device is {name!r}, but the highest index here is {len(fewest) - 1}.")
     if first + each > len(fewest):
         more = "set JAX_NUM_CPU_DEVICES" if fewest[0].platform == "cpu" else "add hosts with nnodes"
+        asked = f"tp_size={count}" + f" with dp_size={replicas}" * (replicas > 1)
         raise InvalidArgumentError(
-            f"tp_size={count} needs {each} devices on a host, but there are {len(fewest) - first} "
+            f"{asked} needs {each} devices on a host, but there are {len(fewest) - first} "
             f"({fewest[0].device_kind}, from index {first}). Lower it, or {more}."
         )
     return [device for devices in by_host for device in devices[first : first + each]]
@@ -67,7 +70,7 @@ def find_devices(name: str | None, count: int = 1, hosts: int = 1, gpu_share: fl
 def memory_of(devices: Sequence[jax.Device]) -> DeviceMemory:
     """The least that any of this host's `devices` has. CPU devices share the host's memory."""
     if devices[0].platform == "cpu":
-        return DeviceMemory(*(size // len(devices) for size in _host_memory()))
+        return DeviceMemory(*(size // len(devices) for size in host_memory()))
     return DeviceMemory.least(map(_device_memory, devices))
 
 
@@ -84,7 +87,7 @@ def _device_memory(device: jax.Device) -> DeviceMemory:
     return DeviceMemory(_cuda_total(device) or limit, limit - stats["bytes_in_use"])
 
 
-def _host_memory() -> DeviceMemory:
+def host_memory() -> DeviceMemory:
     memory = psutil.virtual_memory()
     try:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())

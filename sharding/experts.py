@@ -1,11 +1,5 @@
-"""Routing and experts on each device's own experts, and its share of their width.
+"""Routing and experts on each device's own experts, and its share of their width."""
 
-Every device sees every token, so none is dropped however lopsided the routing is. `_dispatch` and `_combine` are all
-the communication. `ragged_all_to_all` would move fewer bytes between many devices, but a CPU cannot run it, and so
-nothing could test it.
-"""
-
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +10,7 @@ from jaxserve.kernels.experts import Adapters, Biases, Gate, Sections
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.quantized import Weight
 from jaxserve.kernels.routing import Routing
+from jaxserve.sharding.exchange import Tokens, through_experts
 from jaxserve.sharding.mesh import Axes, Layout
 
 
@@ -67,16 +62,17 @@ def mix_experts(
         # The devices that split an expert's width each add their share of its last bias.
         shares = 1 if layout is None else layout.shares("expert_mlp")
         biases = None if up_bias is None else Biases(up_bias, down_bias.astype(jnp.float32) / shares)
-        experts = functools.partial(ops["experts"], gate=gate, biases=biases)
-        if any(each is not None for each in adapted):
-            groups = () if layout is None else layout.mesh_axes("groups")
-            slots = None if slots is None else jax.lax.all_gather(slots.ravel(), groups, tiled=True)
-            experts = functools.partial(experts, adapters=Adapters(tuple(adapted[:2]), tuple(adapted[2:]), slots))
-        if layout is None:
-            y = experts(rows, gate_up, down, chosen, gains) + (0 if own is None else own)
-        else:
-            rows, local, gains = _dispatch(layout, rows, chosen, gains, len(down))
-            y = _combine(layout, experts(rows, gate_up, down, local, gains, layout.shares("experts")), own)
+
+        def experts(tokens: Tokens) -> Array:
+            adapters = Adapters(tuple(adapted[:2]), tuple(adapted[2:]), tokens.slots) if is_adapted else None
+            sets = 1 if layout is None else layout.shares("experts")
+            arguments = (tokens.rows, gate_up, down, tokens.chosen, tokens.gains, sets)
+            return ops["experts"](*arguments, gate=gate, biases=biases, adapters=adapters)
+
+        tokens = Tokens(rows, chosen, gains, None if slots is None else slots.ravel())
+        y = experts(tokens) if layout is None else through_experts(layout, tokens, len(down), experts, ops.ragged)
+        y = y if own is None else y + own
+        y = y if layout is None else jax.lax.psum(y, layout.mesh_axes("mlp"))
         return y.reshape(x.shape), chosen[:, : routing.top_k].reshape(*present.shape, -1)
 
     tokens, stack = ("groups",), ("experts", None, "expert_mlp")
@@ -84,26 +80,7 @@ def mix_experts(
     inputs += ((), (), stack, ("experts",), stack, stack, ("experts",))
     inputs += (("experts",), stack, ("experts", None, None, "expert_mlp"), ("experts",), tokens)
     up, down, slots = weights.adapters
-    adapters = (*up, *down, None if up[0] is None and down[0] is None else slots)
+    is_adapted = up[0] is not None or down[0] is not None
+    adapters = (*up, *down, slots if is_adapted else None)
     run = on_device if layout is None else layout.map(on_device, inputs, tokens)
     return run(x, logits, present, *shared, *weights[:-2], *weights.biases or (None, None), *adapters)
-
-
-def _dispatch(layout: Layout, x: Array, chosen: Array, gains: Array, own_experts: int) -> tuple[Array, Array, Array]:
-    """All groups' tokens, with this device's experts numbered from 0. Any other number is then no work.
-
-    `gains` are what the router multiplies each chosen expert's result by.
-    """
-    if groups := layout.mesh_axes("groups"):
-        x, choices = jax.lax.all_gather((x, jnp.stack((chosen, gains.view(jnp.int32)), -1)), groups, tiled=True)
-        chosen, gains = choices[..., 0], choices[..., 1].view(jnp.float32)
-    if sets := layout.mesh_axes("experts"):
-        chosen -= jax.lax.axis_index(sets) * own_experts
-    return x, chosen, gains
-
-
-def _combine(layout: Layout, y: Array, shared: Array | None) -> Array:
-    """Adds up all devices' results, and leaves each group with its own tokens."""
-    if groups := layout.mesh_axes("groups"):
-        y = jax.lax.psum_scatter(y, groups, tiled=True)
-    return jax.lax.psum(y if shared is None else y + shared, layout.mesh_axes("mlp"))

@@ -191,7 +191,7 @@ def _join(count: int, rank: int, address: str, timeout: int) -> None:
         initialization_timeout=timeout,
         heartbeat_timeout_seconds=SILENCE_SECONDS,
         shutdown_timeout_seconds=SILENCE_SECONDS,
-        coordinator_bind_address=address if address.startswith(("127.", "localhost:", "[::1]")) else None,
+        coordinator_bind_address=address,
     )
     if rank == 0:
         _outlive_the_others(count)

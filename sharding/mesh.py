@@ -18,7 +18,9 @@ from jaxserve.errors import InvalidArgumentError
 type Axes = tuple[str | None, ...]
 """A logical name for each dimension of an array. `None` is never split."""
 
-_MESH_AXES = ("data_and_expert", "data", "expert", "tensor")
+BETWEEN_EXPERTS = "data_and_expert"
+"""The mesh axis along which devices have both other tokens and other experts."""
+_MESH_AXES = (BETWEEN_EXPERTS, "data", "expert", "tensor")
 _WITHIN_GROUP = ("expert", "tensor")
 _RULES: dict[str | None, tuple[str, ...]] = {
     None: (),

@@ -69,7 +69,7 @@ class EngineOptions:
     random_seed: int | None = _option(None, "Seeds the stream from which requests without a seed draw theirs.")
 
     mem_fraction_static: float | None = _option(None, "Share of the device's memory for weights plus cache.")
-    max_total_tokens: int | None = _option(None, "Tokens that the cache holds; each group's, with dp_size.")
+    max_total_tokens: int | None = _option(None, "Tokens that the cache holds; with dp_size, each one's.")
     max_running_requests: int | None = _option(None, "Most requests in a step. 256 on an accelerator, 64 on a CPU.")
     max_queued_requests: int | None = _option(None, "Refuse new calls while this many requests wait.")
     chunked_prefill_size: int | None = _option(
@@ -80,6 +80,7 @@ class EngineOptions:
         None, "Recurrent states that a hybrid model keeps, for requests and as snapshots; each group's, with dp_size."
     )
     disable_radix_cache: bool = _option(False, "Do not reuse the cache of shared prefixes.")
+    hicache_size: float | None = _option(None, "Gigabytes of host memory for pages that the device's cache evicts.")
 
     device: str | None = _option(None, "cpu, cuda or tpu, with an optional :index. JAX's first device by default.")
     kernel_backend: str = _option("auto", "auto, xla (the references) or tuned (GPU kernels, or an error).")
@@ -92,8 +93,13 @@ class EngineOptions:
 
     tp_size: int = _option(1, "The number of devices, over all hosts. Heads, MLPs and the vocabulary are split.")
     ep_size: int = _option(1, "Splits the experts into this many sets of devices. It divides tp_size.")
-    dp_size: int = _option(1, "Groups of devices, each with its own requests and cache. It divides tp_size.")
-    enable_dp_attention: bool = _option(False, "Goes with a dp_size above 1.")
+    dp_size: int = _option(1, "Copies of the model, each on tp_size devices of its own.")
+    enable_dp_attention: bool = _option(
+        False, "Make dp_size groups of the tp_size devices instead, which share the experts but not their requests."
+    )
+    moe_a2a_backend: str = _option(
+        "none", "none sends every token to every group. ragged sends it only to its experts."
+    )
     nnodes: int = _option(1, "The number of hosts. Each runs the same command, with its own node_rank.")
     node_rank: int = _option(0, "This host's number. Rank 0 takes the requests.")
     dist_init_addr: str | None = _option(None, "host:port of rank 0, where the hosts meet.")
@@ -140,13 +146,14 @@ class EngineOptions:
             "chunked_prefill_size",
             "page_size",
             "max_mamba_cache_size",
-            *("ep_size", "dp_size", "nnodes", "dist_timeout"),
+            *("ep_size", "nnodes", "dist_timeout"),
             *("speculative_eagle_topk", "speculative_num_draft_tokens", "speculative_max_batch_size"),
             *("max_loras_per_batch", "max_lora_rank"),
         ):
             if getattr(self, name) is not None:
                 put(name, checks.integer(name, getattr(self, name), 1))
-        put("tp_size", checks.integer("tp_size", self.tp_size, 1, MAX_DEVICES))
+        for name in ("tp_size", "dp_size"):
+            put(name, checks.integer(name, getattr(self, name), 1, MAX_DEVICES))
         if self.random_seed is not None:
             put("random_seed", checks.integer("random_seed", self.random_seed, -(2**63), 2**64 - 1))
         if self.mem_fraction_static is not None:
@@ -179,7 +186,11 @@ class EngineOptions:
     def sizes(self) -> "Sizes":
         from jaxserve.sharding.mesh import Sizes  # Not above, where `--help` would wait for JAX.
 
-        return Sizes(self.tp_size, self.ep_size, self.dp_size)
+        return Sizes(self.tp_size, self.ep_size, self.dp_size // self.replicas)
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.enable_dp_attention else self.dp_size
 
     @property
     def image_settings(self) -> dict[str, Any]:
@@ -199,12 +210,17 @@ class EngineOptions:
     def _check_parallelism(self) -> None:
         self.sizes.checked()
         object.__setattr__(self, "node_rank", checks.integer("node_rank", self.node_rank, 0, self.nnodes - 1))
-        if self.enable_dp_attention != (self.dp_size > 1):
-            raise InvalidArgumentError(
-                "enable_dp_attention and a dp_size above 1 go together: pass both or neither. For independent copies "
-                "of a model, run an engine for each."
-            )
-        for name in ("max_running_requests", "chunked_prefill_size"):
+        if self.enable_dp_attention and self.dp_size == 1:
+            raise InvalidArgumentError("enable_dp_attention needs a dp_size above 1. Pass that, or leave it out.")
+        if self.replicas > 1 and self.nnodes > 1:
+            raise InvalidArgumentError("With nnodes above 1, dp_size needs enable_dp_attention. Or serve on each host.")
+        checks.choice("moe_a2a_backend", self.moe_a2a_backend, ("none", "ragged"))
+        if self.hicache_size is not None:
+            vars(self)["hicache_size"] = checks.number("hicache_size", self.hicache_size, 0, 10**6) or None
+        for name, off in (("disable_radix_cache", False), ("enable_dp_attention", False), ("nnodes", 1)):
+            if self.hicache_size and getattr(self, name) != off:
+                raise InvalidArgumentError(f"hicache_size does not work with {name}. Leave one of them out.")
+        for name in ("max_running_requests", "chunked_prefill_size") if self.enable_dp_attention else ():
             if (getattr(self, name) or self.dp_size) < self.dp_size:
                 raise checks.refuse(
                     name, getattr(self, name), f"at least dp_size ({self.dp_size}), among which it is shared"

@@ -16,11 +16,12 @@ from jaxserve.engine.request_methods import RequestMethods
 from jaxserve.engine.startup import start
 from jaxserve.engine.step.follower import follow
 from jaxserve.engine.weight_updates import Updates
+from jaxserve.models.drafts.base import Draft
 from jaxserve.sharding.hosts import Cluster, Hosts
 
 
 class Engine(RequestMethods):
-    """Serves one model in this process, on one worker thread. Any thread or event loop may call it.
+    """Serves one model in this process, on a worker thread for each replica. Any thread or event loop may call it.
 
     `model_path` is a hub id or a folder. The keywords are listed in docs/python.md and by
     `python -m jaxserve.generate --help`.
@@ -55,7 +56,10 @@ class Engine(RequestMethods):
         if load_format is not None:
             raise checks.refuse("load_format", load_format, "None, with a module or (checkpoint name, array) pairs")
         checks.flag("flush_cache", flush_cache)
-        version = self._updates("update_weights_from_tensor").from_tensors(named_tensors, draft, weight_version, pause)
+        draft = checks.flag("draft", draft) or isinstance(named_tensors, Draft)
+        version = self._generator("update_weights_from_tensor").replicas.update(
+            lambda first: first.from_tensors(named_tensors, draft, weight_version, pause), draft, pause
+        )
         return True, f"The weights are at version {version}."
 
     def update_weights_from_disk(
@@ -69,8 +73,8 @@ class Engine(RequestMethods):
         pause: bool = False,
     ) -> tuple[bool, str]:
         """`update_weights_from_tensor` for a checkpoint of the same shapes and formats."""
-        version = self._updates("update_weights_from_disk").from_disk(
-            model_path, load_format, revision, draft, weight_version, pause
+        version = self._generator("update_weights_from_disk").replicas.update(
+            lambda first: first.from_disk(model_path, load_format, revision, draft, weight_version, pause), draft, pause
         )
         return True, f"The weights are at version {version}."
 
@@ -107,16 +111,16 @@ class Engine(RequestMethods):
 
         Of the `tags`, `kv_cache` is that, `weights` moves those to the host, and `cuda_graph` frees programs' buffers.
         """
-        self._updates("release_memory_occupation").release(tags)
+        self._generator("release_memory_occupation").replicas.on_each(lambda _, updates: updates.release(tags))
 
     def resume_memory_occupation(self, tags: Collection[str] | None = None) -> None:
         """Takes back what `tags` names, or by default all that was released."""
-        self._updates("resume_memory_occupation").resume(tags)
+        self._generator("resume_memory_occupation").replicas.on_each(lambda _, updates: updates.resume(tags))
 
     def flush_cache(self) -> None:
         """Empties the prefix cache. Running requests go on, and add nothing more to it."""
         if isinstance(self._served, Generator):
-            self._served.worker.run(self._served.worker.scheduler.flush)
+            self._served.replicas.on_each(lambda worker, _: worker.run(worker.scheduler.flush))
 
     def warmup(self) -> dict[str, Any]:
         """Compiles every program, so that no later request waits for one. Returns their count and the seconds taken."""
@@ -189,7 +193,7 @@ def _serve(options: EngineOptions) -> Generator | Encoder:
         started = start(checkpoint, options, hosts)
         if not hosts.rank:
             return Generator(checkpoint, started, options, hosts)
-        follow(started.runner, hosts)
+        follow(started.runners[0], hosts)
     except BaseException as error:
         hosts.leave(error)
         raise

@@ -13,13 +13,18 @@ from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.engine.calls import Call
 from jaxserve.engine.encoder.intake import Method
 from jaxserve.engine.preparer import Preparer
+from jaxserve.engine.replicas import Replicas
+from jaxserve.engine.requests import timings
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
 from jaxserve.engine.scheduling.pages import PageCache
+from jaxserve.engine.scheduling.router import Router
 from jaxserve.engine.scheduling.scheduler import Drafting
 from jaxserve.engine.scheduling.snapshots import SnapshotCache
 from jaxserve.engine.startup import Started
 from jaxserve.engine.step.inputs import Packer
+from jaxserve.engine.step.offload import host_cache
+from jaxserve.engine.step.runner import Runner
 from jaxserve.engine.weight_updates import Updates
 from jaxserve.engine.worker import Worker
 from jaxserve.errors import EngineError, InvalidArgumentError
@@ -29,8 +34,8 @@ from jaxserve.sharding.hosts import Hosts
 
 class Generator:
     def __init__(self, checkpoint: Checkpoint, started: Started, options: EngineOptions, hosts: Hosts) -> None:
-        draft, runner, limits, tokenizer, eos_ids, processor, self._facts = started
-        model = runner.weights.module()
+        draft, runners, limits, tokenizer, eos_ids, processor, self._facts = started
+        model = runners[0].weights.module()
         self._options, self._limits, self.vocab_size = options, limits, model.config.vocab_size
         self.tokenizer = None if tokenizer is None else tokenizer.pretrained
         self.prepare = prepare = Preparer(checkpoint, model, limits, tokenizer, eos_ids, processor, options)
@@ -39,30 +44,21 @@ class Generator:
         self.files.check_unchanged()
         self._facts["parsers"] = prepare.reader.markup and prepare.reader.markup.names
         self._facts["embedding_length"] = prepare.text_length
-        pages, rules = (limits.kinds, limits.page_size), (not options.disable_radix_cache, runner.looks_ahead)
-        caches = [
-            PageCache(*pages, *rules) if limits.snapshots is None else SnapshotCache(*pages, limits.snapshots, *rules)
-            for _ in range(options.dp_size)
+        self._packers = [Packer(limits, model.config.vocab_size, self.adapters) for _ in runners]
+        schedulers = list(map(self._scheduler, runners))
+        workers = [
+            Worker(*parts, hosts, prepare.intake.grammars)
+            for parts in zip(schedulers, self._packers, runners, strict=True)
         ]
-        drafting = Drafting(limits.drafts, limits.max_drafting)
-        scheduler = DataParallelScheduler[Sample](
-            caches,
-            limits.max_running,
-            limits.chunk,
-            limits.step_tokens,
-            drafting,
-            limits.lora_slots,
-            self.adapters.pinned,
-            limits.image_rows // options.dp_size,
-        )
-        self._packer = Packer(limits, model.config.vocab_size, self.adapters)
-        self.worker = Worker(
-            scheduler, self._packer, runner, hosts, prepare.intake.grammars, options.max_queued_requests
-        )
-        self._stop = weakref.finalize(self, self.worker.stop)  # Also runs at exit.
+        updates = [Updates(worker, self.adapters, options, draft, declared) for worker in workers]
+        remembered = 0 if options.disable_radix_cache else limits.total_tokens // limits.page_size
+        router = Router(len(workers), limits.page_size, remembered * (8 if limits.offloads else 2))
+        self.replicas = Replicas(workers, updates, router, options.max_queued_requests)
+        self.worker, self.updates = workers[0], updates[0]
+        """The first replica's, which stands for all where they do not differ."""
+        self._stop = weakref.finalize(self, self.replicas.stop)  # Also runs at exit.
         if hosts.count > 1:
             atexit.register(self._stop)  # Registered last, so that it runs while the hosts are still connected.
-        self.updates = Updates(self.worker, self.adapters, options, draft, declared)
         try:
             for name, path in cast(dict[str, str], options.lora_paths or {}).items():
                 self.updates.load_adapter(name, path)
@@ -70,9 +66,26 @@ class Generator:
             self._stop()
             raise
 
+    def _scheduler(self, runner: Runner) -> DataParallelScheduler[Sample]:
+        options, limits, groups = self._options, self._limits, runner.layout.groups
+        pages, rules = (limits.kinds, limits.page_size), (not options.disable_radix_cache, runner.looks_ahead)
+        host = (
+            host_cache(runner.shapes, 1e9 * options.hicache_size / options.replicas) if options.hicache_size else None
+        )
+        caches = [
+            PageCache(*pages, *rules, host)
+            if limits.snapshots is None
+            else SnapshotCache(*pages, limits.snapshots, *rules, host)
+            for _ in range(groups)
+        ]
+        sizes = (limits.max_running, limits.chunk, limits.step_tokens, Drafting(limits.drafts, limits.max_drafting))
+        return DataParallelScheduler(
+            caches, *sizes, limits.lora_slots, self.adapters.pinned, limits.image_rows // groups
+        )
+
     def submit(self, call: Call) -> Call:
-        call.belong_to(self, self.worker.drop)
-        self.worker.submit(call.collectors, call.mailbox)
+        call.belong_to(self, self.replicas.drop)
+        self.replicas.submit(call.collectors, call.mailbox)
         return call
 
     def _read_out(self, method: Method, prompt: Any = None, input_ids: Any = None, /, **options: Any) -> Any:
@@ -98,39 +111,44 @@ class Generator:
 
     def warmup(self) -> dict[str, Any]:
         started = time.perf_counter()
-        self.worker.warm_up()
+        self.replicas.on_each(lambda worker, _: worker.warm_up())
         return {"programs": len(self.worker.runner.programs), "seconds": time.perf_counter() - started}
 
     def info(self) -> dict[str, Any]:
-        limits, scheduler, programs = self._limits, self.worker.scheduler, self.worker.runner.programs
-        pools = [pool for group in scheduler.schedulers for pool in group.cache.pools]
+        limits, workers = self._limits, self.replicas.workers
+        groups = [group for worker in workers for group in worker.scheduler.schedulers]
+        pools = [pool for group in groups for pool in group.cache.pools]
         return {
             **dataclasses.asdict(self._options),
             **self._facts,
             "context_length": limits.context_length,
             "max_total_tokens": limits.total_tokens,
-            "max_running_requests": limits.max_running * len(scheduler.schedulers),
-            "chunked_prefill_size": limits.chunk * len(scheduler.schedulers),
+            "max_running_requests": limits.max_running * len(groups),
+            "chunked_prefill_size": limits.chunk * len(groups),
             "max_mamba_cache_size": None if limits.snapshots is None else limits.max_running + limits.snapshots,
             "page_size": limits.page_size,
             "pages_total": sum(pool.size for pool in pools),
             "pages_in_use": sum(pool.size - pool.available for pool in pools),
             "pages_cached": sum(len(pool.evictable) for pool in pools),
-            "running_requests": scheduler.running,
-            "queued_requests": self.worker.queued,
-            **self.worker.timings.report(),
-            "steps": self.worker.steps,
-            "preemptions": sum(group.preemptions for group in scheduler.schedulers),
-            "images_encoded": self._packer.images.encoded,
+            "host_cache_bytes": sum(group.cache.host.held for group in groups if group.cache.host),
+            "running_requests": sum(worker.scheduler.running for worker in workers),
+            "queued_requests": self.replicas.queued,
+            **timings.report([worker.timings for worker in workers]),
+            "steps": sum(worker.steps for worker in workers),
+            "replica_tokens": [
+                worker.timings.tokens["prompt"] + worker.timings.tokens["completion"] for worker in workers
+            ],
+            "preemptions": sum(group.preemptions for group in groups),
+            "images_encoded": sum(packer.images.encoded for packer in self._packers),
             "lora_adapters": self.adapters.digests,
             "hooks": self.prepare.intake.hooks.names,
             "weight_version": self.worker.weight_version,
             "weight_updates": self.updates.count,
             "update_fingerprint": self.updates.fingerprint,
-            "failure": self.worker.failure,
-            "memory_released": self.worker.runner.released,
-            "programs": len(programs),
-            "compilations": programs.compilations,
+            "failure": next(filter(None, (worker.failure for worker in workers)), None),
+            "memory_released": any(worker.runner.released for worker in workers),
+            "programs": len(self.worker.runner.programs),
+            "compilations": sum(worker.runner.programs.compilations for worker in workers),
         }
 
     def shutdown(self) -> None:

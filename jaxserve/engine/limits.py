@@ -44,6 +44,8 @@ class Limits:
     """For all groups."""
     snapshots: int | None = None
     """Recurrent states in the prefix cache. None for a model without recurrent layers."""
+    offloads: bool = False
+    """Evicted pages go to the host."""
 
     @property
     def states(self) -> int:
@@ -171,7 +173,16 @@ def plan_limits(
     total = pages * page_size
     extras = (images, _image_rows(images, layout, chunk), drafts, max_drafting, options.max_loras_per_batch, snapshots)
     kinds = kinds_with(pages, windows_for)
-    return Limits(page_size, kinds, total, min(context, total), max_running, min(chunk, total), *extras)
+    return Limits(
+        page_size,
+        kinds,
+        total,
+        min(context, total),
+        max_running,
+        min(chunk, total),
+        *extras,
+        bool(options.hicache_size),
+    )
 
 
 def _share_states(options: EngineOptions, running: int, each: int, *, room: float, most: float) -> tuple[int, int]:

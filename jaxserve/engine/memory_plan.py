@@ -104,7 +104,7 @@ def plan_memory(model_path: str | os.PathLike[str], device_bytes: float, **keywo
         "cache_bytes": cache_bytes(model, drafter, layout, limits.page_size, limits.kinds) + states,
         "step_bytes": step_bytes(model, drafter, layout, limits.chunk, limits.sampled_rows, limits.images),
         "max_total_tokens": limits.total_tokens,
-        "tokens_in_all_groups": limits.total_tokens * layout.groups,
+        "tokens_in_all_groups": limits.total_tokens * options.dp_size,
         "context_length": limits.context_length,
-        "max_running_requests": limits.max_running * layout.groups,
+        "max_running_requests": limits.max_running * options.dp_size,
     }

@@ -300,7 +300,7 @@ class RequestMethods:
         """Ends with `abort` every sample of this request, or the one with this id. Does nothing if it has ended."""
         if not isinstance(rid, str):
             raise checks.refuse("rid", rid, "a string")
-        self._generator("abort").worker.abort(rid)
+        self._generator("abort").replicas.abort(rid)
 
     def _generator(self, method: str) -> Generator:
         if not isinstance(self._served, Generator):

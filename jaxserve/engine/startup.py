@@ -1,6 +1,7 @@
 """From options to a loaded model and its runner, on every host alike."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,13 +19,14 @@ from jaxserve.engine.limits import Limits, gpu_share
 from jaxserve.engine.memory_plan import fit_model, open_draft, refit
 from jaxserve.engine.speculation.model import ModelDrafter
 from jaxserve.engine.step.runner import Runner
-from jaxserve.errors import CheckpointError, InvalidArgumentError
+from jaxserve.errors import CheckpointError, InvalidArgumentError, gigabytes
 from jaxserve.images.prompts import ImageProcessor
 from jaxserve.kernels.ops import choose_ops
 from jaxserve.models.config import PixelSettings, whole_numbers
 from jaxserve.models.determinism import check_has_fixed_order
 from jaxserve.models.layers.decoder import Decoder
-from jaxserve.sharding.devices import DeviceMemory, find_devices, memory_of
+from jaxserve.models.layers.params import parameter_types
+from jaxserve.sharding.devices import DeviceMemory, find_devices, host_memory, memory_of
 from jaxserve.sharding.hosts import Hosts
 from jaxserve.sharding.mesh import Layout
 
@@ -50,7 +52,8 @@ class Started(NamedTuple):
     """All that a decoder's engine is made of, once its weights are on the devices."""
 
     draft: DraftCheckpoint | None
-    runner: Runner
+    runners: list[Runner]
+    """One for each replica."""
     limits: Limits
     tokenizer: Tokenizer | None
     eos_ids: frozenset[int]
@@ -62,10 +65,15 @@ class Started(NamedTuple):
 def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Started:
     """All that can be refused is settled before the weights are downloaded."""
     _check_agreement(options, checkpoint, hosts)
-    layout = Layout.of(options.sizes, find_devices(options.device, options.tp_size, hosts.count, gpu_share(options)))
+    devices = find_devices(options.device, options.tp_size, hosts.count, gpu_share(options), options.replicas)
+    layout, *others = (Layout.of(options.sizes, own) for own in itertools.batched(devices, options.tp_size))
     device = layout.local_devices[0]
     on_cpu = device.platform == "cpu"
-    memory = DeviceMemory.least(hosts.exchange(list(memory_of(layout.local_devices))))
+    memory = DeviceMemory.least(hosts.exchange(list(memory_of(devices if others else layout.local_devices))))
+    if (asked := 1e9 * (options.hicache_size or 0)) > (free := host_memory().free):
+        raise InvalidArgumentError(
+            f"hicache_size asks for {gigabytes(asked)}, but the host has {gigabytes(free)} free."
+        )
     draft = open_draft(checkpoint, options)
     model, drafter, limits = fit_model(checkpoint, draft, options, memory, on_cpu=on_cpu)
     if limits.context_length < (context := options.context_length or model.config.rope.max_length):
@@ -79,6 +87,14 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
     if options.enable_deterministic_inference:
         check_has_fixed_order(model, "enable_deterministic_inference")
     ops = choose_ops(needs, device, options.kernel_backend, deterministic=options.enable_deterministic_inference)
+    if options.moe_a2a_backend == "ragged":
+        if not model.experts_per_token:
+            raise InvalidArgumentError("moe_a2a_backend needs a model with experts, and this one is dense.")
+        if options.enable_deterministic_inference:
+            raise InvalidArgumentError(
+                "enable_deterministic_inference does not work with moe_a2a_backend. Leave it out."
+            )
+        ops = dataclasses.replace(ops, ragged=True)
     tokenizer, eos_ids, processor = load_text_side(checkpoint, model, options)
 
     path = options.quantization_param_path
@@ -102,8 +118,16 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
         "device": f"{device.platform}:{device.id}",
         "device_kind": device.device_kind,
     }
-    runner = Runner(model, drafter, ops, layout, limits, processor)
-    return Started(draft, runner, limits, tokenizer, eos_ids, processor, facts)
+    runners = [Runner(model, drafter, ops, layout, limits, processor)]
+    runners += [Runner(*_copied((model, drafter), other), ops, other, limits, processor, True) for other in others]
+    return Started(draft, runners, limits, tokenizer, eos_ids, processor, facts)
+
+
+def _copied(modules: Any, layout: Layout) -> tuple[Any, Any]:
+    leaves, structure = jax.tree.flatten(modules)
+    return jax.tree.unflatten(
+        structure, jax.device_put(leaves, [like.sharding for like in parameter_types(modules, layout)])
+    )
 
 
 def _check_agreement(options: EngineOptions, checkpoint: Checkpoint, hosts: Hosts) -> None:

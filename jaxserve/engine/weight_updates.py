@@ -22,7 +22,6 @@ from jaxserve.engine.step.weights import Parked
 from jaxserve.engine.worker import Worker
 from jaxserve.errors import CheckpointError, EngineError, InvalidArgumentError, JaxserveError, gigabytes
 from jaxserve.models.determinism import check_adapter_has_fixed_order
-from jaxserve.models.drafts.base import Draft
 from jaxserve.models.layers.decoder import LayerStack
 from jaxserve.models.splitting import weight_bytes_each
 from jaxserve.sharding.devices import memory_of
@@ -53,7 +52,6 @@ class Updates:
         """Of the last update, if that came from a checkpoint with the cache scales in it."""
 
     def from_tensors(self, weights: Any, draft: bool, version: object, pause: bool) -> str:
-        draft = checks.flag("draft", draft) or isinstance(weights, Draft)
         served = self._served(draft)
         changes = (replace.from_module if isinstance(weights, LayerStack) else replace.from_pairs)(served, weights)
         del served  # The old arrays must be free to go before the pools come back.
@@ -95,6 +93,12 @@ class Updates:
                 return replace.from_module(target, new, copy=False)
 
         return self._replace(read, draft, version, pause, lambda: loaded)
+
+    def copy_from(self, other: "Updates", draft: bool, pause: bool) -> None:
+        """Takes another replica's weights, with their version."""
+        changes = replace.from_module(self._served(draft), other._served(draft))
+        self._replace(lambda: changes, draft, other._worker.weight_version, pause)
+        self.count, self.fingerprint = other.count, other.fingerprint
 
     def load_adapter(
         self, name: object, source: Any, config: Mapping[str, Any] | None = None, *, pinned: object = False

@@ -1,4 +1,4 @@
-"""The engine's one thread: it takes commands, dispatches step n + 1, and then reads step n."""
+"""A replica's one thread: it takes commands, dispatches step n + 1, and then reads step n."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ from jaxserve.engine.step.inputs import PackedStep, Packer
 from jaxserve.engine.step.outputs import QueuedStep
 from jaxserve.engine.step.runner import Runner
 from jaxserve.engine.step.sampling import NOT_FINITE
-from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError, QueueFullError
+from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError
 from jaxserve.models.sites import LOGITS
 from jaxserve.sharding.devices import trim_heap
 from jaxserve.sharding.hosts import Hosts
@@ -47,7 +47,6 @@ class Worker:
         runner: Runner,
         hosts: Hosts,
         grammars: Grammars | None,
-        max_queued: int | None,
     ) -> None:
         self.scheduler, self.runner = scheduler, runner
         self._packer, self._hosts, self._grammars = packer, hosts, grammars
@@ -59,7 +58,6 @@ class Worker:
         """In order: what waits for the engine to be idle, and the requests that arrived after it."""
         self._samples: dict[Collector, Sample] = {}
         """The requests that have reached the worker's thread and not ended."""
-        self._max_queued = max_queued
         # A SimpleQueue may be used from a finalizer, which can run in the middle of any code, on any thread.
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -79,9 +77,11 @@ class Worker:
     def queued(self) -> int:
         return max(len(self._mailboxes) - self.scheduler.running, 0)
 
-    def submit(self, collectors: list[Collector], mailbox: Mailbox) -> None:
-        """Accepts all of the requests or none."""
-        samples = list(map(Sample, collectors))  # Each copies its prompt, which must not hold up a step.
+    @property
+    def load(self) -> int:
+        return len(self._mailboxes)
+
+    def check_takes(self, collectors: list[Collector]) -> None:
         with self._lock:
             self._check_running()
             if self.runner.released and not self._futures:
@@ -89,15 +89,15 @@ class Worker:
             for rid in (name for each in collectors for name in (each.request.rid, each.request.result_id)):
                 if not self._cancelled.issuperset(self._known_as(rid)):
                     raise InvalidArgumentError(f"rid {rid!r} belongs to a running request. Use another.")
-            if self._max_queued is not None and self.queued >= self._max_queued:
-                raise QueueFullError(
-                    f"{self.queued} requests are waiting, and max_queued_requests is {self._max_queued}. "
-                    "Try again later."
-                )
-            for index, collector in enumerate(collectors):
-                self._by_rid.setdefault(collector.request.rid, set()).add(collector)
-                self._mailboxes[collector] = mailbox, index
-            self._for_each(self._arrive, samples)
+
+    def submit(self, samples: dict[int, Sample], mailbox: Mailbox) -> None:
+        """They are by their places in the call."""
+        with self._lock:
+            self._check_running()
+            for index, sample in samples.items():
+                self._by_rid.setdefault(sample.request.rid, set()).add(sample.collector)
+                self._mailboxes[sample.collector] = mailbox, index
+            self._for_each(self._arrive, list(samples.values()))
 
     def abort(self, rid: str) -> None:
         with self._lock:
@@ -288,6 +288,7 @@ class Worker:
             return None
         now, packed = time.perf_counter(), self._packer.pack(batches)
         self._hosts.send(packed.input)
+        self.runner.copy_pages(batches[0].copies)
         output = self.runner.dispatch(packed.input, functools.partial(self._masks, packed))
         return QueuedStep(batches, packed, output, now)
 

@@ -110,12 +110,32 @@ def test_every_option_with_groups_preemption_and_the_expanded_form(one_device, c
         np.testing.assert_allclose(*tops, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("sizes", [(2, 2, 2), (4, 4, 2), (8, 2, 8)], ids=str)
+@pytest.mark.quick_for(sizes=[(4, 4, 2)])
+def test_the_ragged_exchange_with_uneven_and_idle_groups(sizes, one_device):
+    folder, ids, logprobs = one_device("deepseek v3")
+    with small_engine(folder, sizes, moe_a2a_backend="ragged") as engine:
+        got_ids, got = run(engine)
+    assert got_ids == ids
+    np.testing.assert_allclose(got, logprobs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+def test_the_real_ragged_collective_on_a_mesh_of_one(one_device):
+    folder, ids, logprobs = one_device("deepseek v3")
+    with small_engine(folder, (1, 1, 1), moe_a2a_backend="ragged", device="cuda", dtype="float32") as engine:
+        got_ids, got = run(engine)
+    assert got_ids == ids
+    np.testing.assert_allclose(got, logprobs, atol=1e-4, rtol=0)
+
+
 @pytest.mark.slow
-def test_no_token_is_dropped_when_one_device_has_every_chosen_expert(tmp_path):
+@pytest.mark.parametrize("exchange", ["none", "ragged"])
+def test_no_token_is_dropped_when_one_device_has_every_chosen_expert(exchange, tmp_path):
     oracle = WIDE["hunyuan"](tmp_path)
     oracle.model.layers[1].mlp.e_score_correction_bias[4:7] = 100
     oracle.save_pretrained(tmp_path)
-    with small_engine(tmp_path, (4, 4, 4)) as engine:
+    with small_engine(tmp_path, (4, 4, 4), moe_a2a_backend=exchange) as engine:
         ids, logprobs = run(engine)
     want = [oracle_logprobs(oracle, prompt + out[:-1]) for prompt, out in zip(PROMPTS, ids, strict=True)]
     np.testing.assert_allclose(logprobs, np.vstack(want), atol=1e-4, rtol=0)

@@ -125,10 +125,11 @@ def test_each_device_runs_the_gated_kernel_on_its_share():
 def test_the_step_lowers_at_full_width(shape, sizes, monkeypatch):
     """Five layers have the dense kind and the kind with experts. The rest would repeat the last."""
     model = Splitter(SHAPES[shape] | {"num_hidden_layers": 5}, jnp.bfloat16).build(Sizes(*sizes))
-    ops = Ops(tuple({need.op for need in model.kernel_needs}), Tuning.for_architecture("sm_90"))
+    ops = Ops(tuple({need.op for need in model.kernel_needs}), Tuning.for_architecture("sm_90"), ragged=sizes[0] == 32)
     limits = Limits(64, (PoolKind(1024),), 65_536, 65_536, 256, 8192 // sizes[2])
     leave_out_triton(monkeypatch)
     traced = trunk.TRUNK.sized(Shapes(model, None, ops, Layout.of(Sizes(*sizes)), limits), limits.chunk).trace()
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert f"num_partitions = {sizes[0]} " in text and "@mosaic_gpu" in text
-    assert ("stablehlo.reduce_scatter" in text) == (sizes[2] > 1)
+    assert ("stablehlo.reduce_scatter" in text) == (sizes[2] > 1 and not ops.ragged)
+    assert ("@ragged_all_to_all" in text) == ops.ragged

@@ -2,6 +2,7 @@
 
 import bisect
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from jaxserve.engine.requests.sample import Sample
@@ -17,9 +18,6 @@ class Histogram:
     def add(self, seconds: float, count: int = 1) -> None:
         self.counts[bisect.bisect_left(BOUNDS, seconds)] += count
         self.sum += seconds * count
-
-    def report(self) -> dict[str, Any]:
-        return {"bounds": BOUNDS, "counts": self.counts[:], "sum": self.sum}
 
 
 class Timings:
@@ -49,6 +47,15 @@ class Timings:
         self.tokens["cached"] += sample.cached_tokens or 0
         self.tokens["completion"] += len(sample.collector.ids)
 
-    def report(self) -> dict[str, Any]:
-        histograms = {"queue": self.queue, "first_token": self.first_token, "between_tokens": self.between_tokens}
-        return {"tokens": dict(self.tokens), "seconds": {name: each.report() for name, each in histograms.items()}}
+
+def report(timings: Sequence[Timings]) -> dict[str, Any]:
+    """Of all replicas together."""
+    seconds = {}
+    for name in ("queue", "first_token", "between_tokens"):
+        parts = [getattr(each, name) for each in timings]
+        counts = list(map(sum, zip(*(part.counts for part in parts), strict=True)))
+        seconds[name] = {"bounds": BOUNDS, "counts": counts, "sum": sum(part.sum for part in parts)}
+    return {
+        "tokens": {name: sum(each.tokens[name] for each in timings) for name in timings[0].tokens},
+        "seconds": seconds,
+    }

@@ -5,12 +5,14 @@ is free, held by requests, or held by none but still cached; those last are evic
 """
 
 import hashlib
+import itertools
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jaxserve.engine.scheduling.host_cache import Block, HostCache
 from jaxserve.images.prompts import ImageSpan
 
 RELEASED = 0
@@ -54,8 +56,10 @@ class Holder:
 class PagePool:
     """The pages of one kind, numbered from 1."""
 
-    def __init__(self, kind: PoolKind) -> None:
+    def __init__(self, kind: PoolKind, host: HostCache | None = None, number: int = 0) -> None:
+        """The `host` keeps what it evicts, and knows it by `number`."""
         self.size, self.window = kind
+        self._host, self._number = host, number
         self.free = list(range(self.size, 0, -1))
         self.evictable: OrderedDict[int, None] = OrderedDict()
         self.holders = [0] * (self.size + 1)
@@ -68,8 +72,30 @@ class PagePool:
 
     def take(self) -> int:
         if not self.free:
-            self.forget(self.key_of[next(iter(self.evictable))])
+            key = self.key_of[next(iter(self.evictable))]
+            if self._host is not None and not self.on_host(key):  # Those that will be evicted next fill its block.
+                size = self._host.sizes[self._number].pages
+                soon = (self.key_of[page] for page in itertools.islice(self.evictable, 4 * size))
+                keys = itertools.islice(itertools.filterfalse(self.on_host, soon), size)
+                self._host.keep(self._number, {each: self.page_of[each] for each in keys})
+            self._evict(key)
         return self.hold(self.free.pop())
+
+    def on_host(self, key: bytes) -> tuple[Block, int] | None:
+        return None if self._host is None else self._host.find(self._number, key)
+
+    def away(self, keys: Iterable[bytes]) -> dict[bytes, tuple[Block, int]]:
+        """The places of those that only the host has."""
+        return {key: place for key in keys if key not in self.page_of and (place := self.on_host(key))}
+
+    def hold_cached(self, keys: Sequence[bytes], away: dict[bytes, tuple[Block, int]]) -> list[int]:
+        """Their pages. Those that are `away` get new ones, which the next step fills before it runs."""
+        pages = {key: self.hold(self.page_of[key]) for key in keys if key not in away}
+        for key, place in away.items():
+            assert self._host is not None
+            self.remember(key, pages.setdefault(key, self.take()))
+            self._host.restore(place, pages[key])
+        return [pages[key] for key in keys]
 
     def hold(self, page: int) -> int:
         self.evictable.pop(page, None)
@@ -92,6 +118,11 @@ class PagePool:
         return True
 
     def forget(self, key: bytes) -> None:
+        self._evict(key)
+        if self._host is not None:
+            self._host.forget(self._number, key)
+
+    def _evict(self, key: bytes) -> None:
         if (page := self.page_of.pop(key, None)) is not None:
             del self.key_of[page]
             if page in self.evictable:
@@ -105,17 +136,29 @@ class PagePool:
 
 class PageCache:
     def __init__(
-        self, kinds: Iterable[PoolKind], page_size: int, reuse: bool = True, looks_ahead: bool = False
+        self,
+        kinds: Iterable[PoolKind],
+        page_size: int,
+        reuse: bool = True,
+        looks_ahead: bool = False,
+        host: HostCache | None = None,
     ) -> None:
         """With `looks_ahead`, a page's values also depend on the token after it."""
-        self.pools = [PagePool(kind) for kind in kinds]
+        self.pools, self.host = [PagePool(kind, host, number) for number, kind in enumerate(kinds)], host
         self.page_size = page_size
         self._reuse, self._ahead = reuse, int(looks_ahead)
         self._epoch = 0
 
     def cached(self, holder: Holder, reusable: int) -> int:
         """The length of the longest cached prefix of at most `reusable` tokens."""
-        return self._match(holder, reusable // self.page_size) * self.page_size if self._reuse else 0
+        if not self._reuse:
+            return 0
+        most, size = reusable // self.page_size, self.page_size
+        here = self._match(holder, most, with_host=False)
+        if self.host is None or (anywhere := self._match(holder, most)) == here:
+            return here * size
+        blocks = {block for pool, keys in self._needed(holder, anywhere) for block, _ in pool.away(keys).values()}
+        return (anywhere if self.host.pays(blocks, here * size, anywhere * size) else here) * size
 
     def is_coming(self, holder: Holder, reusable: int, others: Iterable[Holder]) -> bool:
         """Whether one of `others`, which are attached, is about to lengthen `holder`'s cached prefix."""
@@ -129,20 +172,16 @@ class PageCache:
         `reserve` pages to spare.
         """
         hit = self.cached(holder, reusable) // self.page_size
-        found = [
-            [pool.page_of[key] for key in holder.keys[self._first_needed(pool, hit * self.page_size) : hit]]
-            for pool in self.pools
-        ]
-        for pool, pages in zip(self.pools, found, strict=True):
+        wanted = [(pool, keys, pool.away(keys)) for pool, keys in self._needed(holder, hit)]
+        for pool, keys, away in wanted[: len(self.pools)]:
             needed = self._pages_for(len(holder.tokens)) - hit
             if pool.window is not None:
-                needed = min(needed, window_pages(pool.window, chunk, self.page_size) - len(pages))
-            if needed + reserve > pool.available - sum(page in pool.evictable for page in pages):
+                needed = min(needed, window_pages(pool.window, chunk, self.page_size) - len(keys))
+            taken = len(away) + sum(pool.page_of.get(key) in pool.evictable for key in keys)
+            if needed + reserve > pool.available - taken:
                 return None
-        holder.pages = [
-            [RELEASED] * (hit - len(pages)) + list(map(pool.hold, pages))
-            for pool, pages in zip(self.pools, found, strict=True)
-        ]
+        held = [pool.hold_cached(keys, away) for pool, keys, away in wanted]
+        holder.pages = [[RELEASED] * (hit - len(pages)) + pages for pages in held[: len(self.pools)]]
         holder.unsent = [
             (kind, index, page) for kind, pages in enumerate(holder.pages) for index, page in enumerate(pages) if page
         ]
@@ -200,6 +239,12 @@ class PageCache:
         self._epoch += 1
         for pool in self.pools:
             pool.forget_all()
+        if self.host is not None:
+            self.host.clear()
+
+    def _needed(self, holder: Holder, hit: int) -> list[tuple[PagePool, list[bytes]]]:
+        """What each pool must hold for a prefix of `hit` pages."""
+        return [(pool, holder.keys[self._first_needed(pool, hit * self.page_size) : hit]) for pool in self.pools]
 
     def _page_is_coming(self, holder: Holder, index: int, most: int, others: Iterable[Holder]) -> bool:
         return index < most and any(
@@ -207,14 +252,14 @@ class PageCache:
             for o in others
         )
 
-    def _match(self, holder: Holder, most: int) -> int:
+    def _match(self, holder: Holder, most: int, with_host: bool = True) -> int:
         """The most pages such that every kind has all that the next token would attend to."""
         self._extend_keys(holder, most)
         best, runs = 0, [0] * len(self.pools)
         for count, key in enumerate(holder.keys[:most], 1):
             usable = not holder.images or holder.cut_before(count * self.page_size) == count * self.page_size
             for kind, pool in enumerate(self.pools):
-                runs[kind] = runs[kind] + 1 if key in pool.page_of else 0
+                runs[kind] = runs[kind] + 1 if key in pool.page_of or (with_host and pool.on_host(key)) else 0
                 if runs[kind] < count - self._first_needed(pool, count * self.page_size):
                     if pool.window is None:
                         return best

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxserve.engine.scheduling.host_cache import Copy
 from jaxserve.engine.scheduling.pages import Holder, PageCache
 from jaxserve.engine.scheduling.snapshots import Moves, SnapshotCache
 from jaxserve.engine.scheduling.waiting import Waiting, gives_way
@@ -89,6 +90,8 @@ class Batch[S: Sequence](NamedTuple):
     """(kind, slot, index, page) entries for the device's page table."""
     moves: tuple[Moves, ...] = ()
     """For each row, if the model has recurrent layers."""
+    copies: tuple[Copy, ...] = ()
+    """Between the device and the host's cache, to be made before the step."""
 
 
 class Drafting(NamedTuple):
@@ -164,7 +167,7 @@ class Scheduler[S: Sequence]:
                 updates += [(kind, sequence.slot, index, page) for kind, index, page in sequence.unsent]
                 sequence.unsent = []
         self._steps_in_flight += 1
-        return Batch(rows, updates, moves)
+        return Batch(rows, updates, moves, tuple(self.cache.host.take_copies()) if self.cache.host else ())
 
     def complete(self, batch: Batch[S]) -> None:
         """Call once the step's tokens are appended, and the sequences that they finish are ended."""

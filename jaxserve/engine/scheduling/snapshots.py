@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxserve.engine.scheduling.host_cache import HostCache
 from jaxserve.engine.scheduling.pages import Holder, PageCache, PagePool, PoolKind
 
 _REWRITTEN = 8
@@ -42,10 +43,16 @@ class _Claims:
 
 class SnapshotCache(PageCache):
     def __init__(
-        self, kinds: Iterable[PoolKind], page_size: int, snapshots: int, reuse: bool = True, looks_ahead: bool = False
+        self,
+        kinds: Iterable[PoolKind],
+        page_size: int,
+        snapshots: int,
+        reuse: bool = True,
+        looks_ahead: bool = False,
+        host: HostCache | None = None,
     ) -> None:
-        super().__init__(kinds, page_size, reuse, looks_ahead)
-        self.snapshots = PagePool(PoolKind(snapshots))
+        super().__init__(kinds, page_size, reuse, looks_ahead, host)
+        self.snapshots = PagePool(PoolKind(snapshots), host, len(self.pools))
         self._claims: dict[Holder, _Claims] = {}
 
     def is_coming(self, holder: Holder, reusable: int, others: Iterable[Holder]) -> bool:
@@ -74,7 +81,7 @@ class SnapshotCache(PageCache):
             }
             wanted = sorted(point for point in points if point > hit)
             self._extend_keys(holder, last // size)
-        restores = self.snapshots.hold(self.snapshots.page_of[holder.keys[hit // size - 1]]) if hit else 0
+        restores = self.snapshots.page_of[holder.keys[hit // size - 1]] if hit else 0  # It is held already.
         self._claims[holder] = _Claims(hit, restores, wanted)
         return hit
 
@@ -124,7 +131,16 @@ class SnapshotCache(PageCache):
         following = (bool(each.latest or each.saving) for each in self._claims.values())
         return bool(claims.latest) or sum(following) < self.snapshots.size // 2
 
-    def _match(self, holder: Holder, most: int) -> int:
-        while (most := super()._match(holder, most)) and holder.keys[most - 1] not in self.snapshots.page_of:
-            most = max((n for n in range(1, most) if holder.keys[n - 1] in self.snapshots.page_of), default=0)
+    def _needed(self, holder: Holder, hit: int) -> list[tuple[PagePool, list[bytes]]]:
+        return [*super()._needed(holder, hit), (self.snapshots, holder.keys[max(hit - 1, 0) : hit])]
+
+    def _match(self, holder: Holder, most: int, with_host: bool = True) -> int:
+        pool = self.snapshots
+
+        def has_snapshot(pages: int) -> bool:
+            key = holder.keys[pages - 1]
+            return key in pool.page_of or bool(with_host and pool.available and pool.on_host(key))
+
+        while (most := super()._match(holder, most, with_host)) and not has_snapshot(most):
+            most = max(filter(has_snapshot, range(1, most)), default=0)
         return most

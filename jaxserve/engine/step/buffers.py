@@ -1,5 +1,6 @@
 """The device memory that steps pass on to each other, so that a steady decode step takes none that is new."""
 
+import weakref
 from collections import defaultdict, deque
 from typing import Any
 
@@ -15,6 +16,7 @@ class BufferPool:
         self._shapes, self._one_host = shapes, shapes.by_group.is_fully_addressable
         self._results: defaultdict[tuple[Recycled, int], deque[Any]] = defaultdict(deque)
         self._uploads: dict[str, tuple[np.ndarray, jax.Array | None]] = {}
+        self._copies: dict[int, jax.Array] = {}
 
     def take(self, kind: Recycled, size: int) -> Any:
         """Memory for a result: the oldest that the host is done with, or else new."""
@@ -46,10 +48,25 @@ class BufferPool:
             self._uploads[name] = array, held
         return held
 
+    def brought_here(self, arrays: Any) -> Any:
+        """With copies of those that lie on another replica's devices. A copy lasts as long as its original."""
+
+        def here(array: Any) -> Any:
+            if not isinstance(array, jax.Array) or array.sharding.device_set == self._shapes.everywhere.device_set:
+                return array
+            if id(array) not in self._copies:
+                sharding: Any = array.sharding
+                self._copies[id(array)] = jax.device_put(array, self._shapes.everywhere.update(spec=sharding.spec))
+                weakref.finalize(array, self._copies.pop, id(array), None)
+            return self._copies[id(array)]
+
+        return jax.tree.map(here, arrays)
+
     def clear(self) -> None:
         """A step makes what it lacks."""
         self._results.clear()
         self._uploads.clear()
+        self._copies.clear()
 
 
 def zeros_from_host(types: Any) -> Any:

@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from jaxserve.engine.step import drafting, sampling, trunk, variants
+from jaxserve.engine.step import drafting, offload, sampling, trunk, variants
 from jaxserve.engine.step.compile_cache import CompileCache
 from jaxserve.engine.step.program import Program
 from jaxserve.engine.step.state import PLAIN, Shapes, Variant
 
 ALL = tuple(
     program
-    for module in (drafting, variants, trunk, sampling)  # The slowest to compile come first.
+    for module in (drafting, variants, trunk, sampling, offload)  # The slowest to compile come first.
     for program in vars(module).values()
     if isinstance(program, Program)
 )

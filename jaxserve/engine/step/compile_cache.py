@@ -49,7 +49,7 @@ HOST_ONLY = (
     *("__main__.py", "batch.py", "cli.py", "convert.py", "disk.py", "generate.py", "lm_eval.py", "progress.py"),
     *("engine/requests", "engine/scheduling", "engine/calls.py", "engine/readout", "engine/engine.py"),
     *("engine/generator.py", "engine/intake.py", "engine/preparer.py", "engine/prompts.py", "engine/scoring.py"),
-    *("engine/request_methods.py", "engine/weight_updates.py", "engine/worker.py"),
+    *("engine/replicas.py", "engine/request_methods.py", "engine/weight_updates.py", "engine/worker.py"),
     *("engine/encoder/worker.py", "engine/step/follower.py"),
 )
 """Files and folders that no program is traced through, so that editing them keeps the programs.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,9 @@ import numpy as np
 from jaxserve.engine.adapters import Loaded, Ranks
 from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.limits import Limits
+from jaxserve.engine.scheduling.host_cache import Copy
 from jaxserve.engine.speculation.drafter import Drafter
-from jaxserve.engine.step import buffers, sampling, trunk, variants
+from jaxserve.engine.step import buffers, offload, sampling, trunk, variants
 from jaxserve.engine.step.advance import Drawn, advance, logits_of
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.inputs import PromptInput, ScoreInput, StepInput, VariantInput
@@ -25,6 +26,8 @@ from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.decoder import HEAD, Decoder
 from jaxserve.models.sites import LOGITS, Records
 from jaxserve.sharding.mesh import Layout
+
+_BLOCKS_AT_ONCE = 8
 
 
 class ScoreOutput(NamedTuple):
@@ -55,7 +58,10 @@ class Runner:
         layout: Layout,
         limits: Limits,
         processor: ImageProcessor | None,
+        is_copy: bool = False,
     ) -> None:
+        """Hooks' arrays and adapters' own weights lie on the first replica, so one that `is_copy` fetches them."""
+        self._is_copy = is_copy
         self.shapes = shapes = Shapes(model, drafter, ops, layout, limits)
         self.programs, self._buffers = CompiledPrograms(shapes), buffers.BufferPool(shapes)
         self.weights = ServedWeights(jax.tree.leaves((model, drafter)), shapes)
@@ -64,6 +70,7 @@ class Runner:
         self.looks_ahead = drafter is not None and drafter.looks_ahead
         self._normalization = np.array([] if processor is None else [processor.scale, processor.offset], np.float32)
         self._ranks: Ranks = ()
+        self._block_types = functools.cache(functools.partial(offload.block_types, shapes))
 
     @property
     def released(self) -> bool:
@@ -90,6 +97,22 @@ class Runner:
             logit_hooks=step["logit_hooks"],
         )
         return self._queue_outputs(step, drawn)
+
+    def copy_pages(self, copies: Sequence[Copy]) -> None:
+        """Only queues them, unless many blocks at once would take up the device's memory."""
+        moving: list[Any] = []
+        for block, pages, restores in copies:
+            types = self._block_types(block.pool)
+            padded = np.pad(np.array(pages, np.int32), (0, types[0].shape[0] - len(pages)))
+            if restores:
+                moving.append(jax.device_put(block.arrays, [like.sharding for like in types]))
+                self._queue(offload.SCATTER_PAGES, block.pool, padded, moving[-1])
+            else:
+                pinned = [like.sharding.with_memory_kind("pinned_host") for like in types]
+                block.arrays = jax.device_put(self._queue(offload.GATHER_PAGES, block.pool, padded), pinned)
+                moving.append(block.arrays)
+            if len(moving) > _BLOCKS_AT_ONCE:
+                jax.block_until_ready(moving.pop(0))
 
     def warm_up(self) -> None:
         """Compiles every program, and runs each trunk on padding: a GPU loads its kernels at the first launch."""
@@ -161,6 +184,8 @@ class Runner:
             lent = self._buffers.take(kind, size)
         if weights is None:
             weights = self.weights.all if program.weights == "all" else self.weights.outer if program.weights else []
+        if self._is_copy and (variant is not PLAIN or program in (variants.OWN_LOGITS, variants.ENCODE_IMAGES)):
+            inputs, weights = self._buffers.brought_here((inputs, weights))
         updated, result = self.programs.get(program, size, variant)(*program.arguments(state, lent, inputs, weights))
         self.state = program.with_updates(state, updated)
         if kind is not None and lent is not None:
