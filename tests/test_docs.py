@@ -62,7 +62,7 @@ OTHER_PROGRAMS = {"pip", "pytest", "jupyter"}
 SMALL = {"vocab_size": 49_152, "eos_token_id": 2, "max_position_embeddings": 64}
 SMALL |= {"num_attention_heads": 3, "num_key_value_heads": 3, "intermediate_size": 96}
 """Stands in for SmolLM2, with its tokenizer. Three devices divide it too."""
-LAYERS = {"docs/research.md": 5, "docs/training.md": 7}
+LAYERS = {"docs/hooks.md": 2, "docs/research.md": 5, "docs/training.md": 7}
 """For the pages whose examples need more than one."""
 QUICK = {f"docs/{name}.md" for name in ("architecture", "batch", "embeddings", "gguf")}
 

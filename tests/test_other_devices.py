@@ -22,6 +22,7 @@ from jaxserve.kernels.tuning import Tuning
 from jaxserve.sharding.devices import DeviceMemory
 from jaxserve.sharding.mesh import Layout
 from tests.encoders import save_bert
+from tests.models.variants import VARIANTS
 from tests.sharding.layouts import WIDE, keywords
 
 SIZES = {"max_total_tokens": 256, "max_running_requests": 4, "chunked_prefill_size": 64}
@@ -37,6 +38,8 @@ def planned(folder, architecture=None, **given):
     ops = Ops()
     if architecture:
         ops = Ops(tuple({need.op for need in model.kernel_needs}), Tuning.for_architecture(architecture))
+    if options.enable_deterministic_inference:
+        ops = Ops((*ops.tuned, "fixed_product", "fixed_sum"), ops.tuning.with_fixed_orders(), deterministic=True)
     return Shapes(model, drafter, ops, Layout.of(options.sizes), limits), limits
 
 
@@ -77,8 +80,11 @@ def test_a_step_with_triton_kernels_can_be_pruned():
 
 
 @pytest.mark.slow
-def test_every_triton_kernel_compiles_for_ampere_at_published_widths(compile_for):
-    """The harness also checks each kernel's shared memory against the smallest of those cards."""
+def test_every_triton_kernel_compiles_for_ampere_at_published_widths(compile_for, tmp_path):
+    """The harness also checks each kernel's shared memory against the smallest of those cards.
+
+    The delta net, sparse attention and the fixed orders take small widths here, and published ones in their own tests.
+    """
     built = set()
     for shape, options in [
         ("llama-3.1-8b-fp8", {"kv_cache_dtype": "fp8_e4m3"}),
@@ -93,6 +99,15 @@ def test_every_triton_kernel_compiles_for_ampere_at_published_widths(compile_for
         for program, size in [(TRUNK, 1), (TRUNK, limits.chunk), *[(ENCODE_IMAGES, 1)] * ("gemma" in shape)]:
             sized = program.sized(shapes, size)
             built |= {kernel.name for kernel in compile_for(80, sized.function, *sized.arguments)}
+    for family, options in [
+        ("Qwen3_5", {}),
+        ("DeepseekV32", {}),
+        ("Mixtral", {"enable_deterministic_inference": True}),
+    ]:
+        VARIANTS[family](tmp_path / family)
+        shapes, limits = planned(tmp_path / family, "sm_80", **options)
+        sized = TRUNK.sized(shapes, limits.chunk)
+        built |= {kernel.name for kernel in compile_for(80, sized.function, *sized.arguments)}
     names = [module.name for module in pkgutil.iter_modules(triton_kernels.__path__)]
     modules = [importlib.import_module(f"{triton_kernels.__name__}.{name}") for name in names]
     assert built == {name for module in modules for name in vars(module) if name.endswith("_kernel")}

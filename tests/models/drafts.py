@@ -123,8 +123,9 @@ def nextn_pair(folder):
         embeds, positions = target.model.embed_tokens(ids), torch.arange(ids.shape[1])[None]
         by_axis = target.config.model_type.startswith("qwen3_5")
         rope = target.model.rotary_emb(embeds, positions.expand(3, 1, -1) if by_axis else positions)
-        indexed = hasattr(target.config, "index_topk")  # Such a layer makes its own mask.
-        return layer(embeds, states, rope, None if indexed else causal_mask(ids.shape[1]), positions, None)
+        indexed = hasattr(target.config, "index_topk")  # Such a layer's mask counts the tokens before each place.
+        mask = torch.arange(ids.shape[1] + 1)[None] if indexed else causal_mask(ids.shape[1])
+        return layer(embeds, states, rope, mask, positions, None)
 
     oracle = partial(chained_logits, target, lambda hidden: hidden[-1], step, target.lm_head)
     keywords = {"model_path": str(folder), "speculative_algorithm": "NEXTN", "speculative_draft_model_path": None}
