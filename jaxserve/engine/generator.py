@@ -53,7 +53,7 @@ class Generator:
         updates = [Updates(worker, self.adapters, options, draft, declared) for worker in workers]
         remembered = 0 if options.disable_radix_cache else limits.total_tokens // limits.page_size
         router = Router(len(workers), limits.page_size, remembered * (8 if limits.offloads else 2))
-        self.replicas = Replicas(workers, updates, router, options.max_queued_requests)
+        self.replicas = Replicas(workers, updates, router, prepare.intake.grammars, options.max_queued_requests)
         self.worker, self.updates = workers[0], updates[0]
         """The first replica's, which stands for all where they do not differ."""
         self._stop = weakref.finalize(self, self.replicas.stop)  # Also runs at exit.

@@ -13,12 +13,21 @@ from jaxserve.engine.scheduling.router import Router
 from jaxserve.engine.weight_updates import Updates
 from jaxserve.engine.worker import Worker
 from jaxserve.errors import EngineError, JaxserveError, QueueFullError
+from jaxserve.text.grammars import Grammars
 
 
 class Replicas:
     """Any thread may call it."""
 
-    def __init__(self, workers: list[Worker], updates: list[Updates], router: Router, max_queued: int | None) -> None:
+    def __init__(
+        self,
+        workers: list[Worker],
+        updates: list[Updates],
+        router: Router,
+        grammars: Grammars | None,
+        max_queued: int | None,
+    ) -> None:
+        self._grammars = grammars
         self.workers, self.updates, self._router, self._max_queued = workers, updates, router, max_queued
         self._admitting, self._updating = threading.Lock(), threading.Lock()
 
@@ -64,6 +73,8 @@ class Replicas:
     def stop(self) -> None:
         for worker in self.workers:
             worker.stop()
+        if self._grammars is not None:  # All workers share its thread.
+            self._grammars.close()
 
     def on_each(self, function: Callable[[Worker, Updates], object]) -> None:
         """All at once, since each may wait for its own requests or its compiler."""

@@ -201,8 +201,6 @@ class Worker:
             self._close(error)
             self._hosts.leave(cause)
         self.runner.close()
-        if self._grammars is not None:
-            self._grammars.close()
 
     def _lose_host(self, error: EngineError) -> None:
         """Runs on another thread, since this one may be stuck in a step."""

@@ -67,7 +67,7 @@ class ResumeGuard:
 
         differences = []
         if saved.params not in (None, own.params):
-            differences.append("other values of params or memory at its start")
+            differences.append(f"other values of params{' or memory' * (memory is not None)} at its start")
         if saved.frozen not in (None, own.frozen):
             differences.append("another model, or other values, as frozen")
         gone = sorted(set(saved.optimizer_numbers) - program.numbers)

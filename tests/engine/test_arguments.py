@@ -159,7 +159,7 @@ def test_sampling_parameters_are_refused_by_name_or_usable(values):
         {"tp_size": 0},
         {"ep_size": 2},
         {"ep_size": 2, "tp_size": 2},
-        {"dp_size": 2, "tp_size": 2},
+        {"dp_size": 5, "tp_size": 2},
         {"enable_dp_attention": True},
         {"attn_dp_size": 2, "dp_size": 4, "tp_size": 4},
         {"max_running_requests": 1, "attn_dp_size": 2, "tp_size": 2},

@@ -20,7 +20,7 @@ from jaxserve.checkpoint.sentence_files import Declared, read_declared
 from jaxserve.engine.encoder.intake import EncoderIntake, Items, Method, Sequences, TextSizes
 from jaxserve.engine.encoder.runner import EncoderRunner, StepSizes
 from jaxserve.engine.encoder.worker import EncoderCall, EncoderWorker
-from jaxserve.engine.requests import timings
+from jaxserve.engine.requests.timings import report
 from jaxserve.engine.startup import load_tokenizer
 from jaxserve.errors import CheckpointError, InvalidArgumentError, gigabytes
 from jaxserve.kernels.ops import choose_ops
@@ -119,7 +119,7 @@ class Encoder:
             **self._facts,
             "running_requests": self._worker.running,
             "queued_requests": self._worker.queued,
-            **timings.report([self._worker.timings]),
+            **report([self._worker.timings]),
             "steps": runner.steps,
             "programs": len(runner.programs),
             "compilations": runner.compilations,
