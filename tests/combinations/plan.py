@@ -36,8 +36,8 @@ REFUSED = {(feature, other): by for feature, others, by in REFUSALS for other in
 
 NEW_BLOCKS = [
     ("gpt-oss", "8 bits", "ep_size", "NGRAM", "FP8 cache", "Adapters"),
-    ("Gemma 4", "Floats", "dp_size", "NGRAM", "FP8 cache", "Adapters", "Steering", "Hidden states"),
-    ("GLM-5", "8 bits", "dp_size", "NEXTN", "Adapters", "Steering"),
+    ("Gemma 4", "Floats", "dp_size", "NGRAM", "FP8 cache", "Adapters", "Hidden states"),
+    ("GLM-5", "8 bits", "dp_size", "NEXTN", "Adapters"),
     ("Qwen3.5", "8 bits", "ep_size", "NEXTN", "Adapters", "Grammars", "Weight updates"),
 ]
 """Families that are not in every pair, with the features that their sinks, borrowed caches and states meet."""

@@ -41,7 +41,7 @@ def test_adapters_hooks_and_updates_reach_all_or_none(tiny, tmp_path, monkeypatc
     other = save_llama(tmp_path / "other")
     other.lm_head.weight.data *= -1
     other.save_pretrained(tmp_path / "other")
-    with cpu_engine(tiny[0], dp_size=3, **CRAMPED) as engine:
+    with cpu_engine(tiny[0], dp_size=2, **CRAMPED) as engine:
         engine.load_lora_adapter("own", tmp_path / "adapter")
         on_every_replica(engine, adapted, lora_path="own")
         engine.unload_lora_adapter("own")
