@@ -105,7 +105,7 @@ class Adapters:
         for leaf in jax.tree.leaves(adapter):
             digest.update(np.ascontiguousarray(leaf, np.float32).data)
         if own:  # A module that is saved whole has no scale to name it.
-            digest.update(repr(sorted(adapter.modules)).encode())
+            digest.update(repr(sorted((name, sorted(module)) for name, module in adapter.modules.items())).encode())
         for role, low_rank in (entry for layer in layers for entry in layer.items()):
             ranks[role] = max(ranks.get(role, 0), -(-low_rank.b.shape[-1] // 8) * 8)
             ranks |= {} if low_rank.stretch is None else {role + STRETCHED: 1}
