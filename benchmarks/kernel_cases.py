@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.shapes import BYTES_PER_SECOND, FLOPS_PER_SECOND
 from jaxserve.checkpoint.mapping.weights import random_values
 from jaxserve.kernels.attention import Partial
-from jaxserve.kernels.experts import sort_pairs
+from jaxserve.kernels.experts import SILU, sort_pairs
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import Quantized
@@ -200,7 +200,7 @@ class GatedCase:
         return random_array(1, self.rows, self.inputs), random_array(2, self.width, self.inputs, std=0.02)
 
     def call(self, ops: Ops, *arguments: Any) -> jax.Array:
-        return ops["gated_dense"](*arguments)
+        return ops["dense"](*arguments, gate=SILU)
 
     @property
     def flops(self) -> float:

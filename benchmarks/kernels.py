@@ -43,7 +43,7 @@ CASES: dict[str, tuple[str, Any, dict[str, Any]]] = {
         f"grouped-{rows}": ("experts", MatmulCase(rows), {"torch._grouped_mm": peers.torch_grouped_mm})
         for rows in (384, 24_576)
     },
-    "gated-256": ("gated_dense", GatedCase(256), {"cuBLAS, without the SiLU": peers.torch_product_alone}),
+    "gated-256": ("dense", GatedCase(256), {"cuBLAS, without the SiLU": peers.torch_product_alone}),
     "block-fp8-16": ("quantized_dense", QuantizedCase("fp8", 128, 16, ((28_672, 4096),)), {}),
 }
 

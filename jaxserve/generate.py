@@ -4,10 +4,13 @@ import argparse
 import contextlib
 import functools
 import io
+import itertools
 import json
 import select
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from jaxserve.engine.engine import Engine
 
 _PIPE_WAIT_SECONDS = 1
+_PATIENCE, _COMPILING = 1.0, "[Compiling for this model and device. Later runs reuse the result.]"
 _HELP = "Enter sends a turn, and the up arrow recalls one. Ctrl-C drops a turn, and Ctrl-D ends the conversation."
 
 
@@ -133,13 +137,16 @@ def _answer(
     call = functools.partial(method, **options)
     started = time.perf_counter()
     if as_json or params.get("n", 1) > 1:
-        results = call(prompt, params, return_logprob="logprobs_mode" in params)
+        with _explaining_the_wait(engine):
+            results = call(prompt, params, return_logprob="logprobs_mode" in params)
         results = results if isinstance(results, list) else [results]
         for index, result in enumerate(results, 1):
             print(json.dumps(result) if as_json else f"--- sample {index} ---\n{result['text']}", flush=True)
     else:
-        shown = 0
-        for chunk in call(prompt, params, stream=True):
+        shown, stream = 0, call(prompt, params, stream=True)
+        with _explaining_the_wait(engine):
+            first = next(stream)
+        for chunk in itertools.chain([first], stream):
             print(chunk["text"][shown:], end="", flush=True)
             shown = len(chunk["text"])
         print(flush=True)
@@ -152,6 +159,25 @@ def _answer(
         f"[{metas[0]['prompt_tokens']} tokens in, {tokens} out, {seconds:.1f} s; {', '.join(endings)}]", file=sys.stderr
     )
     return results
+
+
+@contextlib.contextmanager
+def _explaining_the_wait(engine: "Engine") -> Iterator[None]:
+    """In a terminal, says so if the compiler is what a long wait is for."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while sys.stderr.isatty() and not done.wait(_PATIENCE):
+            if engine.get_server_info()["programs_pending"]:
+                print(_COMPILING, file=sys.stderr)
+                return
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
 
 
 def _has_own_prompt(arguments: argparse.Namespace) -> bool:

@@ -97,8 +97,8 @@ def sort_pairs(chosen: Int[Array, "tokens choices"], experts: int, tile_rows: in
 
 
 def one_tile_each(chosen: Int[Array, "1 choices"], experts: int, tile_rows: int) -> Groups:
-    """One token's experts all differ, so they need no sorting. Only for the Triton kernels, which skip a tile wherever
-    it is, if its expert is not one of theirs.
+    """One token's experts all differ, so they need no sorting. Only for kernels that skip a tile wherever it is,
+    if its expert is not one of theirs.
     """
     firsts = np.arange(chosen.size, dtype=np.int32) * tile_rows
     rows = jnp.asarray(np.where(np.arange(chosen.size * tile_rows) % tile_rows, -1, 0), jnp.int32)

@@ -47,10 +47,23 @@ def gated(both: Float[Array, "batch tokens 2 width"], activation: Callable[[Arra
     return (activation(both[:, :, 0].astype(jnp.float32)) * both[:, :, 1].astype(jnp.float32)).astype(both.dtype)
 
 
-def gated_dense(
-    x: Float[Array, "batch tokens inputs"], weight: Float[Array, "2 width inputs"]
-) -> Float[Array, "batch tokens width"]:
-    return gated(dense(x, weight), jax.nn.silu)
+def finished(y: Array, gate: Callable[[Array, Array], Array] | None, in_parts: bool) -> Array:
+    """A product as its op returns it.
+
+    A `gate` makes one of its two halves. `in_parts` gives it a first axis, for the caller to add up: a kernel that
+    splits the inputs among its blocks then needs no second launch.
+    """
+    if gate is not None:
+        y = gate(y[:, :, 0].astype(jnp.float32), y[:, :, 1].astype(jnp.float32)).astype(y.dtype)
+    return y[None] if in_parts else y
+
+
+def dense_op(x: Array, weight: Array, *, gate: Callable[..., Array] | None = None, in_parts: bool = False) -> Array:
+    return finished(dense(x, weight), gate, in_parts)
+
+
+def added_up(parts: Float[Array, "parts *shape"]) -> Float[Array, "*shape"]:
+    return parts[0] if len(parts) == 1 else parts.sum(0)
 
 
 def narrow_dense(x: Float[Array, "batch tokens *inputs"], weight: Float[Array, "..."]) -> Array:

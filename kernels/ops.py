@@ -101,7 +101,7 @@ def _cudnn_or_triton(**sizes: int) -> str:
 OPS = {
     op.name: op
     for op in (
-        # Rope and the write to the cache, in one launch. For MLA, the latent's norm too.
+        # Rope and the write to the cache, in one launch. The norms before them too.
         Op("store_heads", store.store_heads),
         Op("store_latents", store.store_latents, _declines_odd_latents),
         # Grouped-query attention over pages.
@@ -117,8 +117,10 @@ OPS = {
         # Bidirectional attention over texts that lie end to end, and over images of one size.
         Op("packed_attention", bidirectional.packed_attention, _declines_wide_heads),
         Op("full_attention", bidirectional.full_attention, _declines_wide_heads, library=_cudnn_or_triton),
-        # A dense MLP's first product, with its SiLU.
-        Op("gated_dense", matmul.gated_dense, library=lambda: "xla"),
+        # A block's result joins the residual stream, which is normalised for the next block.
+        Op("add_norm", store.add_norm, library=lambda: "xla"),
+        # A projection, with an MLP's activation if it has one.
+        Op("dense", matmul.dense_op, library=lambda: "xla"),
         Op("quantized_dense", quantized.quantized_dense, _declines_quantized),
         # A mixture's scores, group limits and top k; and its grouped products, with the activation between them.
         Op("route", routing.route),
@@ -180,7 +182,7 @@ class Ops:
     def compiler_options(self, tokens: int, trunk: bool = False) -> dict[str, Any]:
         """XLA's options for a program that multiplies this many rows.
 
-        Dense products other than `gated_dense` stay with XLA and cuBLAS. The `xla` table turns XLA's autotuning off for
+        Most products of many rows stay with XLA and cuBLAS. The `xla` table turns XLA's autotuning off for
         65 to 224 rows, where on an H100 it did no better than cuBLAS's own first choice, and mostly worse. It is also
         off above 256.
         """

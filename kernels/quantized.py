@@ -1,6 +1,7 @@
 """Quantized weights and caches, and their products in plain XLA. `weight_formats.py` has the formats."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped, UInt8
 
-from jaxserve.kernels.matmul import dense
+from jaxserve.kernels.matmul import dense, finished
 from jaxserve.kernels.weight_formats import FP8_MAX, Fp8, WeightFormat
 
 
@@ -68,11 +69,15 @@ def when_needed(x: Array, weight: Quantized) -> tuple[Array, Quantized]:
 
 
 def quantized_dense(
-    x: Float[Array, "batch tokens *inputs"], weight: Quantized
-) -> Float[Array, "batch tokens *outputs"]:
+    x: Float[Array, "batch tokens *inputs"],
+    weight: Quantized,
+    *,
+    gate: Callable[..., Array] | None = None,
+    in_parts: bool = False,
+) -> Array:
     """Differentiable in `x`."""
     x, weight = when_needed(x, weight)
-    return dense(x.reshape(*x.shape[:2], math.prod(x.shape[2:])), weight.expand(x.dtype))
+    return finished(dense(x.reshape(*x.shape[:2], math.prod(x.shape[2:])), weight.expand(x.dtype)), gate, in_parts)
 
 
 def to_fp8(x: Float[Array, "*any"]) -> UInt8[Array, "*any"]:

@@ -1,11 +1,13 @@
-"""From a step's projections to its rotated queries and its cache entries, in plain XLA."""
+"""What lies between a layer's products, in plain XLA: norms, rotation, and the writes to the cache."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.matmul import added_up
 from jaxserve.kernels.paged import PagedBatch, write_pool
 from jaxserve.kernels.quantized import to_fp8
 
@@ -32,6 +34,27 @@ def rms_norm(x: Float[Array, "*any size"], weight: Float[Array, " size"], eps: f
     return (wide * scale * weight.astype(jnp.float32)).astype(x.dtype)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Norm:
+    weight: Float[Array, "*any size"]
+    eps: float = field(metadata={"static": True})
+    offset: float = field(default=0.0, metadata={"static": True})
+    """It is added to the weight, which Gemma stores less one."""
+
+    def __call__(self, x: Float[Array, "*any size"]) -> Float[Array, "*any size"]:
+        weight = self.weight.astype(jnp.float32)
+        return rms_norm(x, weight + self.offset if self.offset else weight, self.eps)
+
+
+def add_norm(
+    stream: Float[Array, "rows hidden"], parts: Float[Array, "parts rows hidden"], norm: Norm
+) -> tuple[Array, Array]:
+    """The residual stream with a block's result added, and that normalised."""
+    joined = stream + added_up(parts)
+    return joined, norm(joined)
+
+
 def store_heads(
     qkv: Float[Array, "tokens kv_heads group+2 dim"],
     rotation: Rotation,
@@ -39,12 +62,19 @@ def store_heads(
     batch: PagedBatch,
     *,
     scales: Float[Array, "2"] | None = None,
+    norms: tuple[Norm, Norm] | None = None,
     interleaved: bool,
 ) -> tuple[Float[Array, "tokens kv_heads group dim"], Array]:
-    """Returns the rotated queries, and the pool with the rotated keys and the values. An FP8 pool has `scales`."""
-    kv = jnp.stack((rotation.of(qkv[:, :, -2], interleaved), qkv[:, :, -1]), axis=2)
+    """Returns the rotated queries, and the pool with the rotated keys and the values. An FP8 pool has `scales`.
+
+    `norms` are for each query and each key, before the rotation. They differ only in their weights.
+    """
+    q, k = qkv[:, :, :-2], qkv[:, :, -2]
+    if norms is not None:
+        q, k = norms[0](q), norms[1](k)
+    kv = jnp.stack((rotation.of(k, interleaved), qkv[:, :, -1]), axis=2)
     kv = kv if scales is None else to_fp8(kv / scales[:, None])
-    return rotation.of(qkv[:, :, :-2], interleaved), write_pool(pool, kv, batch)
+    return rotation.of(q, interleaved), write_pool(pool, kv, batch)
 
 
 def latent_parts(

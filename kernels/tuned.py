@@ -6,6 +6,7 @@ An entry with `"kernel": "mosaic"` is passed over where that kernel declines; al
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +18,10 @@ from jaxserve.kernels import quantized, store
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.bidirectional import cudnn_accepts
 from jaxserve.kernels.experts import SILU, Adapters, Biases, Gate, Sections, one_tile_each, run_experts
-from jaxserve.kernels.matmul import gated_dense as plain_gated_dense
+from jaxserve.kernels.matmul import dense_op, finished
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
-from jaxserve.kernels.mosaic import gated_matmul, paged_prefill
+from jaxserve.kernels.mosaic import add_norm as mosaic_norm
+from jaxserve.kernels.mosaic import gated_matmul, paged_prefill, streamed_matmul
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import Quantized, Weight
@@ -129,17 +131,38 @@ def full_attention(q: Array, k: Array, v: Array, *, scale: float, tuning: Tuning
     return out.reshape(batch, tokens, heads, dim)
 
 
-def gated_dense(x: Array, weight: Array, *, tuning: Tuning) -> Array:
-    """The table has the ranges of rows in which the Mosaic kernel beats cuBLAS on Llama-3.1-8B's MLP.
+def add_norm(stream: Array, parts: Array, norm: store.Norm, *, tuning: Tuning) -> tuple[Array, Array]:
+    tile = tuning.tile("add_norm", mosaic=not mosaic_norm.declines(tuning.architecture, stream), rows=len(stream))
+    return (mosaic_norm if "kernel" in tile else store).add_norm(stream, parts, norm)
+
+
+def dense(x: Array, weight: Array, *, gate: Gate | None = None, in_parts: bool = False, tuning: Tuning) -> Array:
+    """`dense.gated` has the ranges of rows in which that kernel beats cuBLAS on Llama-3.1-8B's MLP.
 
     It does at 96, 128, 224 and 256 rows. It gained nothing at 160 or 192, where much of the second tile of rows is
     empty. The kernel works out its own tile sizes.
     """
+    if (y := _of_few_rows(x, weight, weight.shape[: 2 - x.ndim], gate, in_parts, tuning)) is not None:
+        return y
     rows = x.reshape(-1, x.shape[-1])
-    tile = tuning.tile("gated_dense", mosaic=True, rows=len(rows))
-    if "kernel" not in tile or gated_matmul.declines(tuning.architecture, rows, weight, tile):
-        return plain_gated_dense(x, weight)
-    return gated_matmul.gated_dense(rows, weight, tile=tile).reshape(*x.shape[:2], -1)
+    tile = tuning.tile("dense.gated", mosaic=True, rows=len(rows))
+    if gate is None or "kernel" not in tile or gated_matmul.declines(tuning.architecture, rows, weight, tile):
+        return dense_op(x, weight, gate=gate, in_parts=in_parts)
+    y = gated_matmul.gated_dense(rows, weight, gate=gate, tile=tile)
+    return finished(y.reshape(*x.shape[:2], -1), None, in_parts)
+
+
+def _of_few_rows(
+    x: Array, weight: Weight, outputs: tuple[int, ...], gate: Gate | None, in_parts: bool, tuning: Tuning
+) -> Array | None:
+    """The product by the kernel that streams its weights, or None where another has to run."""
+    rows, outputs = x.reshape(math.prod(x.shape[:2]), -1), outputs[gate is not None :]
+    matrix = jax.tree.map(lambda array: array.reshape(*[2] * (gate is not None), math.prod(outputs), -1), weight)
+    takes = (len(rows) < 8 or len(rows) % 8 == 0) and not streamed_matmul.declines(tuning.architecture, x, matrix)
+    if "kernel" not in (tile := tuning.tile("dense.few", mosaic=takes, rows=len(rows), bits=_bits(weight))):
+        return None
+    parts = streamed_matmul.dense(rows, matrix, gate=gate, in_parts=in_parts, tile=tile)
+    return parts.reshape(*[-1] * in_parts, *x.shape[:2], *outputs)
 
 
 def fixed_product(rows: Array, matrices: Array, dtype: Any, *, tuning: Tuning) -> Array:
@@ -151,7 +174,14 @@ def fixed_sum(rows: Array, *, tuning: Tuning) -> Array:
     return fixed_order.fixed_sum(rows)
 
 
-def quantized_dense(x: Array, weight: Quantized, *, tuning: Tuning) -> Array:
+def quantized_dense(
+    x: Array, weight: Quantized, *, gate: Gate | None = None, in_parts: bool = False, tuning: Tuning
+) -> Array:
+    y = _of_few_rows(x, weight, weight.shape[:-1], gate, in_parts, tuning)
+    return finished(_quantized_product(x, weight, tuning), gate, in_parts) if y is None else y
+
+
+def _quantized_product(x: Array, weight: Quantized, tuning: Tuning) -> Array:
     """A tile with `library` is for so many rows that cuBLAS wins, even if the weights have to be expanded for it.
 
     With `fp8_inputs`, cuBLAS takes FP8 weights that have one scale a row as they are.
@@ -171,8 +201,11 @@ def quantized_dense(x: Array, weight: Quantized, *, tuning: Tuning) -> Array:
 
 
 def _product_sizes(x: Array, weight: Weight, rows_each: int) -> dict[str, int]:
-    bits = weight.format.bits if isinstance(weight, Quantized) else 8
-    return {"value_bytes": x.dtype.itemsize, "rows_each": rows_each, "bits": bits}
+    return {"value_bytes": x.dtype.itemsize, "rows_each": rows_each, "bits": _bits(weight)}
+
+
+def _bits(weight: Weight) -> int:
+    return weight.format.bits if isinstance(weight, Quantized) else 16
 
 
 def route(*arguments: Any, tuning: Tuning) -> tuple[Array, Array]:
@@ -192,12 +225,23 @@ def experts(
     adapters: Adapters | None = None,
     tuning: Tuning,
 ) -> Array:
-    """Triton, or Mosaic where an expert has many rows. A single token skips the sort: each of its experts is a tile."""
+    """Triton, or Mosaic for very few or many rows. A single token skips the sort: each of its experts is a tile."""
     matrices = [*(gate_up.weights if isinstance(gate_up, Sections) else [gate_up]), down]
-    tile_rows, matmul = choose_matmul(x, chosen.size // sets, matrices, tuning, plain=not (biases or adapters))
+    pairs, plain = chosen.size // sets, not (biases or adapters)
+    streamed = plain and not isinstance(gate_up, Sections) and _streamed_matmul(x, pairs, matrices, tuning)
+    tile_rows, matmul = streamed or choose_matmul(x, pairs, matrices, tuning, plain=plain)
     sort = one_tile_each if len(x) == 1 and tile_rows < mosaic_matmul.TILE_ROWS else triton_experts.sort_pairs
     groups = sort(chosen, len(down), tile_rows)
     return run_experts(x, gate_up, down, groups, weights, matmul, gate=gate, biases=biases, adapters=adapters)
+
+
+def _streamed_matmul(
+    x: Array, pairs: int, matrices: list[Weight], tuning: Tuning
+) -> tuple[int, Callable[..., Array]] | None:
+    takes = not any(streamed_matmul.declines(tuning.architecture, x, matrix) for matrix in matrices)
+    sizes = {"value_bytes": x.dtype.itemsize, "pairs": pairs, "rows_each": -(-pairs // len(matrices[0]))}
+    tile = tuning.tile("experts.few", mosaic=takes, bits=_bits(matrices[0]), **sizes)
+    return (tile["rows"], functools.partial(streamed_matmul.grouped_matmul, tile=tile)) if "kernel" in tile else None
 
 
 def choose_matmul(

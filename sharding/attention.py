@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch
-from jaxserve.kernels.store import Rotation
+from jaxserve.kernels.store import Norm, Rotation
 from jaxserve.sharding.mesh import Layout, for_one_group
 
 
@@ -19,6 +19,7 @@ def store_and_attend(
     batch: PagedBatch,
     scales: Float[Array, "2"] | None,
     sinks: Float[Array, "kv_heads group"] | None,
+    norms: tuple[Norm, Norm] | None,
     *,
     interleaved: bool,
     stores: bool,
@@ -29,10 +30,14 @@ def store_and_attend(
     Unless it `stores`, `qkv` holds only queries, another layer has filled the pool, and there is no new one.
     """
 
-    def on_device(qkv: Array, pool: Array, step: Any, scales: Any, sinks: Any) -> tuple[Array, Array | None]:
+    def on_device(
+        qkv: Array, pool: Array, step: Any, scales: Any, sinks: Any, norms: Any
+    ) -> tuple[Array, Array | None]:
         qkv, (rotation, batch) = for_one_group(qkv, step)
         if stores:
-            q, pool = ops["store_heads"](qkv, rotation, pool, batch, scales=scales, interleaved=interleaved)
+            q, pool = ops["store_heads"](
+                qkv, rotation, pool, batch, scales=scales, norms=norms, interleaved=interleaved
+            )
         else:
             q = rotation.of(qkv, interleaved)
         # An FP8 pool's scale for the keys moves onto the queries, and that for the values onto the result.
@@ -41,5 +46,5 @@ def store_and_attend(
         return (mixed if scales is None else (mixed * scales[1]).astype(q.dtype))[None], pool if stores else None
 
     by_heads = ("groups", None, "heads")
-    run = layout.map(on_device, (by_heads, by_heads, ("groups",), (), ("heads",)), by_heads)
-    return run(qkv, pool, (rotation, batch), scales, sinks)
+    run = layout.map(on_device, (by_heads, by_heads, ("groups",), (), ("heads",), ()), by_heads)
+    return run(qkv, pool, (rotation, batch), scales, sinks, norms)

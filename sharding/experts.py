@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxserve.kernels.experts import Adapters, Biases, Gate, Sections
+from jaxserve.kernels.matmul import added_up
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.quantized import Weight
 from jaxserve.kernels.routing import Routing
@@ -58,7 +59,7 @@ def mix_experts(
             gains = gains.at[:, routing.top_k :].multiply(gain.reshape(-1, 1))
             shared = None if shared is None else (shared * gain).astype(shared.dtype)
         rows = x.reshape(present.size, -1)
-        own = None if shared is None else shared.reshape(rows.shape)
+        own = None if shared is None else added_up(shared).reshape(rows.shape)
         # The devices that split an expert's width each add their share of its last bias.
         shares = 1 if layout is None else layout.shares("expert_mlp")
         biases = None if up_bias is None else Biases(up_bias, down_bias.astype(jnp.float32) / shares)

@@ -23,12 +23,12 @@ def project(
     nothing.
 
     Left to the partitioner, flattening a fused weight for the product would move its shards between devices.
-    Without `add_up`, the result has a new first axis that holds each device's part of the sum.
+    Without `add_up`, `multiply` must give a first axis of parts of the sum, and the result has those of all devices.
     """
 
     def on_device(x: Array, weight: Weight) -> Array:
         y = multiply(x, weight)
-        return jax.lax.psum(y, layout.mesh_axes(*inputs)) if add_up else y[None]
+        return jax.lax.psum(y, layout.mesh_axes(*inputs)) if add_up else y
 
     result = (*(() if add_up else inputs[:1]), "groups", None, *outputs)
     return layout.map(on_device, (("groups", None, *inputs), (*outputs, *inputs)), result)(x, weight)

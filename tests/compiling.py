@@ -8,6 +8,9 @@ import jax
 import pytest
 
 from jaxserve.engine import limits
+from jaxserve.engine.scheduling.pacing import Pacer
+from jaxserve.engine.step.catalogue import CompiledPrograms
+from jaxserve.engine.step.runner import Runner
 
 
 @contextlib.contextmanager
@@ -56,3 +59,15 @@ def _own_compile_cache(pytestconfig, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXSERVE_CACHE_DIR", str(folder))
         yield
+
+
+@contextlib.contextmanager
+def always_looping(steps):
+    """Decode steps are looped wherever they can be, and wait for the loop's program. Yields each dispatch's steps."""
+    taken, dispatch = [], Runner.dispatch
+    with (
+        mock.patch.object(Pacer, "steps", lambda *_: steps),
+        mock.patch.object(CompiledPrograms, "is_ready", lambda *_: True),
+        mock.patch.object(Runner, "dispatch", lambda *given: taken.append(given[1]["steps"]) or dispatch(*given)),
+    ):
+        yield taken

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from unittest import mock
 
 import pytest
@@ -15,6 +16,7 @@ import pytest
 import jaxserve
 from jaxserve import cli, generate
 from jaxserve.__main__ import main
+from jaxserve.engine.step.catalogue import CompiledPrograms
 from tests.fixtures import P_NEXT, SMOL, SMOL_FLAGS, P, edit_json
 
 pytestmark = pytest.mark.optimized
@@ -85,6 +87,15 @@ def test_prompts_from_standard_input_and_files(command, tmp_path, data):
 
 
 @pytest.mark.slow
+def test_a_terminal_is_told_that_it_waits_for_the_compiler(command, monkeypatch):
+    build = CompiledPrograms._build
+    monkeypatch.setattr(CompiledPrograms, "_build", lambda *given: time.sleep(0.1) or build(*given))
+    monkeypatch.setattr(generate, "_PATIENCE", 0.01)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    code, out, err = command("--raw", "--prompt", P, "--max-new-tokens", "1")
+    assert (code, out, err.count("Compiling for this model")) == (0, " four\n", 1)
+
+
 def test_defaults_come_from_the_checkpoint(command, smol_copy):
     def ids(*flags):
         out = command("--raw", "--prompt", P, "--json", "--max-new-tokens", "6", *flags)[1]

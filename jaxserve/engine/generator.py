@@ -44,7 +44,7 @@ class Generator:
         self.files.check_unchanged()
         self._facts["parsers"] = prepare.reader.markup and prepare.reader.markup.names
         self._facts["embedding_length"] = prepare.text_length
-        self._packers = [Packer(limits, model.config.vocab_size, self.adapters) for _ in runners]
+        self._packers = [Packer(runner.programs, self.adapters) for runner in runners]
         schedulers = list(map(self._scheduler, runners))
         workers = [
             Worker(*parts, hosts, prepare.intake.grammars)
@@ -148,6 +148,7 @@ class Generator:
             "failure": next(filter(None, (worker.failure for worker in workers)), None),
             "memory_released": any(worker.runner.released for worker in workers),
             "programs": len(self.worker.runner.programs),
+            "programs_pending": sum(worker.runner.programs.pending for worker in workers),
             "compilations": sum(worker.runner.programs.compilations for worker in workers),
         }
 

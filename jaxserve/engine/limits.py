@@ -57,8 +57,13 @@ class Limits:
         return self.max_running + self.max_drafting * self.drafts
 
     @property
+    def least_step(self) -> int:
+        """With room for so many tokens in a step, every running request can go on."""
+        return self.sampled_rows + _uncut_tokens(self.images)
+
+    @property
     def step_tokens(self) -> int:
-        return max(self.chunk, self.sampled_rows + _uncut_tokens(self.images))
+        return max(self.chunk, self.least_step)
 
     @property
     def table_width(self) -> int:

@@ -18,7 +18,9 @@ from jaxserve.checkpoint.tokenizer.tokenizer import TOKENIZER_FILES, Tokenizer
 from jaxserve.engine.limits import Limits, gpu_share
 from jaxserve.engine.memory_plan import fit_model, open_draft, refit
 from jaxserve.engine.speculation.model import ModelDrafter
+from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.runner import Runner
+from jaxserve.engine.step.state import Shapes
 from jaxserve.errors import CheckpointError, InvalidArgumentError, gigabytes
 from jaxserve.images.prompts import ImageProcessor
 from jaxserve.kernels.ops import choose_ops
@@ -99,12 +101,18 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
 
     path = options.quantization_param_path
     scales = None if path is None else read_scale_file(path, len(model.layers))
-    fingerprint = checkpoint.load(model, layout, options.load_format, scales, identify=hosts)
-    if draft is not None and isinstance(drafter, ModelDrafter):
-        draft.load(drafter.draft, model, layout)
-    processor = None if model.vision is None else processor
-    limits = refit(model, drafter, options, memory, on_cpu=on_cpu)
-    hosts.exchange("loaded")
+    begun = CompiledPrograms(Shapes(model, drafter, ops, layout, limits))
+    try:
+        fingerprint = checkpoint.load(model, layout, options.load_format, scales, identify=hosts)
+        if draft is not None and isinstance(drafter, ModelDrafter):
+            draft.load(drafter.draft, model, layout)
+        processor = None if model.vision is None else processor
+        limits = refit(model, drafter, options, memory, on_cpu=on_cpu)
+        hosts.exchange("loaded")
+        runners = [Runner(model, drafter, ops, layout, limits, processor, begun=begun)]
+    except BaseException:
+        begun.clear()
+        raise
     facts = {
         "dtype": str(model.dtype),
         "quantization": checkpoint.scheme and checkpoint.scheme.kind,
@@ -118,7 +126,6 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
         "device": f"{device.platform}:{device.id}",
         "device_kind": device.device_kind,
     }
-    runners = [Runner(model, drafter, ops, layout, limits, processor)]
     runners += [Runner(*_copied((model, drafter), other), ops, other, limits, processor, True) for other in others]
     return Started(draft, runners, limits, tokenizer, eos_ids, processor, facts)
 

@@ -18,6 +18,7 @@ from jaxserve.engine.requests.collector import Collector
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.requests.timings import Timings
 from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
+from jaxserve.engine.scheduling.pacing import Pacer
 from jaxserve.engine.step.follower import STOP, WARM_UP
 from jaxserve.engine.step.inputs import PackedStep, Packer
 from jaxserve.engine.step.outputs import QueuedStep
@@ -52,7 +53,7 @@ class Worker:
         self._packer, self._hosts, self._grammars = packer, hosts, grammars
         self._in_flight: QueuedStep | None = None
         self.steps, self.weight_version = 0, "default"
-        self.timings = Timings()
+        self.timings, self._pacer, self._arrivals = Timings(), Pacer(), 0
         self._trimmed_at = (0, 0)
         self._later: dict[Sample | Callable[[], None], None] = {}
         """In order: what waits for the engine to be idle, and the requests that arrived after it."""
@@ -164,8 +165,10 @@ class Worker:
     def stop(self) -> None:
         """Ends every request with `abort`, frees the pools, and waits for the thread."""
         self._commands.put(lambda: setattr(self, "_stopping", True))
-        # Once a host is lost, the thread may be waiting in a collective that will never end.
-        while threading.current_thread() is not self._thread and self._thread.is_alive() and not self._host_lost:
+        # A finalizer may call this on a thread that the worker waits for. And once a host is lost, the worker may be in
+        # a collective that will never end.
+        waits = not threading.current_thread().name.startswith(("jaxserve-worker", "jaxserve-compile"))
+        while waits and self._thread.is_alive() and not self._host_lost:
             self._thread.join(0.1)
 
     def _known_as(self, rid: str) -> list[Collector]:
@@ -248,6 +251,9 @@ class Worker:
 
     def _arrive(self, sample: Sample) -> None:
         self._samples[sample.collector] = sample
+        self._arrivals += 1
+        if self._arrivals == 2:
+            self.runner.programs.start_the_rest()
         if self._later:
             self._later[sample] = None
         else:
@@ -282,13 +288,17 @@ class Worker:
                 del self._later[each]
 
     def _dispatch(self) -> QueuedStep | None:
-        if (batches := self.scheduler.schedule()) is None:
+        if (batches := self.scheduler.schedule(self.runner.programs.most_tokens())) is None:
             return None
-        now, packed = time.perf_counter(), self._packer.pack(batches)
+        now, bucket = time.perf_counter(), self._packer.decode_bucket(batches)
+        if bucket and (steps := self._pacer.steps(bucket)) > 1 and self._packer.has_loop(batches, steps):
+            batches = self.scheduler.lengthened(batches, steps)
+        packed = self._packer.pack(batches)
         self._hosts.send(packed.input)
         self.runner.copy_pages(batches[0].copies)
+        is_timed = self._in_flight is not None and packed.input["tokens"] == bucket
         output = self.runner.dispatch(packed.input, functools.partial(self._masks, packed))
-        return QueuedStep(batches, packed, output, now)
+        return QueuedStep(batches, packed, output, now, bucket if is_timed else None)
 
     def _masks(self, packed: PackedStep) -> np.ndarray:
         """Runs while the device is busy with the step's trunk."""
@@ -320,7 +330,9 @@ class Worker:
         queued, self._in_flight = self._in_flight, None
         if queued is None:
             return
+        steps, was_done = queued.batches[0].steps, queued.output.tokens.is_ready()  # type: ignore[attr-defined]
         finished, previous, tokens = [], None, queued.read()
+        self._pacer.count(queued.timed_as, steps, time.perf_counter(), device_waited=was_done)
         self.timings.count_step(tokens, queued.queued_at)
         for row, token in tokens:
             sample = row.sequence
@@ -344,7 +356,7 @@ class Worker:
                         mailbox.put(index, sample.progress())
             previous = row
         self.scheduler.complete(queued.batches)
-        self.steps += 1
+        self.steps += steps
         for sample, reason in finished:
             if sample.collector.captures or sample.collector.sites:
                 self._compute_logits(sample.collector)

@@ -1,4 +1,4 @@
-"""A dense MLP's first product with its SiLU, for the rows of a decode step. See `jaxserve.kernels.matmul`.
+"""A dense MLP's first product with its activation, for the rows of a decode step. See `jaxserve.kernels.matmul`.
 
 A job is 128 rows against a panel of the gate's weights and the same panel of the values'. The panels' width is chosen
 so that the jobs fill the GPU evenly. Above 128 rows a team of two blocks takes each pair of panels, which one copy
@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.experts import Gate
 from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.mosaic.grouped_matmul import STAGES, TILE_ROWS, Ring, product
 from jaxserve.kernels.mosaic.hopper import ROWS
@@ -49,7 +49,7 @@ def declines(architecture: str, x: Array, weight: Array, tile: Mapping[str, Any]
 
 
 def gated_dense(
-    x: Float[Array, "rows inputs"], weight: Float[Array, "2 width inputs"], *, tile: Mapping[str, Any]
+    x: Float[Array, "rows inputs"], weight: Float[Array, "2 width inputs"], *, gate: Gate, tile: Mapping[str, Any]
 ) -> Float[Array, "rows width"]:
     _, n, k = weight.shape
     plan = _plan(len(x), n, tile["programs"])
@@ -84,9 +84,9 @@ def gated_dense(
         def multiply(half: Array) -> None:
             @pl.loop(0, turns)
             def _(turn: Array) -> None:
-                gate, up = product(ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step))
+                halves = product(ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step))
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                staging.at[half][...] = (gate * up / (1 + jnp.exp(-gate))).astype(out.dtype)
+                staging.at[half][...] = gate(halves[0], halves[1], hopper.sigmoid).astype(out.dtype)
                 plgpu.commit_smem()
                 plgpu.copy_smem_to_gmem(staging.at[half], out.at[pl.ds(top + half * ROWS, ROWS), columns(turn)])
 

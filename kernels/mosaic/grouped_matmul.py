@@ -118,7 +118,7 @@ def _multiply(
                 left, right = run(ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step))
                 row_tile, column = job(turn)
                 tokens = pl.ds(row_tile * TILE_ROWS + half * ROWS, ROWS)
-                for index, panel in enumerate([gate(left, right, _sigmoid)] if gated else [left, right]):
+                for index, panel in enumerate([gate(left, right, hopper.sigmoid)] if gated else [left, right]):
                     for done in range(0, _PANEL, stored := staging.shape[-1]):
                         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                         staging.at[half][...] = panel[:, done : done + stored].astype(out.dtype)
@@ -153,10 +153,6 @@ def _operands(x: Array, weights: Weight, rows: Array | None) -> tuple[Array, ...
     x, weights = when_needed(x, weights)
     pair = jax.tree.map(in_order, quantize_rows(x, _STEP_BYTES)), weights.as_matrix()
     return *(from_pool(each.values) for each in pair), *(each.scales.astype(jnp.float32).T for each in pair)
-
-
-def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + jnp.exp(-x))
 
 
 def _panel(stage: Array, panel: int) -> tuple[Any, ...]:

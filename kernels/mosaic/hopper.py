@@ -5,12 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 ROWS = 64
 """The height of one warpgroup's matrix instruction."""
+PAIRS = plgpu.Layout.TILED(
+    plgpu.Tiling(((64, 4), (16, 4), (8, 4), (1,))), warp_dims=(-7,), lane_dims=(-3, -2), vector_dim=-1
+)
+"""A thread has an element wherever that instruction's left operand gives it two neighbours."""
 
 
 def declines(architecture: str, dtype: DTypeLike) -> str | None:
@@ -79,6 +85,36 @@ def per_row(values: jax.Array, columns: int) -> jax.Array:
     return jax.lax.broadcast_in_dim(values, (ROWS, columns), (0,))
 
 
+def sigmoid(x: jax.Array) -> jax.Array:
+    return 1 / (1 + jnp.exp(-x))
+
+
+def as_halves(words: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Each 32-bit word of `PAIRS` as two 16-bit floats, the lower first. The registers stay as they are."""
+    shape = (words.shape[0], 2 * words.shape[1])
+
+    @plgpu.inline_mgpu(
+        arg_types=(PAIRS,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(dtype), plgpu.Layout.WGMMA)
+    )
+    def reinterpret(_: Any, words: Any) -> Any:
+        pair = mgpu.WGMMA_LAYOUT.registers_element_type(mgpu.utils.dtype_to_ir_type(dtype))
+        registers = np.frompyfunc(lambda word: mgpu.utils.bitcast(word, pair), 1, 1)(words.registers)
+        registers = registers.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+
+    return reinterpret(words)
+
+
+def wait_for_earlier_kernels() -> None:
+    """A kernel that calls this may start before they end. Until then it must not write, nor read what they write."""
+    plgpu.griddepcontrol_wait()
+
+
+def start_next_kernel() -> None:
+    """Once every block has called this or ended, the next kernel may run as far as its own wait."""
+    plgpu.griddepcontrol_launch_dependents()
+
+
 def empty_softmax(columns: int) -> tuple[jax.Array, ...]:
     """The maximum, the sum and the result of a running softmax that has seen no key."""
     zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
@@ -86,7 +122,12 @@ def empty_softmax(columns: int) -> tuple[jax.Array, ...]:
 
 
 def kernel(
-    body: Callable[..., None], out_type: Any, scratch: Any, grid: dict[str, int], cluster: dict[str, int] | None = None
+    body: Callable[..., None],
+    out_type: Any,
+    scratch: Any,
+    grid: dict[str, int],
+    cluster: dict[str, int] | None = None,
+    warpgroups: int = 3,
 ) -> Callable[..., Any]:
     return plgpu.kernel(
         body,
@@ -96,12 +137,13 @@ def kernel(
         grid_names=tuple(grid),
         cluster=tuple((cluster or {}).values()),
         cluster_names=tuple(cluster or ()),
-        num_threads=3,
-        thread_name="warpgroup",
+        num_threads=warpgroups if warpgroups > 1 else None,
+        thread_name="warpgroup" if warpgroups > 1 else None,
+        kernel_name=body.__module__.rpartition(".")[2],
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
             unsafe_no_auto_barriers=True,
-            reduction_scratch_bytes=0,
+            reduction_scratch_bytes=0 if warpgroups > 1 else 16,
             # The kernels state their layouts. The default mode infers them, and finds none for the attention kernel.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),

@@ -157,4 +157,4 @@ def paged_attention(
         BLOCK_N=tile["block_n"],
         BLOCK_DIM=block_dim,
     )
-    return merge_splits(plan, partial, log_sums, out) if shares else out
+    return merge_splits(plan, partial, log_sums, out, starts_next=bool(tile.get("starts_next"))) if shares else out

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from jaxtyping import Array, Float
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from jaxserve.kernels.triton import launch
 from jaxserve.kernels.work_plan import Plan
@@ -72,10 +73,13 @@ def merge_splits_kernel(
     PADDED_HEADS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     DIM: tl.constexpr,
+    STARTS_NEXT: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
+    if STARTS_NEXT:
+        gdc_launch_dependents()
     tile = tiles + tl.program_id(0) * 4
     start, size, first_item, splits = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     if splits > 1:
@@ -106,8 +110,13 @@ def merge_splits(
     partial: Float[Array, "items tile_tokens heads dim"],
     log_sums: Float[Array, "items tile_tokens padded_heads"],
     out: Float[Array, "tokens ... dim"],
+    *,
+    starts_next: bool = False,
 ) -> Float[Array, "tokens ... dim"]:
-    """Fills in the rows of `out` whose tiles were split."""
+    """Fills in the rows of `out` whose tiles were split.
+
+    `starts_next` needs Hopper or later. The product after it can then fetch its weights meanwhile.
+    """
     _, tile_tokens, heads, dim = partial.shape
     block_dim = triton.next_power_of_2(dim)
     # A small batch has many splits and needs many programs; a large one has few splits and many idle programs.
@@ -121,6 +130,7 @@ def merge_splits(
         PADDED_HEADS=log_sums.shape[-1],
         TILE_TOKENS=tile_tokens,
         DIM=dim,
+        STARTS_NEXT=starts_next,
         BLOCK_HEADS=block_heads,
         BLOCK_SPLITS=32 if block_heads == 1 else 4,
         BLOCK_DIM=block_dim,

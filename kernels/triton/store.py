@@ -6,7 +6,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from jaxserve.kernels.paged import PagedBatch
-from jaxserve.kernels.store import Rotation
+from jaxserve.kernels.store import Norm, Rotation
 from jaxserve.kernels.triton import launch
 
 _ROWS = 16
@@ -26,12 +26,21 @@ def _load_pairs(heads, live, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLO
 
 
 @triton.jit
-def _rotated(heads, live, cos, sin, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr):
-    a, b = _load_pairs(heads, live, PAIRS, INTERLEAVED, BLOCK)
-    pairs = tl.arange(0, BLOCK)[None, :]
+def _rotated(a, b, cos, sin, PAIRS: tl.constexpr):
+    pairs = tl.arange(0, a.shape[1])[None, :]
     place = tl.program_id(0) * PAIRS + pairs
     cos, sin = tl.load(cos + place, pairs < PAIRS, 0.0), tl.load(sin + place, pairs < PAIRS, 0.0)
     return (a * cos - b * sin).to(a.dtype), (b * cos + a * sin).to(a.dtype)
+
+
+@triton.jit
+def _squares(x):
+    return tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)[:, None]
+
+
+@triton.jit
+def _scaled(x, scale, weight, OFFSET: tl.constexpr):
+    return (x.to(tl.float32) * scale * (weight.to(tl.float32) + OFFSET)).to(x.dtype)
 
 
 @triton.jit
@@ -47,6 +56,8 @@ def store_heads_kernel(
     cos,
     sin,
     addresses,
+    query_norm,
+    key_norm,
     pool,
     q,
     KV_HEADS: tl.constexpr,
@@ -54,6 +65,9 @@ def store_heads_kernel(
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    NORMS: tl.constexpr,
+    EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -67,8 +81,19 @@ def store_heads_kernel(
 
     turns, dims = (head < KV_HEADS) & (role <= GROUP), tl.arange(0, BLOCK_DIM)[None, :]
     copied = (dims < DIM) & ((role > GROUP) | (dims >= 2 * PAIRS))
-    plain = tl.load(source + dims, copied & (head < KV_HEADS))
-    a, b = _rotated(source, turns, cos, sin, PAIRS, INTERLEAVED, BLOCK_PAIRS)
+    plain = tl.load(source + dims, copied & (head < KV_HEADS), 0.0)
+    a, b = _load_pairs(source, turns, PAIRS, INTERLEAVED, BLOCK_PAIRS)
+    if NORMS:
+        weight = tl.where(role < GROUP, query_norm + 0 * role, key_norm + 0 * role)
+        first, second = _load_pairs(weight, turns, PAIRS, INTERLEAVED, BLOCK_PAIRS)
+        squares = _squares(a) + _squares(b)
+        if DIM > 2 * PAIRS:
+            squares += _squares(plain)
+        scale = tl.rsqrt(squares / DIM + EPS)
+        a, b = _scaled(a, scale, first, OFFSET), _scaled(b, scale, second, OFFSET)
+        if DIM > 2 * PAIRS:
+            plain = tl.where(turns, _scaled(plain, scale, tl.load(weight + dims, dims < DIM, 0.0), OFFSET), plain)
+    a, b = _rotated(a, b, cos, sin, PAIRS)
     _store_halves(asked, is_query, a, b, PAIRS)
     _store_halves(stored, is_entry & turns, a, b, PAIRS)
     tl.store(stored + dims, plain, copied & is_entry)
@@ -77,13 +102,20 @@ def store_heads_kernel(
 
 
 def store_heads(
-    qkv: Array, rotation: Rotation, pool: Array, batch: PagedBatch, *, interleaved: bool
+    qkv: Array,
+    rotation: Rotation,
+    pool: Array,
+    batch: PagedBatch,
+    *,
+    norms: tuple[Norm, Norm] | None = None,
+    interleaved: bool,
 ) -> tuple[Array, Array]:
     tokens, kv_heads, roles, dim = qkv.shape
     pairs, rows = rotation.cos.shape[1], min(_ROWS, triton.next_power_of_2(kv_heads * roles))
+    query_norm, key_norm = norms or (Norm(qkv, 0.0),) * 2
     pool, q = launch.launch(
         store_heads_kernel,
-        (qkv, *rotation, batch.addresses),
+        (qkv, *rotation, batch.addresses, query_norm.weight, key_norm.weight),
         updated=(pool,),
         outputs=(jax.ShapeDtypeStruct((tokens, kv_heads, roles - 2, dim), qkv.dtype),),
         grid=(tokens, triton.cdiv(kv_heads * roles, rows)),
@@ -92,6 +124,9 @@ def store_heads(
         DIM=dim,
         PAIRS=pairs,
         INTERLEAVED=interleaved,
+        NORMS=norms is not None,
+        EPS=query_norm.eps,
+        OFFSET=query_norm.offset,
         BLOCK_ROWS=rows,
         BLOCK_PAIRS=triton.next_power_of_2(pairs),
         BLOCK_DIM=triton.next_power_of_2(dim),
@@ -125,7 +160,8 @@ def store_latents_kernel(
         source, ranks = entry + token * (RANK + 2 * PAIRS), tl.arange(0, RANK)
         stored, one = pool + tl.load(addresses + token).to(tl.int64) * (RANK + 2 * PAIRS), tl.zeros([1, 1], tl.int32)
         wide, gain = tl.load(source + ranks).to(tl.float32), tl.load(weight + ranks).to(tl.float32)
-        first, second = _rotated(source + RANK + one, one == 0, cos, sin, PAIRS, INTERLEAVED, PAIRS)
+        first, second = _load_pairs(source + RANK + one, one == 0, PAIRS, INTERLEAVED, PAIRS)
+        first, second = _rotated(first, second, cos, sin, PAIRS)
         latent = (wide * tl.rsqrt(tl.sum(wide * wide) / RANK + EPS) * gain).to(first.dtype)
         tl.store(latents + token * RANK + ranks, latent)
         tl.store(stored + ranks, latent)
@@ -134,7 +170,8 @@ def store_latents_kernel(
     else:
         heads = (tl.program_id(1) - 1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
         rows = token * HEADS + heads
-        a, b = _rotated(q + rows * (PLAIN + 2 * PAIRS) + PLAIN, heads < HEADS, cos, sin, PAIRS, INTERLEAVED, PAIRS)
+        a, b = _load_pairs(q + rows * (PLAIN + 2 * PAIRS) + PLAIN, heads < HEADS, PAIRS, INTERLEAVED, PAIRS)
+        a, b = _rotated(a, b, cos, sin, PAIRS)
         _store_halves(q_rope + rows * (2 * PAIRS), heads < HEADS, a, b, PAIRS)
 
 

@@ -105,12 +105,13 @@ class _Layer(DecoderLayer):
             decoder, Attention(attention, dtype), _DenseAndSparse(config, decoder, mlp, dtype) if sparse else mlp, dtype
         )
 
-    def feed_forward(self, stream: Float[Array, "batch tokens hidden"], ctx: Context) -> FeedForwardOutput:
-        if isinstance(self.mlp, _DenseAndSparse):
-            return self.mlp(self.mlp_norm(stream), ctx, stream)
-        return super().feed_forward(stream, ctx)
+    def feed_forward(self, normed: Array, stream: Array, ctx: Context) -> FeedForwardOutput:
+        return self.mlp(normed, ctx, stream) if isinstance(self.mlp, _DenseAndSparse) else self.mlp(normed, ctx)
 
-    def __call__(self, x: Array, ctx: Context, cache: Any = None, mixer_input: Array | None = None) -> LayerOutput:
+    def __call__(
+        self, x: Array, ctx: Context, cache: Any = None, mixer_input: Array | None = None, next_norm: Any = None
+    ) -> LayerOutput:
+        """It changes the stream after its blocks, so it leaves the next norm to its caller."""
         output = super().__call__(x, ctx, cache, mixer_input)
         x = output.stream if self.own_embedding is None else output.stream + self.own_embedding(output.stream, ctx)
         return output._replace(stream=x * self.factor[...])

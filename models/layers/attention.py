@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxserve.kernels.attention import dense_attention
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import as_cached
-from jaxserve.kernels.store import rms_norm
+from jaxserve.kernels.store import Norm, rms_norm
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.contracts import BorrowedSpec, Captures, Lent, MixerOutput, PagedSpec, PagedView
@@ -148,7 +148,8 @@ class Attention(nnx.Module):
         if config.gated:
             pairs, rest = jnp.split(qkv, [2 * config.group], axis=3)
             qkv, gates = jnp.concatenate((pairs[:, :, :, ::2], rest), axis=3), pairs[:, :, :, 1::2]
-        qkv = self._before_rotation(qkv, ctx)
+        norms = self._norms_for_the_store() if stores and isinstance(entries, PagedView) else None
+        qkv = qkv if norms else self._before_rotation(qkv, ctx)
         rotation, interleaved = config.rope.rotation(ctx), config.rope.interleaved
         sinks = None if self.sinks is None else self.sinks[...].astype(jnp.float32).reshape(config.kv_heads, -1)
         options: dict[str, Any] = {"scale": config.scale or config.head_dim**-0.5, "window": config.window}
@@ -156,7 +157,7 @@ class Attention(nnx.Module):
         if isinstance(entries, PagedView):
             assert ctx.layout is not None, "A cache needs a layout."
             batch = entries.batch._replace(last_visible=None) if config.always_causal else entries.batch
-            step = (ctx.layout, ctx.ops, qkv, rotation, entries.pool, batch, scales, sinks)
+            step = (ctx.layout, ctx.ops, qkv, rotation, entries.pool, batch, scales, sinks, norms)
             mixed, pool = store_and_attend(*step, interleaved=interleaved, stores=stores, **options)
             updated = self.cache_spec if pool is None else pool
             entries = entries if pool is None else entries._replace(pool=pool)
@@ -174,7 +175,15 @@ class Attention(nnx.Module):
         if gates is not None:
             mixed = (mixed * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(mixed.dtype)
         mixed = ctx.at("heads", mixed.reshape(*x.shape[:2], self.heads, -1)).reshape(mixed.shape)
-        return MixerOutput(self.out(mixed, ctx), updated, captures)
+        result, parts = self.out.with_parts(mixed, ctx)
+        return MixerOutput(result, updated, captures, parts)
+
+    def _norms_for_the_store(self) -> tuple[Norm, Norm] | None:
+        """Where each head's norm is all that comes before the rotation, the op that rotates takes it on."""
+        c = self.config
+        if c.qk_norm_eps is None or c.norms_span_heads or c.query_growth or c.norms_values or c.keys_as_values:
+            return None
+        return self.q_norm.plain, self.k_norm.plain
 
     def _before_rotation(self, qkv: Float[Array, "batch tokens kv_heads roles dim"], ctx: Context) -> Array:
         """Its roles are the group's queries and then, unless those are borrowed, the key and the value."""

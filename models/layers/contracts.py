@@ -132,11 +132,14 @@ class MixerOutput(NamedTuple):
     cache: CacheArrays | None
     """None if it was given none."""
     captures: Captures
+    parts: Float[Array, "parts batch tokens hidden"] | None = None
+    """If given, they add up to `result`. See `Linear.with_parts`."""
 
 
 class FeedForwardOutput(NamedTuple):
     result: Float[Array, "batch tokens hidden"]
     captures: Captures
+    parts: Float[Array, "parts batch tokens hidden"] | None = None
 
 
 class Mixer(Protocol):

@@ -12,6 +12,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxserve.errors import InvalidArgumentError
+from jaxserve.kernels.matmul import added_up
+from jaxserve.kernels.ops import Need
 from jaxserve.kernels.routing import NO_EXPERT
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import Context
@@ -24,11 +26,12 @@ from jaxserve.models.layers.contracts import (
     FeedForward,
     FeedForwardOutput,
     Mixer,
+    MixerOutput,
 )
 from jaxserve.models.layers.edits import NO_EDITS, Edits
 from jaxserve.models.layers.image_encoder import ImageEncoder
 from jaxserve.models.layers.linear import Embedding, Linear
-from jaxserve.models.layers.model import Model, TensorNames
+from jaxserve.models.layers.model import Model, Origin, TensorNames
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.rope import Rope
 from jaxserve.models.sites import LOGITS, Records, Sites, Taps
@@ -90,6 +93,8 @@ class LayerOutput(NamedTuple):
     stream: Float[Array, "batch tokens hidden"]
     cache: CacheArrays | None
     captures: Captures
+    normed: Float[Array, "batch tokens hidden"] | None = None
+    """The stream through the `next_norm`, if the layer was given one."""
 
 
 class StackOutput(NamedTuple):
@@ -125,6 +130,7 @@ class DecoderLayer(nnx.Module):
         self.after_attention = config.norm(dtype) if config.norms_results else None
         self.after_mlp = config.norm(dtype) if config.norms_results else None
         self.residual_scale = config.residual_scale
+        self.needs = (Need.of("add_norm"), Need.of("dense"))
         for path, module in nnx.iter_graph(self):
             if isinstance(module, Linear):
                 module.role = ".".join(map(str, path))
@@ -135,30 +141,35 @@ class DecoderLayer(nnx.Module):
         ctx: Context,
         cache: CacheViews | None = None,
         mixer_input: Array | None = None,
+        next_norm: RMSNorm | None = None,
     ) -> LayerOutput:
         """`mixer_input` takes the place of the normalised stream."""
         mixed = self.attention(self.attention_norm(x) if mixer_input is None else mixer_input, ctx, cache)
-        x = self._joined(x, ctx.at("attention", mixed.result), self.after_attention)
-        fed = self.feed_forward(x, ctx)
-        x = self._joined(x, ctx.at("mlp", fed.result), self.after_mlp)
-        return LayerOutput(x, mixed.cache, mixed.captures | fed.captures)
+        x, normed = self.mlp_norm.after_adding(x, self._to_add(mixed, "attention", self.after_attention, ctx), ctx)
+        fed = self.feed_forward(normed, x, ctx)
+        parts, captures = self._to_add(fed, "mlp", self.after_mlp, ctx), mixed.captures | fed.captures
+        if next_norm is None:
+            return LayerOutput(x + added_up(parts), mixed.cache, captures)
+        x, normed = next_norm.after_adding(x, parts, ctx)
+        return LayerOutput(x, mixed.cache, captures, normed)
 
-    def feed_forward(self, stream: Float[Array, "batch tokens hidden"], ctx: Context) -> FeedForwardOutput:
-        return self.mlp(self.mlp_norm(stream), ctx)
+    def feed_forward(self, normed: Array, stream: Array, ctx: Context) -> FeedForwardOutput:
+        return self.mlp(normed, ctx)
 
-    def _joined(self, stream: Array, result: Array, norm: RMSNorm | None) -> Array:
+    def _to_add(
+        self, output: MixerOutput | FeedForwardOutput, site: str, norm: RMSNorm | None, ctx: Context
+    ) -> Float[Array, "parts batch tokens hidden"]:
+        result = ctx.at(site, output.result)
         result = result if norm is None else norm(result)
-        if self.residual_scale == 1:
-            return stream + result
-        return (stream + result.astype(jnp.float32) * self.residual_scale).astype(stream.dtype)
+        if self.residual_scale != 1:
+            result = (result.astype(jnp.float32) * self.residual_scale).astype(result.dtype)
+        return output.parts if result is output.result and output.parts is not None else result[None]
 
 
 @jax.jit  # Layers of one kind are then traced and lowered once, not once each.
-def _run_layer(
-    layer: DecoderLayer, x: Array, ctx: Context, cache: CacheViews | None, mixer_input: Array | None
-) -> LayerOutput:
+def _run_layer(layer: DecoderLayer, x: Array, ctx: Context, *rest: Any) -> LayerOutput:
     call = jax.checkpoint(type(layer).__call__) if ctx.remat else type(layer).__call__
-    return call(layer, x, ctx, cache, mixer_input)
+    return call(layer, x, ctx, *rest)
 
 
 def _run_tapped(taps: Taps, prefix: str, layer: DecoderLayer, x: Array, ctx: Context, *rest: Any) -> LayerOutput:
@@ -181,7 +192,7 @@ class LayerStack(Model):
         return self.origin.config_json
 
     def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer]) -> None:
-        self.config = config
+        self.config, self.origin = config, Origin()  # Its own from the start, so that loading keeps its structure.
         self.layers = nnx.List(layers)
 
     @property
@@ -209,9 +220,15 @@ class LayerStack(Model):
         first_mixer_input: Array | None = None,
         layer_inputs: Sequence[Array] | None = None,
         edits: Edits = NO_EDITS,
+        final_norm: RMSNorm | None = None,
     ) -> StackOutput:
-        """Its `hidden` is the residual stream that leaves the last layer."""
-        updated = []
+        """Its `hidden` is the residual stream that leaves the last layer, through any `final_norm`.
+
+        With a kernel for it, each layer normalises the stream for the next. That is dropped if an edit comes between.
+        """
+        norms = [*(layer.attention_norm for layer in self.layers[1:]), final_norm]
+        hands_on = "add_norm" in ctx.ops.tuned and final_norm is not None
+        updated, normed, left = [], first_mixer_input, x
         captures: list[Captures] = []
         for index, layer in enumerate(self.layers):
             lora, cache = edits.lora[index] if edits.lora else None, caches[index] if caches else None
@@ -223,11 +240,16 @@ class LayerStack(Model):
             prefix, records = f"layers.{index}.", dict[str, Array]()
             x = edits.taps.at(f"{prefix}input", edits.steered(index, x), records)
             run = functools.partial(_run_tapped, edits.taps, prefix) if edits.taps.touches(prefix) else _run_layer
-            output = run(layer, x, own, cache, None if index else first_mixer_input)
+            if hands_on and (normed is None or x is not left):
+                normed = layer.attention_norm(x)
+            output = run(layer, x, own, cache, normed, norms[index] if hands_on else None)
             ctx = replace(ctx, selected=output.captures.get("selected", ctx.selected))
             updated.append(output.cache)
             captures.append(output.captures | {"entering": x, "records": records | output.captures.get("records", {})})
-            x = output.stream + edits.added[index] if index < len(edits.added) else output.stream
+            left, normed = output.stream, output.normed
+            x = left + edits.added[index] if index < len(edits.added) else left
+        if final_norm is not None:
+            x = final_norm(x) if normed is None or x is not left else normed
         return StackOutput(x, updated, captures)
 
 
@@ -323,8 +345,8 @@ class Decoder(LayerStack):
     ) -> StackOutput:
         """From embeddings to the final, normalised hidden states. Only a model that `reads_ids` needs those."""
         inputs = None if ids is None else self.layer_inputs(ids, x, ctx)
-        output = self.run_layers(x, ctx, caches, layer_inputs=inputs, edits=edits)
-        return output._replace(hidden=edits.steered(len(self.layers), self.norm(output.hidden)))
+        output = self.run_layers(x, ctx, caches, layer_inputs=inputs, edits=edits, final_norm=self.norm)
+        return output._replace(hidden=edits.steered(len(self.layers), output.hidden))
 
     def unembed(self, h: Float[Array, "*any hidden"], norm: bool = True) -> Float[Array, "*any vocab"]:
         """float32 logits for hidden states. The last hidden state is already normalised: pass `norm=False` for it."""

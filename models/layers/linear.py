@@ -11,7 +11,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxserve.kernels.matmul import dense, narrow_dense
+from jaxserve.kernels.experts import Gate
+from jaxserve.kernels.matmul import added_up, dense, finished, narrow_dense
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import Quantized, Weight, as_floats
 from jaxserve.kernels.weight_formats import Row, WeightFormat
@@ -137,6 +138,22 @@ class Linear(nnx.Module):
         y = self.with_adapters(self._multiply(x, ctx, add_up=True), x, ctx)
         return y if self.bias is None else y + self._tied(self.bias[...])
 
+    def with_parts(self, x: Array, ctx: Context) -> tuple[Array, Float[Array, "parts batch tokens *outputs"] | None]:
+        """The result, and if a kernel may have split its sum, the parts. A reader of those saves a launch."""
+        if not self._is_bare(ctx) or ctx.layout is None or ctx.layout.mesh_axes(*self.input_axes):
+            return self(x, ctx), None
+        parts = self._multiply(x, ctx, add_up=False)
+        return added_up(parts), parts
+
+    def gated(self, x: Array, ctx: Context, gate: Gate) -> Float[Array, "batch tokens width"]:
+        """Its two halves through `gate`: in the product's own kernel, if nothing comes between them."""
+        if not self._is_bare(ctx):
+            return finished(self(x, ctx), gate, in_parts=False)
+        return self._multiply(x, ctx, add_up=True, gate=gate)[:, :, 0]
+
+    def _is_bare(self, ctx: Context) -> bool:
+        return self.bias is None and self.sections is None and ctx.low_rank(self.role) is None
+
     def with_adapters(self, y: Array, x: Array, ctx: Context) -> Array:
         """From the product of `x` and the weight."""
         low_rank = ctx.low_rank(self.role)
@@ -155,7 +172,7 @@ class Linear(nnx.Module):
         return _tie_copies(values, *self.parts, self.copies)
 
     def unsummed(self, x: Array, ctx: Context) -> Float[Array, "parts batch tokens *outputs"]:
-        """Each device's part of the result, for a caller that has a sum of its own to add it to. There is no bias."""
+        """All devices' parts of the result, for a caller that has a sum of its own to add it to. There is no bias."""
         parts = self._multiply(x, ctx, add_up=False)
         if (low_rank := ctx.low_rank(self.role)) is None:
             return parts
@@ -170,15 +187,21 @@ class Linear(nnx.Module):
         h = own_slot(times(narrow_dense, x, low_rank.a, (None, None), self.input_axes), ctx.lora_slots)
         return times(dense, h, low_rank.b, self.output_axes, (None, None))
 
-    def _multiply(self, x: Array, ctx: Context, add_up: bool) -> Array:
+    def _multiply(self, x: Array, ctx: Context, add_up: bool, gate: Gate | None = None) -> Array:
         if self.sections is not None and self.parts is not None:
             results = [section._multiply(x, ctx, add_up) for section in self.sections]
             return jnp.concatenate(results, self.parts[0] - self.output_rank)
         if self.order is not None:  # Outside `project`, since a device's columns take inputs that others hold.
             x = jnp.take(x.reshape(*x.shape[:2], -1), self.order[...], axis=2, mode="clip")
-        multiply: Callable[..., Array] = dense if self.format is None else ctx.ops["quantized_dense"]
+
+        def multiply(x: Array, weight: Weight) -> Array:
+            y = ctx.ops["dense" if self.format is None else "quantized_dense"](
+                x, weight, gate=gate, in_parts=not add_up
+            )
+            return y if gate is None else y[:, :, None]  # One half, so that it has the weight's axes.
+
         if ctx.layout is None:
-            return multiply(x, self.matrix) if add_up else multiply(x, self.matrix)[None]
+            return multiply(x, self.matrix)
         inputs = self.weight.logical_axes[self.output_rank :]
         return project(ctx.layout, x, self.matrix, multiply, self.output_axes, inputs, add_up=add_up)
 

@@ -102,7 +102,8 @@ class DeltaNet(nnx.Module):
             updated = (matrices, tails)
         gated = self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
         heads = ctx.at("heads", gated.astype(x.dtype).reshape(*x.shape[:2], *self.sites["heads"]))
-        return MixerOutput(self.result(heads.reshape(gate.shape), ctx), updated, {})
+        result, parts = self.result.with_parts(heads.reshape(gate.shape), ctx)
+        return MixerOutput(result, updated, {}, parts)
 
     def _weights(self) -> DeltaWeights:
         heads, keys = self.heads, self.heads * self.config.key_dim

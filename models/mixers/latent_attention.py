@@ -149,7 +149,7 @@ class LatentAttention(nnx.Module):
         if selected is not None:
             mixed = self._scaled(sharded.sparse(*absorbed, selected, c.scale))
             mixed = self._by_head(mixed, slice(c.plain_dim, None), ctx, backwards=False)
-            return MixerOutput(self.out(ctx.at("heads", mixed), ctx), pool, {})
+            return self._output(mixed, pool, ctx)
         expands = not ctx.ops.deterministic and c.expands(q.shape[1], batch.counts.shape[1])
         cached = sharded.absorbed(*absorbed, batch, scale=c.scale, prefix_only=expands)
         mixed = self._by_head(self._scaled(cached.out), slice(c.plain_dim, None), ctx, backwards=False)
@@ -157,7 +157,11 @@ class LatentAttention(nnx.Module):
             latent, k_rope = self._as_cached(latent), self._as_cached(k_rope)
             arguments = (q_plain, q_rope, self.kv_up(latent, ctx), k_rope, cached._replace(out=mixed), batch)
             mixed = sharded.expanded(ctx.layout, ctx.ops, *arguments, scale=c.scale)
-        return MixerOutput(self.out(ctx.at("heads", mixed), ctx), pool, {})
+        return self._output(mixed, pool, ctx)
+
+    def _output(self, heads: Array, pool: Array, ctx: Context) -> MixerOutput:
+        result, parts = self.out.with_parts(ctx.at("heads", heads), ctx)
+        return MixerOutput(result, pool, {}, parts)
 
     def _by_head(self, x: Array, rows: slice, ctx: Context, *, backwards: bool) -> Array:
         """Each head times its own `rows` of `kv_up` or of its transpose."""

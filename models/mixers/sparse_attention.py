@@ -80,4 +80,4 @@ class SparseAttention(LatentAttention):
             selected, pool = self.indexer(x, query_latent, self.config.rope.rotation(ctx), ctx, keys)
         assert selected is not None, "No earlier layer has an indexer."
         output = self.attend(q, entry, ctx, latents, selected)
-        return MixerOutput(output.result, cache and (output.cache, pool), output.captures | {"selected": selected})
+        return output._replace(cache=cache and (output.cache, pool), captures=output.captures | {"selected": selected})

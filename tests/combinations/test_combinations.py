@@ -17,6 +17,7 @@ import jaxserve
 from tests.combinations import plan, traffic
 from tests.combinations.calls import draw_calls, expected, scores_to_draw_by
 from tests.combinations.checkpoints import set_up
+from tests.compiling import always_looping
 from tests.fixtures import logprobs_of
 
 PLAN = plan.covering()
@@ -128,6 +129,13 @@ def test_the_plan_has_every_pair_that_is_not_refused():
 def test_a_planned_engine_follows_forward(features, tmp_path):
     with traffic.compiling_less():
         check(features, tmp_path)
+
+
+@pytest.mark.slow
+def test_an_engine_that_loops_follows_forward(tmp_path):
+    with traffic.compiling_less(), always_looping(2) as taken:
+        check(("Llama", "Floats", "One device", "No draft", "Grammars"), tmp_path)
+    assert 2 in taken
 
 
 @pytest.mark.slow

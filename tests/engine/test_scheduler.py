@@ -32,6 +32,7 @@ class Machine(RuleBasedStateMachine):
         self.image, chunk = image, max(chunk, image)
         self.ahead, self.step_tokens = ahead and not image, max(chunk, max_running + image + math.prod(drafting))
         self.lengths, self.luck = {}, random.Random(pages)
+        self.loops = [1] if drafting[0] else [1, 2, 4]
         kinds = [PoolKind(pages if w is None else min(pages, window_pages(w, chunk, page_size)), w) for w in windows]
         self.cache, self.states = PageCache(kinds, page_size, reuse, self.ahead), {}
         if snapshots is not None:
@@ -79,10 +80,13 @@ class Machine(RuleBasedStateMachine):
 
     def turn(self, stop=False):
         """As the worker does: dispatch one step, then read the one before."""
-        step = self.scheduler.schedule()
+        step, steps = self.scheduler.schedule(), self.luck.choice(self.loops)
+        if step is not None and steps > 1:
+            step = self.scheduler.lengthened(step, steps if self.scheduler.has_room_for(step, steps) else 1)
         earlier = self.in_flight.popleft() if self.in_flight else None
         if step is not None:
-            self.in_flight.append((step, self.execute(step)))
+            kept = [self.execute(step, turn) for turn in range(step.steps)]
+            self.in_flight.append((step, list(map(sum, zip(*kept, strict=True)))))
         if earlier is not None:
             earlier, accepted = earlier
             for row in (row for row, count in zip(earlier.rows, accepted, strict=True) for _ in range(count)):
@@ -95,7 +99,7 @@ class Machine(RuleBasedStateMachine):
             self.scheduler.complete(earlier)
         return step is not None or earlier is not None
 
-    def execute(self, step):
+    def execute(self, step, turn):
         """Returns how many tokens each row gives. Drafts past those are wrong, and so is what they store."""
         assert sum(row.size for row in step.rows) <= self.step_tokens
         assert sum(row.size for row in step.rows if not row.decodes) <= self.chunk
@@ -109,7 +113,7 @@ class Machine(RuleBasedStateMachine):
         for reading in (False, True):
             for number, (sequence, bound, count, _) in enumerate(step.rows):
                 start, right = starts[number], kept[number]
-                assert count > 0 and not sequence.ended and start <= bound
+                assert count > 0 and not sequence.ended and start <= bound + turn
                 assert all(sequence.cut_before(edge) == edge for edge in (start, start + count))
                 assert start + count <= min(sequence.restart_at or 10**9, sequence.max_length)
                 self.lengths[sequence.slot] = start + right

@@ -1,38 +1,8 @@
-"""The step as a function of the device state, and the memory that steps pass on."""
+"""The memory that steps pass on."""
 
-import jax
 import numpy as np
 
-from jaxserve.engine.step.advance import advance
-from jaxserve.engine.step.runner import Runner
-from jaxserve.engine.step.state import PLAIN
-from tests.fixtures import cpu_engine, greedy, oracle_logits
-
-
-def test_a_decode_step_can_be_looped_on_the_device(tiny, monkeypatch):
-    """From the state and the upload of the engine's first decode step, one JAX program draws all the later tokens."""
-    before, dispatch = [], Runner.dispatch
-
-    def watched(runner, step, masks):
-        before.append((jax.tree.map(np.array, runner.state), step))
-        return dispatch(runner, step, masks)
-
-    monkeypatch.setattr(Runner, "dispatch", watched)
-    params = {"max_new_tokens": 12, "seed": 3, "top_p": 0.9, "frequency_penalty": 1}
-    with cpu_engine(tiny[0], page_size=64, max_total_tokens=128, max_running_requests=4) as engine:
-        want = engine.generate(None, params, [5, 6, 7])["output_ids"]
-        runner, (state, step) = engine._served.worker.runner, before[1]
-
-        def run(program, size, state, *inputs, variant=PLAIN):
-            weights = runner.weights.all if program.weights == "all" else runner.weights.outer
-            return program.apply(runner.shapes, size, variant, weights, state, *inputs)
-
-        def one_step(state, _):
-            state, drawn = advance(run, state, step, step["upload"])
-            return state, drawn.tokens[0, 0]
-
-        _, tokens = jax.jit(lambda state: jax.lax.scan(one_step, state, length=11))(state)
-    assert tokens.tolist() == want[1:] and len(set(want)) > 6
+from tests.fixtures import greedy, oracle_logits
 
 
 def test_logits_are_returned_while_another_request_waits_for_its_mask(smol):

@@ -68,7 +68,7 @@ def test_interpreted_kernels_on_a_mesh(tmp_path, interpreter, tuning, monkeypatc
 
 @pytest.mark.slow
 def test_the_gated_kernel_in_a_step(tmp_path, interpreter, tuning, monkeypatch):
-    ops = Ops(("gated_dense",), tuning.with_tile("gated_dense", kernel="mosaic", programs=2))
+    ops = Ops(("dense",), tuning.with_tile("dense.gated", kernel="mosaic", programs=2).with_tile("dense.few"))
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
     monkeypatch.setattr(startup, "choose_ops", lambda *_, **__: ops)
     oracle, [prompt] = save_llama(tmp_path, hidden_size=64, intermediate_size=448), random_prompts([8])
@@ -87,7 +87,7 @@ def test_the_gated_kernel_in_a_step(tmp_path, interpreter, tuning, monkeypatch):
 
 
 def test_tuned_is_refused_on_a_cpu(tiny):
-    with pytest.raises(ValueError, match="gated_dense: the tuned kernels need an NVIDIA GPU"):
+    with pytest.raises(ValueError, match="add_norm: the tuned kernels need an NVIDIA GPU"):
         cpu_engine(tiny[0], kernel_backend="tuned")
 
 

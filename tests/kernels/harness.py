@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
 from jaxserve.kernels.mosaic import hopper
-from jaxserve.kernels.triton import launch
+from jaxserve.kernels.triton import launch, splits
 from jaxserve.kernels.tuning import Tuning
 
 SHARED_MEMORY = {90: 227 * 1024, 80: 99 * 1024}  # The second is the least of any card from Ampere on.
@@ -49,8 +49,8 @@ def _interpreted_launch(kernel, inputs, *, updated=(), outputs=(), grid, warps=4
     return jax.pure_callback(on_host, _types([*updated, *outputs]), *inputs, *updated)
 
 
-def _product(left, right):
-    return left[...].astype(jnp.float32) @ right[...].astype(jnp.float32)
+def _as_halves(words, dtype):
+    return jax.lax.bitcast_convert_type(words, dtype).reshape(len(words), -1)
 
 
 @pytest.fixture
@@ -58,9 +58,11 @@ def interpreter(monkeypatch):
     """Runs kernels in the two interpreters. Triton's is right for float32 and float16 but not for bfloat16."""
     monkeypatch.setattr(launch, "launch", _interpreted_launch)
     monkeypatch.setattr(triton.JITFunction, "__call__", lambda self, *a, **k: InterpretedFunction(self.fn)(*a, **k))
-    if jax.__version_info__ < (0, 12):  # Its interpreter's tensor cores take no operand from registers.
-        monkeypatch.setattr(hopper, "scores", lambda queries, keys: _product(queries, keys[...].T))
-        monkeypatch.setattr(hopper, "add_product", lambda acc, left, right: acc + _product(left, right))
+    # These only say when kernels run, or are written for the GPU's registers.
+    monkeypatch.setattr(splits, "gdc_launch_dependents", lambda: None)
+    monkeypatch.setattr(hopper, "wait_for_earlier_kernels", lambda: None)
+    monkeypatch.setattr(hopper, "start_next_kernel", lambda: None)
+    monkeypatch.setattr(hopper, "as_halves", _as_halves)
     # The interpreter patches the language in place, and does not undo all of it.
     before = {
         scope: dict(vars(scope))

@@ -1,11 +1,14 @@
 """The product with a fused SiLU, against PyTorch."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 
+from jaxserve.kernels.experts import SILU
 from jaxserve.kernels.mosaic import gated_matmul
 from jaxserve.kernels.ops import Need, Ops
 from jaxserve.kernels.tuning import Tuning
@@ -18,13 +21,13 @@ def check(op, rows, inputs, width, dtype, tolerance):
     weight = jnp.asarray(2 * inputs**-0.5 * random.standard_normal((2, width, inputs), np.float32), dtype)
     wide, halves = (torch.tensor(np.asarray(array, np.float32)) for array in (x[0], weight))
     want = torch.nn.functional.silu(wide @ halves[0].T) * (wide @ halves[1].T)
-    got = jax.jit(op)(x, weight)
+    got = jax.jit(functools.partial(op, gate=SILU))(x, weight)
     assert (got.shape, got.dtype) == ((1, rows, width), dtype)
     assert relative_error(got[0], want.numpy()) < tolerance
 
 
 def test_reference():
-    check(Ops()["gated_dense"], 5, 24, 40, jnp.float32, 1e-5)
+    check(Ops()["dense"], 5, 24, 40, jnp.float32, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -36,13 +39,19 @@ def test_reference():
 def test_kernel(rows, inputs, width, programs, kernel_dtype):
     dtype, tile = kernel_dtype[0], {"programs": programs}
     assert not gated_matmul.declines("sm_90", jnp.zeros((rows, inputs), dtype), np.zeros((2, width, inputs)), tile)
-    check(lambda x, weight: gated_matmul.gated_dense(x[0], weight, tile=tile)[None], rows, inputs, width, *kernel_dtype)
+    check(
+        lambda x, weight, gate: gated_matmul.gated_dense(x[0], weight, gate=gate, tile=tile)[None],
+        rows,
+        inputs,
+        width,
+        *kernel_dtype,
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [96, 128, 224, 256])
 def test_at_llamas_size(rows, tuning):
-    check(Ops(("gated_dense",), tuning)["gated_dense"], rows, 4096, 14_336, jnp.bfloat16, 1e-2)
+    check(Ops(("dense",), tuning)["dense"], rows, 4096, 14_336, jnp.bfloat16, 1e-2)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +70,10 @@ def test_at_llamas_size(rows, tuning):
     ],
 )
 def test_where_the_kernel_is_chosen(architecture, rows, inputs, width, dtype, kernels, monkeypatch):
-    ops = Ops(("gated_dense",), Tuning.for_architecture(architecture))
+    ops = Ops(("dense",), Tuning.for_architecture(architecture))
     types = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((1, rows, inputs), (2, width, inputs)))
-    assert lower_for_hopper(monkeypatch, ops["gated_dense"], *types).count("@mosaic_gpu") == kernels
-    assert ops.report([Need.of("gated_dense")]) == {"gated_dense": "xla+mosaic" if architecture == "sm_90" else "xla"}
+    assert (
+        lower_for_hopper(monkeypatch, functools.partial(ops["dense"], gate=SILU), *types).count("@mosaic_gpu")
+        == kernels
+    )
+    assert ops.report([Need.of("dense")]) == {"dense": "xla+mosaic" if architecture == "sm_90" else "xla"}

@@ -9,11 +9,13 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch
-from jaxserve.kernels.store import Rotation
+from jaxserve.kernels.store import Norm, Rotation
 from tests.kernels.harness import relative_error
 
 TOKENS, PAGES, PAGE_SIZE = 5, 4, 3
-VERSIONS = pytest.mark.parametrize("tuned", [(), ("store_heads", "store_latents")], ids=["reference", "kernel"])
+VERSIONS = pytest.mark.parametrize(
+    "tuned", [(), ("store_heads", "store_latents", "add_norm")], ids=["reference", "kernel"]
+)
 
 
 def problem(dtype, pairs, entry, *shapes):
@@ -55,6 +57,20 @@ def test_heads_are_rotated_and_stored(kv_heads, group, dim, pairs, interleaved, 
 
 
 @VERSIONS
+@pytest.mark.parametrize(("dim", "pairs", "interleaved", "offset"), [(128, 64, False, 0.0), (24, 5, True, 1.0)])
+def test_heads_are_normalised_before_the_rotation(dim, pairs, interleaved, offset, tuned, kernel_dtype, tuning):
+    dtype, tolerance = kernel_dtype
+    qkv, gains, rotation, pool, batch = problem(dtype, pairs, (3, 2, dim), (TOKENS, 3, 4, dim), (2, dim))
+    op = functools.partial(Ops(tuned, tuning)["store_heads"], interleaved=interleaved)
+    q, stored = jax.jit(op)(qkv, rotation, pool, batch, norms=tuple(Norm(gain, 0.3, offset) for gain in gains))
+    wide = qkv.astype(np.float64)
+    normed = torch.rms_norm(torch.tensor(wide), [dim], None, 0.3).numpy() * (gains[[0, 0, 1, 1]].astype(float) + offset)
+    want = rotated(normed, rotation, interleaved)
+    assert relative_error(q, want[:, :, :2]) < tolerance
+    assert_stored(stored, pool, np.stack((want[:, :, 2], wide[:, :, 3]), 2), batch, tolerance)
+
+
+@VERSIONS
 @pytest.mark.parametrize(("heads", "rank", "pairs", "interleaved"), [(16, 512, 32, True), (21, 32, 8, False)])
 def test_latents_are_normalised_rotated_and_stored(heads, rank, pairs, interleaved, tuned, kernel_dtype, tuning):
     (dtype, tolerance), size = kernel_dtype, rank + 2 * pairs
@@ -67,6 +83,19 @@ def test_latents_are_normalised_rotated_and_stored(heads, rank, pairs, interleav
     want = q_rope, torch.rms_norm(latent, [rank], gain, 0.3).numpy(), k_rope
     assert max(map(relative_error, parts, want)) < tolerance
     assert_stored(stored, pool, np.hstack(want[1:]), batch, tolerance)
+
+
+@VERSIONS
+@pytest.mark.parametrize(("parts", "size", "offset"), [(1, 128, 0.0), (3, 1536, 1.0), (2, 200, 0.0)])
+def test_parts_join_the_stream_which_is_normalised(parts, size, offset, tuned, kernel_dtype, tuning):
+    (dtype, tolerance), random = kernel_dtype, np.random.default_rng(0)
+    rows, gain = (random.normal(size=shape).astype(dtype) for shape in ((1 + parts, 3, size), (size,)))
+    joined, normed = jax.jit(Ops(tuned, tuning)["add_norm"])(rows[0], rows[1:], Norm(gain, 0.3, offset))
+    want = torch.tensor(rows.astype(np.float64)).sum(0)
+    assert relative_error(joined, want) < tolerance
+    assert (
+        relative_error(normed, torch.rms_norm(want, [size], torch.tensor(gain.astype(float) + offset), 0.3)) < tolerance
+    )
 
 
 @pytest.mark.gpu

@@ -108,7 +108,7 @@ def test_each_device_holds_its_share_of_the_experts_and_of_the_cache(sizes, tmp_
 def test_each_device_runs_the_gated_kernel_on_its_share():
     model = Splitter(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": 1}, jnp.bfloat16).build(Sizes(2))
     ops, limits = (
-        Ops(("gated_dense",), Tuning.for_architecture("sm_90")),
+        Ops(("dense",), Tuning.for_architecture("sm_90")),
         Limits(64, (PoolKind(8),), 512, 512, 256, 256),
     )
     traced = trunk.TRUNK.sized(Shapes(model, None, ops, Layout.of(Sizes(2)), limits), 256).trace()

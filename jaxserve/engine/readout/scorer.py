@@ -80,7 +80,7 @@ class Scorer:
     def _logits(self, collector: Collector) -> np.ndarray:
         """`[1, labels]`."""
         if collector.captures is None:
-            yes, no = np.array([entry[0] for entry in collector.output_logprobs.token_ids[0] or ()], float)
+            yes, no = np.array(collector.output_logprobs[0][-1], float)
             return np.array([[yes - no]])
         assert collector.classifier is not None
         [states] = collector.captures.states.values()

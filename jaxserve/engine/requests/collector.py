@@ -5,28 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxserve.api.results import FinishReason, Logprob, aborted, stopped
+from jaxserve.api.results import FinishReason, aborted, stopped
 from jaxserve.engine.requests.answers import Answer
 from jaxserve.engine.requests.captures import CapturedSites, CapturedStates, PerToken
 from jaxserve.engine.requests.request import Request
 
+type Scores = tuple[float, int, np.ndarray | None, np.ndarray | None, np.ndarray | None]
+"""One position's logprob and token; the top logprobs and their tokens; and the logprobs of the ids asked for.
 
-class PositionLogprobs(NamedTuple):
-    token: Logprob
-    top: list[Logprob] | None
-    ids: list[Logprob] | None
-
-
-class LogprobColumns:
-    def __init__(self) -> None:
-        self.token: list[Logprob] = []
-        self.top: list[list[Logprob] | None] = []
-        self.token_ids: list[list[Logprob] | None] = []
-
-    def append(self, position: PositionLogprobs) -> None:
-        self.token.append(position.token)
-        self.top.append(position.top)
-        self.token_ids.append(position.ids)
+The reader makes lists of these, on the caller's thread. NaN is a token that has no logprob, such as an image's.
+"""
 
 
 class Progress(NamedTuple):
@@ -65,7 +53,7 @@ class Collector:
         """Text that nobody needs before the end is decoded then, on the caller's thread."""
         self.ids: list[int] = []
         self.pieces: list[str] = []
-        self.prompt_logprobs, self.output_logprobs = LogprobColumns(), LogprobColumns()
+        self.prompt_logprobs, self.output_logprobs = list[Scores](), list[Scores]()
         self.embedding: np.ndarray | None = None
         self.versions: list[tuple[int, str]] = []
         """Of the weights that have served it, each with the length that the output had when it came."""
@@ -75,7 +63,7 @@ class Collector:
         self.rounds = self.round_tokens = 0
         """The steps in which it had drafts, and the tokens that those gave."""
         if request.logprobs and request.logprobs.start == 0:
-            self.prompt_logprobs.append(PositionLogprobs((None, request.prompt[0], None), None, None))
+            self.prompt_logprobs.append((np.nan, request.prompt[0], None, None, None))
 
     @property
     def recorded(self) -> int | None:
@@ -110,5 +98,5 @@ class Collector:
     def progress(self, finish_reason: FinishReason | None = None) -> Progress:
         if finish_reason and self._live_text is not None:
             self.pieces.append(self._live_text.take(last=True))
-        counts = len(self.ids), len(self.pieces), len(self.prompt_logprobs.token)
+        counts = len(self.ids), len(self.pieces), len(self.prompt_logprobs)
         return Progress(*counts, finish_reason, time.perf_counter(), self.rounds, self.round_tokens, len(self.versions))

@@ -1,8 +1,12 @@
 """Makes results of one request's output, on the caller's thread."""
 
+import itertools
+import math
 from typing import Any, cast
 
-from jaxserve.api.results import EncodeResult, GenerateResult, MetaInfo, brief, stopped
+import numpy as np
+
+from jaxserve.api.results import EncodeResult, GenerateResult, Logprob, MetaInfo, brief, stopped
 from jaxserve.engine.requests.collector import Collector, Progress
 from jaxserve.text.parsers.answer import Parts
 
@@ -87,13 +91,18 @@ class Reader:
         collector, asked = self._collector, self._collector.request.logprobs
         assert asked is not None
         sides = {
-            "input": (collector.prompt_logprobs, slice(since.scored, now.scored)),
-            "output": (collector.output_logprobs, slice(since.tokens, now.tokens)),
+            "input": collector.prompt_logprobs[since.scored : now.scored],
+            "output": collector.output_logprobs[since.tokens : now.tokens],
         }
-        kinds = ["token", *["top"] * bool(asked.top), *["token_ids"] * bool(asked.ids)]
-        columns = {
-            f"{side}_{kind}_logprobs": getattr(positions, kind)[span]
-            for side, (positions, span) in sides.items()
-            for kind in kinds
-        }
+        columns: dict[str, Any] = {}
+        for side, scores in sides.items():
+            columns[f"{side}_token_logprobs"] = [(None if math.isnan(s[0]) else s[0], s[1], None) for s in scores]
+            if asked.top:
+                columns[f"{side}_top_logprobs"] = [_listed(values, ids) for _, _, values, ids, _ in scores]
+            if asked.ids:
+                columns[f"{side}_token_ids_logprobs"] = [_listed(each[4], asked.ids) for each in scores]
         return cast(MetaInfo, columns)
+
+
+def _listed(values: np.ndarray | None, ids: Any) -> list[Logprob] | None:
+    return None if values is None else list(zip(values.tolist(), map(int, ids), itertools.repeat(None)))

@@ -1,5 +1,7 @@
 """A request while it runs. Once it is submitted, only the worker's thread touches it."""
 
+import functools
+
 from jaxserve.api.results import FinishReason
 from jaxserve.engine.requests.collector import Collector, Progress
 from jaxserve.engine.scheduling.scheduler import Sequence
@@ -31,6 +33,14 @@ class Sample(Sequence):
         # Token i is scored from position i - 1, so that position cannot come from the cache.
         scores_prompt = request.logprobs is not None and request.logprobs.start < length
         self._score_from = max(request.logprobs.start - 1, 0) if request.logprobs and scores_prompt else None
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """It takes the model as it is, and needs nothing from a step but tokens and their own logprobs."""
+        request, collector, scores = self.request, self.collector, self.request.logprobs
+        edits = request.adapter or request.steering or request.hooks or request.input_embeds is not None
+        reads = collector.captures or collector.sites or collector.routed or request.returns_embedding
+        return not (edits or reads or collector.constraint or (scores and (scores.top or scores.ids)))
 
     def restart(self) -> None:
         super().restart()

@@ -42,12 +42,18 @@ class DataParallelScheduler[S: Sequence]:
         else:
             self._unplaced.add(sequence)
 
-    def schedule(self) -> list[Batch[S]] | None:
+    def schedule(self, most_tokens: int | None = None) -> list[Batch[S]] | None:
         """A batch for each group, empty for an idle one. None if all are idle."""
         if self._unplaced:
             self._place()
-        batches = [scheduler.schedule() or Batch([], []) for scheduler in self.schedulers]
+        batches = [scheduler.schedule(most_tokens) or Batch([], []) for scheduler in self.schedulers]
         return batches if any(batch.rows for batch in batches) else None
+
+    def lengthened(self, batches: list[Batch[S]], steps: int) -> list[Batch[S]]:
+        """The latest batches as a loop of so many steps, or as they are if some row has no room for that."""
+        pairs = list(zip(self.schedulers, batches, strict=True))
+        fits = all(scheduler.has_room_for(batch, steps) for scheduler, batch in pairs)
+        return [scheduler.lengthened(batch, steps if fits else 1) for scheduler, batch in pairs]
 
     def complete(self, batches: list[Batch[S]]) -> None:
         for scheduler, batch in zip(self.schedulers, batches, strict=True):

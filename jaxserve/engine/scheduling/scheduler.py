@@ -92,6 +92,8 @@ class Batch[S: Sequence](NamedTuple):
     """For each row, if the model has recurrent layers."""
     copies: tuple[Copy, ...] = ()
     """Between the device and the host's cache, to be made before the step."""
+    steps: int = 1
+    """Above 1, every row decodes so many tokens, one after the other."""
 
 
 class Drafting(NamedTuple):
@@ -138,8 +140,12 @@ class Scheduler[S: Sequence]:
     def add(self, sequence: S) -> None:
         self.waiting.add(sequence)
 
-    def schedule(self) -> Batch[S] | None:
-        """The next step. None if nothing can run, or nothing before the step in flight is read."""
+    def schedule(self, most_tokens: int | None = None) -> Batch[S] | None:
+        """The next step. None if nothing can run, or nothing before the step in flight is read.
+
+        `most_tokens` makes it smaller than usual, but must leave room for every decode row and an image beside them.
+        """
+        self._step_tokens = most_tokens or self._step_tokens
         blocked = self._blocked
         if blocked and blocked in self.waiting and gives_way(self.running, blocked, self._slots_of):
             if self._steps_in_flight:
@@ -159,21 +165,39 @@ class Scheduler[S: Sequence]:
         if not rows:
             return None
 
-        updates, moves = [], () if self._snapshots is None else tuple(_moves(self._snapshots, row) for row in rows)
-        for sequence, _, size, _ in rows:
-            sequence.dispatched += size
-            sequence.in_flight += size
-            if sequence.unsent:
-                updates += [(kind, sequence.slot, index, page) for kind, index, page in sequence.unsent]
-                sequence.unsent = []
+        moves = () if self._snapshots is None else tuple(_moves(self._snapshots, row) for row in rows)
         self._steps_in_flight += 1
-        return Batch(rows, updates, moves, tuple(self.cache.host.take_copies()) if self.cache.host else ())
+        return self._dispatched(Batch(rows, [], moves), 1)
+
+    def has_room_for(self, batch: Batch[S], steps: int) -> bool:
+        """Whether the latest batch can be `lengthened` so far. It takes the pages for that.
+
+        Snapshots of a recurrent state are planned step by step.
+        """
+        return (
+            self._snapshots is None
+            and all(row.decodes and _room(row.sequence) >= steps - 1 for row in batch.rows)
+            and all(self.cache.grow(row.sequence, row.start + steps) for row in batch.rows)
+        )
+
+    def lengthened(self, batch: Batch[S], steps: int) -> Batch[S]:
+        return self._dispatched(batch._replace(steps=steps), steps - 1)
+
+    def _dispatched(self, batch: Batch[S], steps: int) -> Batch[S]:
+        """Counts its rows so many times more, and adds the pages that the device does not know of."""
+        for sequence, _, size, _ in batch.rows:
+            sequence.dispatched += size * steps
+            sequence.in_flight += size * steps
+            if sequence.unsent:
+                batch.page_updates.extend((kind, sequence.slot, index, page) for kind, index, page in sequence.unsent)
+                sequence.unsent = []
+        return batch._replace(copies=(*batch.copies, *self.cache.host.take_copies())) if self.cache.host else batch
 
     def complete(self, batch: Batch[S]) -> None:
         """Call once the step's tokens are appended, and the sequences that they finish are ended."""
         self._steps_in_flight -= 1
         for index, (sequence, start, size, _) in enumerate(batch.rows):
-            sequence.in_flight -= size
+            sequence.in_flight -= size * batch.steps
             # What was stored past a wrong draft or a stop is not cached.
             end = len(sequence.tokens) - 1 if (decodes := start >= sequence.prefill_end) else start + size
             sequence.dispatched = end + sequence.in_flight
@@ -203,9 +227,7 @@ class Scheduler[S: Sequence]:
         rows = [
             Row(s, s.dispatched, min(room, 1 + drafts * s.may_draft), False)
             for s in self.running
-            if s.prefill_end <= s.dispatched
-            and not s.paused
-            and (room := min(s.max_length - 1, s.restart_at or 2**31) - s.dispatched) > 0
+            if s.prefill_end <= s.dispatched and not s.paused and (room := _room(s)) > 0
         ]
         free = self._step_tokens - (sum(row.size for row in rows) if drafts else len(rows))
         for sequence in self.running:
@@ -284,6 +306,11 @@ class Scheduler[S: Sequence]:
         self.cache.detach(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot = -1
+
+
+def _room(sequence: Sequence) -> int:
+    """How many more tokens it may be given to decode from."""
+    return min(sequence.max_length - 1, sequence.restart_at or 2**31) - sequence.dispatched
 
 
 def _moves[S: Sequence](cache: SnapshotCache, row: Row[S]) -> Moves:

@@ -1,19 +1,22 @@
 """A step, as a function of the device state: it drafts, runs the trunk, and draws each row's next token.
 
 It touches nothing else, and no branch depends on data. So `run` may queue compiled programs one by one, as the runner's
-does, or be `Program.apply`, which makes the whole step one JAX function that can be looped on the device.
+does, or call their functions, which makes the whole step one JAX function that a `loop` repeats on the device.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypedDict
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxserve.engine.adapters import Loaded
 from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.step import drafting, sampling, trunk
-from jaxserve.engine.step.program import Program
-from jaxserve.engine.step.state import PLAIN, DeviceState, Variant
+from jaxserve.engine.step.program import EVERYWHERE, Program, Recycled, TraceContext
+from jaxserve.engine.step.state import PLAIN, DeviceState, Shapes, Variant
 from jaxserve.engine.step.variants import HOOK_LOGITS, OWN_LOGITS, VariantArrays
 from jaxserve.models.layers.decoder import HEAD
 
@@ -97,3 +100,47 @@ def advance(
         state, drawn = run(drafting.ACCEPT, rows, state, drawn, controls)
         state, _ = run(drafting.REMEMBER, tokens, state, output.for_drafter)
     return state, Drawn(drawn, raw, final, output)
+
+
+def loop(switches: Switches, steps: int, *, scores: bool) -> Program:
+    """So many plain decode steps in one dispatch, for the bucket `switches["tokens"]`.
+
+    Its results are `[groups, rows * steps]`, with a row's side by side: the tokens and, with `scores`, their logprobs.
+    The number of steps is fixed, since XLA would ask the host about any other condition in every turn.
+    """
+    return _loop(tuple((name, switches[name]) for name in Switches.__annotations__), steps, scores)  # type: ignore[literal-required]
+
+
+@functools.cache
+def _loop(settings: tuple[tuple[str, int], ...], steps: int, scores: bool) -> Program:
+    switches: Any = dict(settings)
+    rows, updates = switches["rows"], (*trunk.TRUNK.updates, "last_tokens", *["penalties"] * switches["adjusts"])
+
+    def function(context: TraceContext, state: DeviceState, upload: Array) -> tuple[DeviceState, Any]:
+        def run(program: Program, size: int, state: DeviceState, *inputs: Any, variant: Variant = PLAIN) -> Any:
+            return program.function(context._replace(size=size), state, *inputs)
+
+        def one_step(parts: dict[str, Any], _: None) -> tuple[dict[str, Any], list[Array]]:
+            new, (tokens, raw, final, output) = advance(run, state._replace(**parts), switches, upload)
+            chosen = [run(sampling.NORMALIZE, rows, new, raw, final, output.controls, tokens)[1][1]] if scores else []
+            return {name: getattr(new, name) for name in updates}, [tokens, *chosen]
+
+        parts, results = jax.lax.scan(one_step, {name: getattr(state, name) for name in updates}, length=steps)
+        return state._replace(**parts), [jnp.moveaxis(each, 0, 2).reshape(-1, rows * steps) for each in results]
+
+    def result_types(shapes: Shapes, _: int) -> list[Any]:
+        dtypes = (jnp.int32, jnp.float32)[: 1 + scores]
+        return [shapes.whole(shapes.layout.groups, rows * steps, dtype=dtype) for dtype in dtypes]
+
+    flags = [name for name, value in settings if value is True] + ["scores"] * scores
+    return Program(
+        name="_".join((f"loop_{steps}x{rows}", *flags)),
+        function=function,
+        inputs=lambda shapes, tokens, variant: trunk.TRUNK.inputs(shapes, tokens, variant)[:1],
+        sizes=lambda _: (),
+        reads=("images",),
+        updates=updates,
+        weights="all",
+        result=EVERYWHERE,
+        recycles=Recycled(result_types, unread=1),
+    )

@@ -1,6 +1,19 @@
-"""An engine's programs, each compiled for a size when it is first needed."""
+"""An engine's programs, and when each is compiled.
 
+On a CPU that is when a step first needs it, since the compiler would take the steps' cores. So it is on several hosts,
+which must agree on every step's sizes.
+
+Elsewhere, threads compile while steps run. The *first* programs begin while the weights load: one size for a lone
+token, and one that holds a decode step of every request. They serve an engine's first request whatever its length, so a
+command that asks one question compiles nothing more. From the second request on, the rest are compiled too, and until
+its own size is ready a step is padded to a larger one.
+"""
+
+import bisect
+import logging
 import os
+import threading
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -9,6 +22,9 @@ from jaxserve.engine.step import drafting, offload, sampling, trunk, variants
 from jaxserve.engine.step.compile_cache import CompileCache
 from jaxserve.engine.step.program import Program
 from jaxserve.engine.step.state import PLAIN, Shapes, Variant
+from jaxserve.sharding.mesh import Layout
+
+logger = logging.getLogger(__name__)
 
 ALL = tuple(
     program
@@ -16,48 +32,143 @@ ALL = tuple(
     for program in vars(module).values()
     if isinstance(program, Program)
 )
+HEAD_PROGRAMS = (sampling.LOGITS, sampling.DRAW, sampling.DRAW_GREEDY)
+_THREADS = 4
+
+type Key = tuple[Program, int, Variant | None]
 
 
 def to_warm_up(shapes: Shapes) -> list[tuple[Program, int]]:
     return [(program, size) for program in ALL for size in program.sizes(shapes)]
 
 
+def compiles_in_background(layout: Layout) -> bool:
+    return layout.devices == layout.local_devices and layout.devices[0].platform != "cpu"
+
+
 class CompiledPrograms:
     def __init__(self, shapes: Shapes) -> None:
-        self._shapes, layout = shapes, shapes.layout
-        # The structure holds every module's class and static attributes.
-        self._model = repr((shapes.structure, shapes.ops, shapes.limits))
+        self.shapes, layout = shapes, shapes.layout
+        self._model = _describe(shapes)
         self._disk = CompileCache(layout.devices, shapes.structure.unflatten(shapes.weights))
-        self._compiled: dict[tuple[Program, int, Variant | None], jax.stages.Compiled] = {}
+        self._compiled: dict[Key, jax.stages.Compiled] = {}
+        self._building: dict[Key, threading.Lock] = {}
         # XLA would share its autotuning among hosts, and wait for ever on one that has the program on disk.
         spans_gpu_hosts = layout.devices != layout.local_devices and layout.devices[0].platform == "gpu"
         self._options = {"xla_gpu_shard_autotuning": False} if spans_gpu_hosts else {}
+
+        self._lock, self._threads = threading.Lock(), list[threading.Thread]()
+        self._queue, self._taken = list[Key](), set[Key]()
+        self._in_background, self._wants_all = compiles_in_background(layout), False
+        limits = shapes.limits
+        self._largest_first, roomy = limits.token_buckets[::-1], min(max(limits.least_step, 256), limits.step_tokens)
+        self._first = {(trunk.TRUNK, size) for size in (1, _at_least(limits.token_buckets, roomy)[0])}
+        self._first |= {(program, size) for program in HEAD_PROGRAMS for size in (1, shapes.max_rows)}
+        self._ask_for(key for key in to_warm_up(shapes) if key in self._first)
 
     @property
     def compilations(self) -> int:
         return self._disk.compilations
 
+    @property
+    def pending(self) -> int:
+        """Those that are being compiled, or wait for that."""
+        return len(self._queue) + max(len(self._threads), sum(lock.locked() for lock in list(self._building.values())))
+
     def __len__(self) -> int:
         return len(self._compiled)
 
+    def serves(self, shapes: Shapes) -> bool:
+        return (_describe(shapes), shapes.weights) == (self._model, self.shapes.weights)
+
     def get(self, program: Program, size: int, variant: Variant = PLAIN) -> jax.stages.Compiled:
+        """Waits for the compiler if it has to."""
         key = (program, size, None if variant is PLAIN or variant == PLAIN else variant)
-        if (compiled := self._compiled.get(key)) is None:
-            self._compiled[key] = compiled = self._build(program, size, variant)
-        return compiled
+        return self._compiled.get(key) or self._obtain(key, patient=False)
+
+    def is_ready(self, program: Program, size: int) -> bool:
+        """If it is not, it is the next to be compiled."""
+        if self._has(program, size):
+            return True
+        if self._wants_all:
+            self._ask_for([(program, size)], urgent=True)
+        return False
+
+    def bucket(self, programs: Sequence[Program], buckets: list[int], count: int) -> int:
+        """The smallest that holds `count` and needs no wait."""
+        best, *larger = _at_least(buckets, count)
+        if not self._in_background or min(self.is_ready(program, best) for program in programs):
+            return best
+        return next((size for size in larger if all(self._has(program, size) for program in programs)), best)
+
+    def most_tokens(self) -> int:
+        """Of a step that needs no wait."""
+        return next(size for size in self._largest_first if not self._in_background or self._has(trunk.TRUNK, size))
+
+    def start_the_rest(self) -> None:
+        """A few sizes far apart come first, since they spare the most padding."""
+        if self._in_background and not self._wants_all:
+            self._wants_all, coarse = True, (8, 64, 1024, self.shapes.limits.step_tokens)
+            self._ask_for(sorted(to_warm_up(self.shapes), key=lambda key: (key[1] not in coarse, key[1])))
 
     def compile_all(self) -> None:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "jaxserve-compile") as threads:
-            list(threads.map(lambda key: self.get(*key), to_warm_up(self._shapes)))
+            list(threads.map(lambda key: self.get(*key), to_warm_up(self.shapes)))
+        self._wants_all = self._in_background
 
     def clear(self) -> None:
+        """Waits for those under way: XLA cannot be interrupted, and Python must not exit in the middle of it."""
+        with self._lock:
+            self._queue, self._in_background, threads = [], False, list(self._threads)
+        for thread in threads:
+            thread.join()
         self._compiled.clear()
 
-    def _build(self, program: Program, size: int, variant: Variant) -> jax.stages.Compiled:
-        sized, options = program.sized(self._shapes, size, variant), self._options
-        uses_ops = program.weights or self._shapes.ops.deterministic
+    def _has(self, program: Program, size: int) -> bool:
+        return (program, size, None) in self._compiled or (program, size) in self._first
+
+    def _ask_for(self, wanted: Iterable[tuple[Program, int]], *, urgent: bool = False) -> None:
+        with self._lock:
+            keys: list[Key] = [(*pair, None) for pair in wanted if (*pair, None) not in self._taken]
+            if self._in_background and keys:
+                self._queue = list(dict.fromkeys([*keys, *self._queue] if urgent else [*self._queue, *keys]))
+                for _ in range(min(len(self._queue), _THREADS - len(self._threads))):
+                    self._threads.append(threading.Thread(target=self._work, name="jaxserve-compile", daemon=True))
+                    self._threads[-1].start()
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._threads.remove(threading.current_thread())
+                    return
+                self._taken.add(key := self._queue.pop(0))
+            try:
+                self._obtain(key, patient=key[:2] not in self._first)
+            except Exception as error:  # A step that cannot do without it tries again, and then raises.
+                logger.warning("Could not compile %s for %d: %s", key[0].name, key[1], error)
+
+    def _obtain(self, key: Key, *, patient: bool) -> jax.stages.Compiled:
+        with self._building.setdefault(key, threading.Lock()):
+            if key not in self._compiled:
+                self._compiled[key] = self._build(key[0], key[1], key[2] or PLAIN, patient)
+            return self._compiled[key]
+
+    def _build(self, program: Program, size: int, variant: Variant, patient: bool) -> jax.stages.Compiled:
+        sized, options = program.sized(self.shapes, size, variant), self._options
+        uses_ops = program.weights or self.shapes.ops.deterministic
         description = repr((program.name, size, variant, sized.arguments, uses_ops and self._model))
         if program.weights:
-            rows = size * program.rows_each(self._shapes)
-            options = options | self._shapes.ops.compiler_options(rows, trunk=program is trunk.TRUNK)
-        return self._disk.program(f"{program.name} for {size}", description, lambda: sized.trace().lower(), options)
+            rows = size * program.rows_each(self.shapes)
+            options = options | self.shapes.ops.compiler_options(rows, trunk=program is trunk.TRUNK)
+        name = f"{program.name} for {size}"
+        return self._disk.program(name, description, lambda: sized.trace().lower(), options, patient=patient)
+
+
+def _describe(shapes: Shapes) -> str:
+    """The structure holds every module's class and static attributes."""
+    return repr((shapes.structure, shapes.ops, shapes.limits))
+
+
+def _at_least(buckets: list[int], count: int) -> list[int]:
+    return buckets[bisect.bisect_left(buckets, count) :]

@@ -13,10 +13,11 @@ import logging
 import os
 import pickle
 import platform
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,22 @@ _JAX_SETTINGS = (
     "jax_threefry_partitionable",
 )
 _this_thread = threading.local()
+_patience, _one_tracer = threading.Lock(), threading.Lock()
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """One thread at a time: tracing holds the GIL anyway, and Triton's front end is not safe in threads.
+
+    A step needs the GIL back several times, and by default would wait 5 ms for each.
+    """
+    with _one_tracer:
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(min(usual, 2e-4))
+        try:
+            yield
+        finally:
+            sys.setswitchinterval(usual)
 
 
 def _notice_jaxs_cache(event: str, **_: Any) -> None:
@@ -87,7 +104,6 @@ class CompileCache:
     def __init__(self, devices: Sequence[jax.Device], modules: object = None) -> None:
         """Nothing is kept if `modules` have another package's class, since its code is not in the key."""
         self.compilations = 0
-        self._tracing = threading.Lock()
         self._folder = cache_folder() if _are_ours(modules) else None
         self._devices = list(devices)
         self._warned = False
@@ -102,13 +118,22 @@ class CompileCache:
         self._environment = repr((_installation(), hardware, settings, os.environ.get("XLA_FLAGS")))
 
     def program(
-        self, name: str, description: str, lower: Callable[[], jax.stages.Lowered], options: dict[str, Any]
+        self,
+        name: str,
+        description: str,
+        lower: Callable[[], jax.stages.Lowered],
+        options: dict[str, Any],
+        *,
+        patient: bool = False,
     ) -> jax.stages.Compiled:
-        """From the disk, or else compiled and stored. Several threads may compile at once."""
+        """From the disk, or else compiled and stored. Several threads may compile at once.
+
+        Of those that are `patient`, only one at a time stands in the way of a step that is waiting for its program.
+        """
         if (program := self._load(description)) is not None:
             return program
         started = time.perf_counter()
-        with self._tracing:  # Tracing holds the GIL anyway, and Triton's front end is not safe in threads.
+        with _patience if patient else contextlib.nullcontext(), _tracing():
             lowered = lower()
             self.compilations += 1
         _this_thread.hit_jaxs_cache = False

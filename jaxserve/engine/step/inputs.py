@@ -12,13 +12,13 @@ import numpy as np
 
 from jaxserve.engine.adapters import Adapters
 from jaxserve.engine.hooks import LoadedHooks
-from jaxserve.engine.limits import Limits
 from jaxserve.engine.requests.collector import Collector
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.scheduler import Batch, Row
 from jaxserve.engine.step import sampling, trunk
-from jaxserve.engine.step.advance import LogitHook, Switches
+from jaxserve.engine.step.advance import LogitHook, Switches, loop
 from jaxserve.engine.step.banks import AdapterSlots, ImageBatch, ImageRows, LoraInput
+from jaxserve.engine.step.catalogue import HEAD_PROGRAMS, CompiledPrograms
 from jaxserve.models.layers.decoder import HEAD
 from jaxserve.models.sites import LOGITS
 
@@ -51,6 +51,8 @@ class VariantInput(TypedDict):
 
 
 class StepInput(Switches):
+    steps: int
+    """Above 1, it is a `loop`."""
     upload: np.ndarray
     page_blocks: list[np.ndarray]
     """Page updates that do not fit in the upload, as a long cached prefix's, or that a draft needs before the trunk."""
@@ -79,53 +81,71 @@ class PackedStep(NamedTuple):
 
 
 class Packer:
-    def __init__(self, limits: Limits, vocab_size: int, adapters: Adapters) -> None:
-        self._limits, self._vocab_size = limits, vocab_size
+    def __init__(self, programs: CompiledPrograms, adapters: Adapters) -> None:
+        self._programs, self._vocab_size = programs, programs.shapes.config.vocab_size
+        self._limits = limits = programs.shapes.limits
         self.images = ImageRows(limits.images, limits.image_rows)
         self._adapters = AdapterSlots(limits.lora_slots, adapters)
         self._hooks, self._captured = list[LoadedHooks](), list[str]()
         self._token_buckets, self._row_buckets = limits.token_buckets, limits.row_buckets
 
+    def decode_bucket(self, batches: Sequence[Batch[Sample]]) -> int | None:
+        """None unless every row decodes."""
+        decodes = all(batch.rows[-1].decodes for batch in batches if batch.rows)  # Prompts' rows come last.
+        return _bucket(self._token_buckets, (len(batch.rows) for batch in batches)) if decodes else None
+
+    def has_loop(self, batches: Sequence[Batch[Sample]], steps: int) -> bool:
+        """Whether these decode rows can take so many steps in one dispatch, and the program for that is ready."""
+        samples = [row.sequence for batch in batches for row in batch.rows]
+        if self._limits.drafts or not all(sample.is_plain for sample in samples):
+            return False
+        count = max(len(batch.rows) for batch in batches)
+        switches = _switches(samples, _bucket(self._token_buckets, [count]), _bucket(self._row_buckets, [count]))
+        scores = any(sample.request.logprobs for sample in samples)
+        return self._programs.is_ready(loop(switches, steps, scores=scores), switches["tokens"])
+
     def pack(self, batches: Sequence[Batch[Sample]]) -> PackedStep:
         """All groups are padded to the sizes of the busiest."""
-        tokens = _bucket(self._token_buckets, (sum(row.size for row in batch.rows) for batch in batches))
+        samples, steps = [row.sequence for batch in batches for row in batch.rows], batches[0].steps
+        special = [sample for sample in samples if not sample.is_plain]
+        requests, collectors = [sample.request for sample in special], [sample.collector for sample in special]
+        tapped = [collector for collector in collectors if collector.sites]
+        self._choose_taps(tapped)
+        varies = tapped or any(r.adapter or r.steering or r.input_embeds is not None for r in requests)
+
         sampled = [_sampled(batch) if self._limits.drafts else batch.rows for batch in batches]
+        tokens = _bucket(self._token_buckets, (sum(row.size for row in batch.rows) for batch in batches))
         rows = _bucket(self._row_buckets, map(len, sampled))
+        if steps == 1:
+            tokens = tokens if varies else self._programs.bucket([trunk.TRUNK], self._token_buckets, tokens)
+            rows = self._programs.bucket(HEAD_PROGRAMS, self._row_buckets, rows)
+        switches = _switches(samples, tokens, rows)
         drafts = any(len(own) > len(batch.rows) for own, batch in zip(sampled, batches, strict=True))
         upload = np.zeros((len(batches), sum(trunk.upload_sizes(self._limits, tokens))), np.int32)
         images = []
         if self._limits.images is not None:
             images = self.images.hold([image for batch in batches for row in batch.rows for image in row.images])
         overflow = [self._fill(*pair, tokens, drafts) for pair in zip(upload, batches, strict=True)]
-        samples = [row.sequence for batch in batches for row in batch.rows]
-        requests, collectors = [sample.request for sample in samples], [sample.collector for sample in samples]
-        # Samples of one call mostly share their parameters, so look at each set once.
-        params = {id(request.params): request.params for request in requests}.values()
-        adjusts = any(p.adjusts for p in params)
-
-        tapped = [collector for collector in collectors if collector.sites]
-        self._choose_taps(tapped)
-        varies = tapped or any(r.adapter or r.steering or r.input_embeds is not None for r in requests)
+        if steps > 1:
+            sampled = [[row for row in own for _ in range(steps)] for own in sampled]
 
         prompts: list[tuple[PromptInput, Scored]] = []
         outputs: Scored = []
-        if any(request.logprobs for request in requests):
+        if any(sample.request.logprobs for sample in samples):
             prompts = self._prompt_blocks(batches)
             outputs = [[row.sequence if _scores_output(row) else None for row in own] for own in sampled]
         step = StepInput(
-            tokens=tokens,
-            rows=rows,
+            **switches,
+            steps=steps,
             upload=upload,
             page_blocks=[_padded(block, trunk.PAGE_BLOCK, 4) for block in _blocks(overflow, trunk.PAGE_BLOCK)],
             drafting=self._drafting(upload, tokens) if drafts else None,
             penalty_rows=[
-                self._penalty_row(r) for batch in batches for r in batch.rows if adjusts and _starts_adjusting(r)
+                self._penalty_row(r)
+                for batch in batches
+                for r in batch.rows
+                if switches["adjusts"] and _starts_adjusting(r)
             ],
-            adjusts=adjusts,
-            masks=any(collector.constraint for collector in collectors),
-            filters=any(p.filters for p in params),
-            top_k=any(p.filters and p.top_k > 0 for p in params),
-            greedy=all(p.greedy for p in params),
             experts=any(collector.routed for collector in collectors),
             embeddings=any(request.returns_embedding for request in requests),
             states=sorted({index for each in collectors if each.captures for index in each.captures.states}),
@@ -133,7 +153,7 @@ class Packer:
             logit_hooks=_logit_hooks([[row.sequence for row in own] for own in sampled], rows) if varies else [],
             images=images,
             prompt_scores=[block for block, _ in prompts],
-            output_scores=_score_input(outputs, rows) if any(map(any, outputs)) else None,
+            output_scores=_score_input(outputs, rows * steps) if any(map(any, outputs)) else None,
         )
         return PackedStep(step, [scored for _, scored in prompts], outputs, sampled)
 
@@ -258,6 +278,20 @@ class Packer:
         return blocks
 
 
+def _switches(samples: list[Sample], tokens: int, rows: int) -> Switches:
+    # Samples of one call mostly share their parameters, so look at each set once.
+    params = {id(sample.request.params): sample.request.params for sample in samples}.values()
+    return Switches(
+        tokens=tokens,
+        rows=rows,
+        adjusts=any(p.adjusts for p in params),
+        masks=any(sample.collector.constraint for sample in samples),
+        filters=any(p.filters for p in params),
+        top_k=any(p.filters and p.top_k > 0 for p in params),
+        greedy=all(p.greedy for p in params),
+    )
+
+
 def _sampled(batch: Batch[Sample]) -> list[Row[Sample]]:
     return [row for row in batch.rows for _ in range(row.size if row.decodes else 1)]
 
@@ -286,9 +320,9 @@ def _score_input(scored: Scored, rows: int) -> ScoreInput:
         (group, row): sample.request.logprobs
         for group, own in enumerate(scored)
         for row, sample in enumerate(own)
-        if sample and sample.request.logprobs
+        if sample and not sample.is_plain and sample.request.logprobs
     }
-    count = -(-max(len(option.ids) for option in options.values()) // sampling.PICK_WIDTH)
+    count = -(-max((len(option.ids) for option in options.values()), default=0) // sampling.PICK_WIDTH)
     ids = np.zeros((len(scored), rows, count * sampling.PICK_WIDTH), np.int32)
     for place, option in options.items():
         ids[*place, : len(option.ids)] = option.ids

@@ -1,14 +1,13 @@
 """From a step's outputs on the device to its requests."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxserve.engine.requests.collector import Collector, PositionLogprobs
+from jaxserve.engine.requests.collector import Collector, Scores
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.scheduler import Batch, Row
 from jaxserve.engine.step.drafting import REJECTED
@@ -21,11 +20,13 @@ class QueuedStep(NamedTuple):
     packed: PackedStep
     output: StepOutput
     queued_at: float
+    timed_as: int | None
+    """Its bucket, for the `Pacer`."""
 
     def read(self) -> list[tuple[Row[Sample], int]]:
         """Waits for the step, and gives requests their logprobs, experts and hidden states.
 
-        Returns each token with its row, which has several if it had drafts accepted.
+        Returns each token with its row, which has several if it had drafts accepted, or was in a loop.
         """
         packed, output = self.packed, self.output
         tokens = np.asarray(output.tokens).tolist()
@@ -73,16 +74,16 @@ def _kept(batch: Batch[Sample], tokens: list[int]) -> Iterator[tuple[Collector, 
         offset += size
 
 
-def _read_scores(scored: Scored, output: ScoreOutput) -> Iterator[tuple[Sample, PositionLogprobs]]:
+def _read_scores(scored: Scored, output: ScoreOutput) -> Iterator[tuple[Sample, Scores]]:
+    """Slices are copied, or one request would keep a whole step's arrays."""
     tokens, chosen = np.asarray(output.tokens).tolist(), np.asarray(output.chosen).tolist()
     top = [np.asarray(array) for array in output.top or ()]
-    picked = np.dstack([np.empty((*output.chosen.shape, 0)), *output.picked])
+    picked = np.dstack([np.empty((*output.chosen.shape, 0), np.float32), *output.picked])
     for group, samples in enumerate(scored):
-        for row, sample in enumerate(samples):
-            if sample is not None and (options := sample.request.logprobs) and tokens[group][row] != REJECTED:
-                columns = [array[group, row, : options.top].tolist() for array in top]
-                best = [(logprob, token, None) for logprob, token in zip(*columns, strict=True)]
-                named = list(zip(picked[group, row].tolist(), options.ids, itertools.repeat(None)))
-                # An image placeholder outside the vocabulary has no logprob.
-                logprob = None if math.isnan(chosen[group][row]) else chosen[group][row]
-                yield sample, PositionLogprobs((logprob, tokens[group][row], None), best or None, named or None)
+        for row, (sample, token, logprob) in enumerate(zip(samples, tokens[group], chosen[group], strict=False)):
+            if sample is not None and (options := sample.request.logprobs) and token != REJECTED:
+                values, ids = (
+                    [array[group, row, : options.top].copy() for array in top] if options.top else (None, None)
+                )
+                named = picked[group, row, : len(options.ids)].copy() if options.ids else None
+                yield sample, (logprob, token, values, ids, named)

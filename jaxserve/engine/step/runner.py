@@ -15,7 +15,7 @@ from jaxserve.engine.limits import Limits
 from jaxserve.engine.scheduling.host_cache import Copy
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.engine.step import buffers, offload, sampling, trunk, variants
-from jaxserve.engine.step.advance import Drawn, advance, logits_of
+from jaxserve.engine.step.advance import Drawn, advance, logits_of, loop
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.inputs import PromptInput, ScoreInput, StepInput, VariantInput
 from jaxserve.engine.step.program import Program
@@ -43,10 +43,10 @@ class StepOutput(NamedTuple):
     tokens: jax.Array
     prompt_scores: list[ScoreOutput]
     output_scores: ScoreOutput | None
-    experts: jax.Array | None
-    embeddings: jax.Array | None
-    states: dict[int, jax.Array]
-    records: Records | None
+    experts: jax.Array | None = None
+    embeddings: jax.Array | None = None
+    states: dict[int, jax.Array] | None = None
+    records: Records | None = None
 
 
 class Runner:
@@ -59,11 +59,18 @@ class Runner:
         limits: Limits,
         processor: ImageProcessor | None,
         is_copy: bool = False,
+        begun: CompiledPrograms | None = None,
     ) -> None:
-        """Hooks' arrays and adapters' own weights lie on the first replica, so one that `is_copy` fetches them."""
+        """Hooks' arrays and adapters' own weights lie on the first replica, so one that `is_copy` fetches them.
+
+        Programs that were `begun` before the weights were loaded are kept, unless those have changed the shapes.
+        """
         self._is_copy = is_copy
         self.shapes = shapes = Shapes(model, drafter, ops, layout, limits)
-        self.programs, self._buffers = CompiledPrograms(shapes), buffers.BufferPool(shapes)
+        if begun is not None and not begun.serves(shapes):
+            begun.clear()
+            begun = None
+        self.programs, self._buffers = CompiledPrograms(shapes) if begun is None else begun, buffers.BufferPool(shapes)
         self.weights = ServedWeights(jax.tree.leaves((model, drafter)), shapes)
         self.state: DeviceState = _zeros(shapes.state._replace(penalties=None, steering=None))
         self.layout, self.pools_released = layout, False
@@ -80,6 +87,11 @@ class Runner:
     def dispatch(self, step: StepInput, masks: Callable[[], np.ndarray]) -> StepOutput:
         """If the step has grammars, `masks` is called once the trunk is queued."""
         self._update_banks(step)
+        upload = self._buffers.upload_once("trunk", step["upload"])
+        if step["steps"] > 1:
+            program = loop(step, step["steps"], scores=step["output_scores"] is not None)
+            tokens, *chosen = jax.copy_to_host_async(self._queue(program, step["tokens"], upload))
+            return StepOutput(tokens, [], ScoreOutput(tokens, chosen[0], None, []) if chosen else None)
         variant, arrays = (PLAIN, None) if step["variant"] is None else self._variant(step["variant"])
         final_only = step["states"] == [self.shapes.config.num_layers] and self.shapes.by_group.is_fully_addressable
         if step["states"] and not final_only:
@@ -89,7 +101,7 @@ class Runner:
             self._run,
             self.state,
             step,
-            self._buffers.upload_once("trunk", step["upload"]),
+            upload,
             drafting_rows=None if rows is None else self._buffers.upload_once("drafting", rows),
             variant=variant,
             variant_arrays=arrays,
