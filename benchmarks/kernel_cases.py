@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.shapes import BYTES_PER_SECOND, FLOPS_PER_SECOND
+from benchmarks.limits import BYTES_PER_SECOND, FLOPS_PER_SECOND
 from jaxserve.checkpoint.mapping.weights import random_values
 from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.delta import DeltaWeights
 from jaxserve.kernels.experts import SILU, sort_pairs
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import Quantized
+from jaxserve.kernels.states import MOST_SAVES, StateBatch
 from jaxserve.kernels.weight_formats import FORMATS
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.params import parameters
@@ -58,11 +60,22 @@ def compile_launches(case: Any, ops: Ops) -> jax.stages.Compiled:
     types = jax.eval_shape(lambda: launch_arguments(case, ops))
     options = ops.compiler_options(getattr(case, "rows", 1))
     call = jax.jit(functools.partial(case.call, ops))  # Lowered once, not once a launch.
-    return jax.jit(lambda firsts, *rest: [call(first, *rest) for first in firsts]).lower(*types).compile(options)
+    donated = (0,) * isinstance(case, DeltaCase)
+    launches = jax.jit(lambda firsts, *rest: [call(first, *rest) for first in firsts], donate_argnums=donated)
+    return launches.lower(*types).compile(options)
 
 
 def time_launches(program: jax.stages.Compiled, case: Any, ops: Ops) -> float:
-    return microseconds(functools.partial(program, *launch_arguments(case, ops)), jax.block_until_ready)
+    firsts, *rest = launch_arguments(case, ops)
+
+    def launch_all() -> Any:
+        """Recurrent states are updated in place, as in a step."""
+        results = program(firsts, *rest)
+        if isinstance(case, DeltaCase):
+            firsts[:] = [pools for pools, _ in results]
+        return results
+
+    return microseconds(launch_all, jax.block_until_ready)
 
 
 @dataclass(frozen=True)
@@ -245,6 +258,44 @@ class ExpertsCase:
     def bytes(self) -> float:
         value_bytes = {None: 2, "fp8": 1 + 4 / 128, "uint4": 0.5 + 3 / 128}[self.kind]
         return value_bytes * len(np.unique(self.chosen())) * 3 * 2048 * 1408
+
+
+@dataclass(frozen=True)
+class DeltaCase:
+    """Qwen3.5-27B's gated delta net, with its convolution: `requests` of `new` tokens each."""
+
+    requests: int
+    new: int = 1
+
+    def arguments(self, ops: Ops) -> tuple[Any, ...]:
+        rates, slots = random_array(16, 3).astype(jnp.float32), jnp.arange(1, self.requests + 1)
+        counts, unused = jnp.full(self.requests, self.new), jnp.zeros((self.requests, MOST_SAVES), jnp.int32)
+        batch = StateBatch(
+            counts, slots, 0 * slots, jnp.column_stack((counts, unused)), jnp.column_stack((slots, unused))
+        )
+        pools = (
+            random_array(self.requests + 1, 16, 3, 128, 128).astype(jnp.float32),
+            random_array(self.requests + 1, 3, 16, 646),
+        )
+        weights = DeltaWeights(random_array(16, 640, 4, std=0.5), rates, rates)
+        return (
+            [jax.tree.map(jnp.copy, pools) for _ in range(LAUNCHES)],
+            random_array(self.requests * self.new, 16, 646),
+            weights,
+            batch,
+        )
+
+    def call(self, ops: Ops, pools: Any, x: jax.Array, weights: DeltaWeights, batch: StateBatch) -> Any:
+        result, *updated = ops["delta_net"](x, weights, *pools, batch)
+        return tuple(updated), result
+
+    @property
+    def flops(self) -> float:
+        return 6 * self.requests * self.new * 48 * 128 * 128
+
+    @property
+    def bytes(self) -> float:
+        return self.requests * (8 * 48 * 128 * 128 + 2 * self.new * 16 * (646 + 384))
 
 
 def random_quantized(kind: str, group: int | None, *shape: int, seed: int = 0) -> Quantized:

@@ -13,6 +13,7 @@ from benchmarks.kernel_cases import (
     LAUNCHES,
     AbsorbedCase,
     AttentionCase,
+    DeltaCase,
     ExpandedCase,
     GatedCase,
     MatmulCase,
@@ -44,6 +45,7 @@ CASES: dict[str, tuple[str, Any, dict[str, Any]]] = {
         for rows in (384, 24_576)
     },
     "gated-256": ("dense", GatedCase(256), {"cuBLAS, without the SiLU": peers.torch_product_alone}),
+    **{f"delta-{rows}x{new}": ("delta_net", DeltaCase(rows, new), {}) for rows, new in ((1, 1), (64, 1), (1, 8192))},
     "block-fp8-16": ("quantized_dense", QuantizedCase("fp8", 128, 16, ((28_672, 4096),)), {}),
 }
 

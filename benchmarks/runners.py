@@ -1,4 +1,4 @@
-"""jaxserve and transformers behind the one `Generate` signature."""
+"""jaxserve and its peers behind the one `Generate` signature."""
 
 from typing import Any
 
@@ -14,24 +14,16 @@ def dummy_engine(config: dict[str, Any], **options: Any) -> Any:
 
 
 def engine_generate(engine: Any) -> Generate:
+    """For jaxserve's engine or for SGLang's."""
+
     def generate(prompts: list[list[int]], new_tokens: list[int], **sampling: float) -> None:
+        options = {"return_logprob": bool(sampling.pop("return_logprob", False))}
         params = [{"temperature": 0, **sampling, "max_new_tokens": count, "ignore_eos": True} for count in new_tokens]
-        results = engine.generate(input_ids=prompts, sampling_params=params)
-        if [len(result["output_ids"]) for result in results] != new_tokens:
+        results = engine.generate(input_ids=prompts, sampling_params=params, **options)
+        if [result["meta_info"]["completion_tokens"] for result in results] != new_tokens:
             raise RuntimeError(f"Requests ended early: {[r['meta_info']['finish_reason'] for r in results][:3]}")
 
     return generate
-
-
-def dummy_transformers(config: dict[str, Any]) -> Any:
-    import torch
-    import transformers
-
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    with config_folder(config) as folder, torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.from_pretrained(folder), dtype=dtype
-        ).eval()
 
 
 def transformers_generate(model: Any) -> Generate:

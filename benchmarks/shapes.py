@@ -1,18 +1,11 @@
-"""Model shapes to run with random weights, and the least time that the H100 could take on them."""
+"""Model shapes to run with random weights."""
 
 import json
-import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-BYTES_PER_SECOND = 2.93e12
-"""A device-to-device copy on the reference H100."""
-FLOPS_PER_SECOND = 639e12
-"""bf16 matrix products there, sustained through 32 layers."""
 
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "rms_norm_eps": 1e-5}
 
@@ -24,6 +17,25 @@ _MLA = {
     "v_head_dim": 128,
     "max_position_embeddings": 163_840,
 }
+
+_DELTA = {
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+
+
+def _decoder(
+    family: str, kind: str, vocab: int, hidden: int, width: int, layers: int, *, heads: tuple[int, int, int]
+) -> dict[str, Any]:
+    """`heads` are those of the queries, those of the keys, and their size."""
+    sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": layers}
+    sizes |= dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True))
+    return {"architectures": [f"{family}ForCausalLM"], "model_type": kind, "max_position_embeddings": 40_960, **sizes}
+
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": _LLAMA
@@ -115,6 +127,46 @@ SHAPES: dict[str, dict[str, Any]] = {
         },
         "vocab_size": 262_208,
     },
+    "qwen3-0.6b": _decoder("Qwen3", "qwen3", 151_936, 1024, 3072, 28, heads=(16, 8, 128))
+    | {"tie_word_embeddings": True},
+    "qwen3-4b": _decoder("Qwen3", "qwen3", 151_936, 2560, 9728, 36, heads=(32, 8, 128)) | {"tie_word_embeddings": True},
+    "qwen3-14b": _decoder("Qwen3", "qwen3", 151_936, 5120, 17_408, 40, heads=(40, 8, 128)),
+    "qwen2.5-7b": _decoder("Qwen2", "qwen2", 152_064, 3584, 18_944, 28, heads=(28, 4, 128)),
+    "qwen3-30b-a3b": _decoder("Qwen3Moe", "qwen3_moe", 151_936, 2048, 6144, 48, heads=(32, 4, 128))
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "qwen3.5-27b": _decoder("Qwen3_5", "qwen3_5_text", 248_320, 5120, 17_408, 64, heads=(24, 4, 256))
+    | _DELTA
+    | {"linear_num_value_heads": 48},
+    "qwen3.5-35b-a3b": _decoder("Qwen3_5Moe", "qwen3_5_moe_text", 248_320, 2048, 512, 40, heads=(16, 2, 256))
+    | _DELTA
+    | {"linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    "gpt-oss-20b": _decoder("GptOss", "gpt_oss", 201_088, 2880, 2880, 24, heads=(64, 8, 64))
+    | {
+        "attention_bias": True,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+        "layer_types": ["sliding_attention", "full_attention"] * 12,
+        "quantization_config": {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+        },
+    },
+    "gemma-4-26b-a4b": _decoder("Gemma4", "gemma4_text", 262_144, 2816, 2112, 30, heads=(16, 8, 256))
+    | {
+        "attention_k_eq_v": True,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": 2,
+        "sliding_window": 1024,
+        "layer_types": [*["sliding_attention"] * 5, "full_attention"] * 5,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+    },
     "tiny": _LLAMA
     | {
         "vocab_size": 512,
@@ -128,6 +180,13 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 # The real widths, and as many layers as fit one GPU: a dense one, then those with experts.
 SHAPES["deepseek-v3-3-layers"] = SHAPES["deepseek-v3"] | {"num_hidden_layers": 3, "first_k_dense_replace": 1}
+SHAPES["deepseek-v3.2-3-layers"] = SHAPES["deepseek-v3-3-layers"] | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+    "index_topk": 2048,
+}
 SHAPES["hy3-6-layers"] = SHAPES["hy3"] | {"num_hidden_layers": 6}
 SHAPES["tiny-deep"] = SHAPES["tiny"] | {"num_hidden_layers": 7}
 SHAPES["tiny-moe"] = (
@@ -152,6 +211,7 @@ SHAPES |= {
     for name in ("llama-3.1-8b", "deepseek-v2-lite", "tiny")
     for suffix, settings in _QUANTIZED.items()
 }
+SHAPES["qwen3.5-35b-a3b-block-fp8"] = SHAPES["qwen3.5-35b-a3b"] | {"quantization_config": _QUANTIZED["block-fp8"]}
 
 
 def eagle3_for(target: dict[str, Any]) -> dict[str, Any]:
@@ -164,52 +224,3 @@ def config_folder(config: dict[str, Any]) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         yield folder
-
-
-@dataclass(frozen=True)
-class Costs:
-    """Calculated from a model's shapes, for evenly spread routing. Products are counted at bfloat16's rate."""
-
-    common_weights: int
-    """Those of the layers that every token is multiplied by."""
-    routed_weights: int
-    routed_share: float
-    """The part of the routed experts that one token takes."""
-    head_weights: int
-    cached_values: int
-    """For one token, over all layers."""
-    weight_bytes: float
-    """Of one weight in a layer. The head and the cache take two a value."""
-
-    @classmethod
-    def of(cls, config: dict[str, Any]) -> "Costs":
-        import jax
-
-        from jaxserve.models.config import Arrangement, Settings
-        from jaxserve.models.layers.contracts import paged_specs
-        from jaxserve.models.registry import build_model
-
-        model = build_model(Settings(config, arrangement=Arrangement(fuse_shared=False)), jax.numpy.bfloat16)
-        blocks = [layer.mlp for layer in model.layers if layer.mlp.experts_per_token]
-        routed = sum(block.gate_up.weight.size + block.down.weight.size for block in blocks)
-        method = config.get("quantization_config", {}).get("quant_method")
-        return cls(
-            common_weights=sum(leaf.size for leaf in jax.tree.leaves(model.layers)) - routed,
-            routed_weights=routed,
-            routed_share=blocks[0].routing.top_k / blocks[0].routing.experts if blocks else 0,
-            head_weights=model.embed.weight.size,
-            cached_values=sum(math.prod(spec.shape) for spec in paged_specs(model.cache_specs)),
-            weight_bytes={None: 2, "fp8": 1, "awq": 0.5 + 2.5 / 128}[method],
-        )
-
-    def decode_seconds(self, contexts: Sequence[float]) -> float:
-        """One step: the slower of reading and multiplying by the weights, plus reading the cache."""
-        batch = len(contexts)
-        weights = self.common_weights + self.routed_weights * (1 - (1 - self.routed_share) ** batch)
-        read = self.weight_bytes * weights + 2 * self.head_weights
-        multiply = self.prefill_seconds(batch) + 2 * self.head_weights * batch / FLOPS_PER_SECOND
-        return max(read / BYTES_PER_SECOND, multiply) + 2 * self.cached_values * sum(contexts) / BYTES_PER_SECOND
-
-    def prefill_seconds(self, tokens: int) -> float:
-        """The layers' matrix products alone, without attention."""
-        return 2 * (self.common_weights + self.routed_weights * self.routed_share) * tokens / FLOPS_PER_SECOND

@@ -1,4 +1,4 @@
-"""The engine workloads, written once for jaxserve and for transformers."""
+"""The engine workloads, written once for jaxserve and for its peers."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from benchmarks.shapes import Costs
+from benchmarks.limits import Costs
 
 
 class Generate(Protocol):
@@ -84,10 +84,8 @@ def prefill(batch: int, prompt: int) -> Workload:
     )
 
 
-def offline(requests: int = 256, shrink: int = 1, repeats: int = 1, **sampling: float) -> Workload:
-    """The first `requests` of 256 whose prompts and outputs have 100 to 1,024 tokens. `repeats` is of the lengths."""
-    random = np.random.default_rng(0)
-    prompts, outputs = ((random.integers(100, 1025, 256) // shrink)[:requests] for _ in range(2))
+def offline(shrink: int = 1, repeats: int = 1, **sampling: float) -> Workload:
+    prompts, outputs = offline_lengths(shrink)
 
     def limit(costs: Costs) -> float:
         steps = sum(costs.decode_seconds(prompts[outputs > step] + step) for step in range(1, outputs.max()))
@@ -100,27 +98,53 @@ def offline(requests: int = 256, shrink: int = 1, repeats: int = 1, **sampling: 
     return Workload("tokens/s", measure, limit)
 
 
-def workloads(shrink: int = 1, *, for_transformers: bool = False) -> dict[str, Workload]:
-    """`shrink` divides every length, for a dry run.
+def rollout(requests: int, length: int) -> Workload:
+    """As many new tokens as the prompts have, each with its logprob."""
 
-    A padded batch of all 256 offline requests does not fit in 80 GB.
-    """
-    requests = 64 if for_transformers else 256
+    def limit(costs: Costs) -> float:
+        steps = sum(costs.decode_seconds([length + step] * requests) for step in range(1, length))
+        return requests * length / (costs.prefill_seconds(requests * length) + steps)
+
+    def measure(timer: Timer) -> float:
+        return requests * length / timer([length] * requests, [length] * requests, temperature=1, return_logprob=True)
+
+    return Workload("tokens/s", measure, limit)
+
+
+def first_token(length: int, calls: int = 7) -> Workload:
+    return Workload(
+        "ms",
+        lambda timer: 1e3 * float(np.median([timer([length], [1]) for _ in range(calls)])),
+        lambda costs: 1e3 * max(costs.prefill_seconds(length), costs.decode_seconds([0])),
+    )
+
+
+def offline_lengths(shrink: int) -> tuple[np.ndarray, np.ndarray]:
+    """256 prompts and their outputs, of 100 to 1,024 tokens each."""
+    random = np.random.default_rng(0)
+    return random.integers(100, 1025, 256) // shrink, random.integers(100, 1025, 256) // shrink
+
+
+def workloads(shrink: int = 1) -> dict[str, Workload]:
+    """`shrink` divides every length, for a dry run."""
     return {
-        **{f"decode-{batch}": decode(batch, 896 // shrink, 256 // shrink) for batch in (1, 64, 256)},
-        "prefill-64x896": prefill(64, 896 // shrink),
+        **{f"decode-{batch}": decode(batch, 896 // shrink, 256 // shrink) for batch in (1, 16, 64, 256)},
+        **{f"first-token-{length}": first_token(length // shrink) for length in (128, 1024)},
         "prefill-32x2048": prefill(32, 2048 // shrink),
-        "prefill-1x8192": prefill(1, 8192 // shrink),
-        "offline": offline(requests, shrink),
-        "offline-top-p": offline(requests, shrink, top_p=0.9),
+        "offline": offline(shrink),
+        "rollout": rollout(128, 256 // shrink),
     }
 
 
-def growth_workloads(shrink: int = 1) -> dict[str, Workload]:
-    """How the speed holds up with the batch, the context and the queue. These run only when they are named."""
+def further_workloads(shrink: int = 1) -> dict[str, Workload]:
+    """These run only when they are named."""
+    long = ((1, 32_768), (8, 32_768), (16, 65_536))
     return {
-        **{f"decode-{batch}": decode(batch, 896 // shrink, 256 // shrink) for batch in (4, 16, 128)},
-        **{f"decode-{batch}x32768": long_decode(batch, 32_768 // shrink, 256 // shrink) for batch in (1, 8)},
-        "offline-2560": offline(256, shrink, repeats=10),
+        **{f"decode-{batch}": decode(batch, 896 // shrink, 256 // shrink) for batch in (4, 128)},
+        **{f"decode-{batch}x{length}": long_decode(batch, length // shrink, 256 // shrink) for batch, length in long},
+        "prefill-64x896": prefill(64, 896 // shrink),
+        "prefill-1x8192": prefill(1, 8192 // shrink),
+        "offline-top-p": offline(shrink, top_p=0.9),
+        "offline-2560": offline(shrink, repeats=10),
         "shared-prefix": shared_prefix(256, 2048 // shrink, 64 // shrink),
     }

@@ -1,0 +1,44 @@
+"""The workloads on SGLang, for `benchmarks.engine`. It imports no JAX, so it can run in an environment of its own."""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from benchmarks import runners, streams
+from benchmarks.shapes import SHAPES, config_folder
+from benchmarks.workloads import Timer, further_workloads, workloads
+
+_GRAPHS = {
+    "cuda_graph_bs_decode": [1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256],
+    "cuda_graph_bs_prefill": [128, 256, 384, 512, 768, 1024, 1280],
+}
+"""Its default lists are longer, and take minutes to capture."""
+
+
+def main(file: Path) -> None:
+    """The file says what to measure, and gets the figures."""
+    import sglang
+
+    job, figures = json.loads(file.read_text()), {}
+    config, shrink = SHAPES[job["shape"]], job["shrink"]
+    with config_folder(config | {"torch_dtype": "bfloat16"}) as folder:
+        settings = {"load_format": "dummy", "skip_tokenizer_init": True, "max_running_requests": 256, **_GRAPHS}
+        engine = sglang.Engine(model_path=folder, **settings | job["options"])
+        try:
+            timer = Timer(runners.engine_generate(engine), config["vocab_size"])
+            for name in job["names"]:
+                measure = (workloads(shrink) | further_workloads(shrink))[name].measure
+                measure(lambda lengths, counts, **sampling: timer(lengths, [min(n, 4) for n in counts], **sampling))
+                figures[name] = statistics.median(measure(timer) for _ in range(job["runs"]))
+                print(f"SGLang {name}: {figures[name]:.5g}", file=sys.stderr, flush=True)
+            if job["rate"]:
+                waits = streams.arrivals(engine, config["vocab_size"], job["rate"], shrink)
+                figures |= engine.loop.run_until_complete(waits)
+            file.write_text(json.dumps({"version": sglang.__version__, "figures": figures}))
+        finally:
+            engine.shutdown()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
