@@ -177,27 +177,26 @@ def fixed_sum(rows: Array, *, tuning: Tuning) -> Array:
 def quantized_dense(
     x: Array, weight: Quantized, *, gate: Gate | None = None, in_parts: bool = False, tuning: Tuning
 ) -> Array:
-    y = _of_few_rows(x, weight, weight.shape[:-1], gate, in_parts, tuning)
-    return finished(_quantized_product(x, weight, tuning), gate, in_parts) if y is None else y
-
-
-def _quantized_product(x: Array, weight: Quantized, tuning: Tuning) -> Array:
     """A tile with `library` is for so many rows that cuBLAS wins, even if the weights have to be expanded for it.
 
     With `fp8_inputs`, cuBLAS takes FP8 weights that have one scale a row as they are.
     """
-    rows, matrix = x.reshape(-1, weight.shape[-1]), weight.as_matrix()
-    by_row = weight.format.native_fp8 and weight.group == weight.shape[-1]
-    mosaic = not by_row and not mosaic_matmul.declines(tuning.architecture, matrix)
+    if (y := _of_few_rows(x, weight, weight.shape[:-1], gate, in_parts, tuning)) is not None:
+        return y
+    rows, outputs = x.reshape(-1, weight.shape[-1]), weight.shape[:-1]
+    by_row, matrix = weight.format.native_fp8 and weight.group == weight.shape[-1], weight.as_matrix()
+    mosaic = not by_row and not mosaic_matmul.declines(tuning.architecture, weight[None] if gate else matrix)
     tile = tuning.tile("quantized_dense", mosaic=mosaic, **_product_sizes(x, weight, len(rows)))
     if by_row and tile.get("fp8_inputs", False):
-        return quantized.fp8_dense(x, weight)
-    if tile.get("library", False):
-        return quantized.quantized_dense(x, weight)
-    kernel = mosaic_matmul if "kernel" in tile else quantized_matmul
-    return kernel.quantized_dense(rows, matrix, tile=tile | {"has_fp8": tuning.has_fp8}).reshape(
-        *x.shape[:2], *weight.shape[:-1]
-    )
+        y = quantized.fp8_dense(x, weight)
+    elif tile.get("library", False):
+        y = quantized.quantized_dense(x, weight)
+    elif "kernel" in tile:
+        y = mosaic_matmul.quantized_dense(rows, weight if gate else matrix, gate=gate, tile=tile)
+        outputs, gate = outputs[gate is not None :], None
+    else:
+        y = quantized_matmul.quantized_dense(rows, matrix, tile=tile | {"has_fp8": tuning.has_fp8})
+    return finished(y.reshape(*x.shape[:2], *outputs), gate, in_parts)
 
 
 def _product_sizes(x: Array, weight: Weight, rows_each: int) -> dict[str, int]:

@@ -46,10 +46,11 @@ def declines(architecture: str, weights: Weight) -> str | None:
     return hopper.declines(architecture, jnp.bfloat16)
 
 
-def quantized_dense(x: Array, weight: Quantized, *, tile: Mapping[str, int]) -> Array:
-    """One expert, which takes every row. `weight` is a matrix."""
+def quantized_dense(x: Array, weight: Quantized, *, gate: Gate | None, tile: Mapping[str, int]) -> Array:
+    """One expert, which takes every row. `weight` is a matrix, or with a `gate` two."""
     rows = jnp.pad(x, ((0, -len(x) % TILE_ROWS), (0, 0)))
-    return _multiply(rows, weight[None], jnp.zeros(len(rows) // TILE_ROWS, jnp.int32), None, tile, band=8)[: len(x)]
+    experts = jnp.zeros(len(rows) // TILE_ROWS, jnp.int32)
+    return _multiply(rows, weight[None], experts, None, tile, band=8, gate=gate or SILU)[: len(x)]
 
 
 def grouped_matmul(
@@ -67,7 +68,7 @@ def grouped_matmul(
 
 
 def _multiply(
-    x: Array, weights: Weight, experts: Array, rows: Array | None, tile: Mapping[str, int], band: int, gate: Gate = SILU
+    x: Array, weights: Weight, experts: Array, rows: Array | None, tile: Mapping[str, int], band: int, gate: Gate
 ) -> Array:
     """Jobs go through `band` tiles at a time, column by column, so that both operands stay in L2."""
     *_, n, k = weights.shape

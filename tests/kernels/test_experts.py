@@ -189,9 +189,8 @@ def expert_types(tokens):
 @pytest.mark.parametrize(("capability", "tokens"), [(90, 1), (90, 256), (80, 1), (80, 4096)])
 @pytest.mark.quick_for(capability=[90])
 def test_experts_triton_compiles(compile_for, capability, tokens):
-    built = compile_for(
-        capability, Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))["experts"], *expert_types(tokens)
-    )
+    tuning = Tuning.for_architecture(f"sm_{capability}").with_tile("experts.few")
+    built = compile_for(capability, Ops(OPS, tuning)["experts"], *expert_types(tokens))
     sort = [False] if tokens > 1 else []
     assert ["mma" in kernel.asm["ptx"] for kernel in built] == [*sort, True, True]
 

@@ -121,6 +121,19 @@ def test_many_rows_go_through_the_fp8_tensor_cores(tokens, outputs, group, kerne
     check_dense(Ops(OPS, tuning)["quantized_dense"], "fp8", tokens, outputs, 256, group, *kernel_dtype, rounds=True)
 
 
+@pytest.mark.slow
+def test_the_fp8_tensor_cores_take_the_activation_too(kernel_dtype):
+    (dtype, tolerance), random = kernel_dtype, np.random.default_rng(0)
+    (weight, floats), (x, seen) = (
+        random_weight(random, "fp8", 128, 2, 128, 256),
+        near_fp8_values(random, (130, 256), 128),
+    )
+    op = Ops(OPS, Tuning.for_architecture("sm_90").with_tile("quantized_dense", **MOSAIC))["quantized_dense"]
+    gate, up = torch.tensor(seen @ floats.mT)
+    got = jax.jit(functools.partial(op, gate=Gate()))(x.astype(dtype)[None], weight)[0]
+    assert relative_error(got, torch.nn.functional.silu(gate) * up) < tolerance
+
+
 def check_experts(op, kind, tokens, dtype, tolerance, float_down=False, sizes=(64, 96, 32)):
     random, (hidden, width, group) = np.random.default_rng(0), sizes
     shapes = ((2, width, hidden), (hidden, width))
@@ -219,7 +232,7 @@ def products(ops, kind, tokens):
 )
 @pytest.mark.slow
 def test_the_kernel_compiles(compile_for, capability, kind, tokens):
-    ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))
+    ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}").with_tile("dense.few").with_tile("experts.few"))
     kernels = [kernel for call in products(ops, kind, tokens) for kernel in compile_for(capability, *call)]
     dense, gate_up, down = ("mma" in kernel.asm["ptx"] for kernel in kernels if "quantized_matmul" in kernel.name)
     assert dense == (tokens > 1) and gate_up == down == (tokens > 1 or capability == 80)
