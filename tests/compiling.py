@@ -9,6 +9,7 @@ import pytest
 
 from jaxserve.engine import limits
 from jaxserve.engine.scheduling.pacing import Pacer
+from jaxserve.engine.step import catalogue
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.runner import Runner
 
@@ -36,7 +37,7 @@ def pytest_runtest_protocol(item):
     """On a CPU, XLA's optimizations are off and an engine has two buckets, unless a test's marks ask for more.
 
     SmolLM2 would run too slowly without the optimizations. `twin` and `caller` share their programs with a server
-    process, which has every bucket.
+    process, which has every bucket. On a GPU a step waits for its own bucket, so that a test knows which kernels ran.
     """
     on_cpu, fixtures = jax.default_backend() == "cpu", item.fixturenames
     optimized = not on_cpu or "smol" in fixtures or item.get_closest_marker("optimized")
@@ -44,6 +45,7 @@ def pytest_runtest_protocol(item):
     with (
         jax_setting("jax_disable_most_optimizations", not optimized),
         contextlib.nullcontext() if every_bucket else two_buckets(),
+        mock.patch.object(catalogue, "compiles_in_background", lambda _: False),
     ):
         return (yield)
 
