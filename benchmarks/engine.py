@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import importlib.util
 import json
 import multiprocessing
@@ -27,7 +28,7 @@ from benchmarks import runners, streams
 from benchmarks.limits import Costs
 from benchmarks.report import print_table
 from benchmarks.shapes import SHAPES
-from benchmarks.workloads import Timer, Workload, further_workloads, workloads
+from benchmarks.workloads import Timer, further_workloads, workloads
 
 _COLD_ROWS = ("start", "warmup", "pause")
 _LOAD = 0.8
@@ -84,11 +85,11 @@ def distinct_experts(engine: Any, shrink: int) -> list[int]:
     return [len(np.unique(layer)) for layer in last if layer.min() >= 0]
 
 
-def steady(engine: Any, workload: Workload, timer: Timer, runs: int) -> float:
+def steady(engine: Any, measure: Callable[[], float], runs: int) -> float:
     """The median of so many runs in which nothing was compiled."""
     values: list[float] = []
     while len(values) < runs:
-        programs, value = engine.get_server_info()["programs"], workload.measure(timer)
+        programs, value = engine.get_server_info()["programs"], measure()
         while (info := engine.get_server_info())["programs_pending"]:
             time.sleep(0.05)
         values += [value] * (info["programs"] == programs)
@@ -121,12 +122,12 @@ def measure_jaxserve(names: list[str], arguments: argparse.Namespace) -> dict[st
         if not arguments.lazy:
             print("warmup(): {programs} programs in {seconds:.1f} s".format(**engine.warmup()), flush=True)
         for name in names:
-            workload = (workloads(shrink) | further_workloads(shrink))[name]
-            figures[name] = steady(engine, workload, timer, arguments.runs)
+            measure = functools.partial((workloads(shrink) | further_workloads(shrink))[name].measure, timer)
+            figures[name] = steady(engine, measure, arguments.runs)
             print(f"jaxserve {name}: {figures[name]:.5g}", file=sys.stderr, flush=True)
             if arguments.one_core and name.startswith("decode"):
                 with on_one_core():
-                    figures[f"{name}, one core"] = steady(engine, workload, timer, arguments.runs)
+                    figures[f"{name}, one core"] = steady(engine, measure, arguments.runs)
         if "arrivals" in arguments.only:
             figures |= asyncio.run(streams.arrivals(engine, config["vocab_size"], _LOAD * figures["offline"], shrink))
         if engine.model.experts_per_token:

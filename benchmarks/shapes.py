@@ -130,6 +130,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _decoder("Qwen3", "qwen3", 151_936, 1024, 3072, 28, heads=(16, 8, 128))
     | {"tie_word_embeddings": True},
     "qwen3-4b": _decoder("Qwen3", "qwen3", 151_936, 2560, 9728, 36, heads=(32, 8, 128)) | {"tie_word_embeddings": True},
+    "qwen3-8b": _decoder("Qwen3", "qwen3", 151_936, 4096, 12_288, 36, heads=(32, 8, 128)),
     "qwen3-14b": _decoder("Qwen3", "qwen3", 151_936, 5120, 17_408, 40, heads=(40, 8, 128)),
     "qwen2.5-7b": _decoder("Qwen2", "qwen2", 152_064, 3584, 18_944, 28, heads=(28, 4, 128)),
     "qwen3-30b-a3b": _decoder("Qwen3Moe", "qwen3_moe", 151_936, 2048, 6144, 48, heads=(32, 4, 128))
@@ -212,6 +213,12 @@ SHAPES |= {
     for suffix, settings in _QUANTIZED.items()
 }
 SHAPES["qwen3.5-35b-a3b-block-fp8"] = SHAPES["qwen3.5-35b-a3b"] | {"quantization_config": _QUANTIZED["block-fp8"]}
+
+
+def dflash_for(target: dict[str, Any]) -> dict[str, Any]:
+    """The published drafts' shape: five layers at the target's widths, and a block of 16."""
+    own = {"architectures": ["DFlashDraftModel"], "num_hidden_layers": 5, "block_size": 16, "mask_token_id": 0}
+    return target | own | {"num_target_layers": target["num_hidden_layers"]}
 
 
 def eagle3_for(target: dict[str, Any]) -> dict[str, Any]:

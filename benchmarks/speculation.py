@@ -1,17 +1,23 @@
-"""What a round of speculation costs beside a plain step, with random weights; or NGRAM on a real model that copies."""
+"""What speculation costs beside plain steps, with random weights; or NGRAM on a real model that copies.
+
+A random draft is useless, so the engine's own choice shows what such a draft costs.
+"""
 
 import argparse
+import functools
 import statistics
 import time
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import jaxserve
 from benchmarks import runners
-from benchmarks.engine import in_own_process
+from benchmarks.engine import in_own_process, steady
 from benchmarks.report import print_table
-from benchmarks.shapes import SHAPES, config_folder, eagle3_for
+from benchmarks.shapes import SHAPES, config_folder, dflash_for, eagle3_for
+from jaxserve.engine.scheduling.depths import DepthChooser
 
 PASSAGE = (
     "The harbour froze early that winter, so the fishing boats stayed in until the second week of March. The crews "
@@ -20,12 +26,15 @@ PASSAGE = (
 )
 
 
-def step_milliseconds(shape: str, algorithm: str | None, batches: list[int], steps: int) -> list[float]:
-    """As for `decode` in the engine's benchmark, but over the steps that the engine took."""
+def step_milliseconds(shape: str, algorithm: str | None, batches: list[int], steps: int) -> list[list[float]]:
+    """As for `decode` in the engine's benchmark, but over the steps that the engine took.
+
+    For each batch: with the depth that the engine chooses and, if it has a draft, with the deepest that fits.
+    """
     config, random = SHAPES[shape], np.random.default_rng(0)
     options: dict[str, Any] = {"speculative_algorithm": algorithm}
-    with config_folder(eagle3_for(config)) as folder:
-        if algorithm == "EAGLE3":
+    with config_folder(dflash_for(config) if algorithm == "DFLASH" else eagle3_for(config)) as folder:
+        if algorithm in ("EAGLE3", "DFLASH"):
             options["speculative_draft_model_path"] = folder
         engine = runners.dummy_engine(config | {"num_nextn_predict_layers": int(algorithm == "NEXTN")}, **options)
 
@@ -38,8 +47,13 @@ def step_milliseconds(shape: str, algorithm: str | None, batches: list[int], ste
     def measure(batch: int) -> float:
         return 1e3 * np.divide(*(seconds_and_steps(batch, steps + 1) - seconds_and_steps(batch, 1)))
 
-    with engine:  # The first run of each compiles.
-        return [statistics.median([measure(batch) for _ in range(4)][1:]) for batch in batches]
+    def deepest(batch: int) -> float:
+        with mock.patch.object(DepthChooser, "choose", lambda _, __, depths, share: max(depths, default=0)):
+            return steady(engine, lambda: measure(batch), 3)
+
+    with engine:
+        chosen = [steady(engine, functools.partial(measure, batch), 3) for batch in batches]
+        return [chosen, list(map(deepest, batches)) if algorithm else []]
 
 
 def copying(model: str, algorithm: str | None) -> list[Any]:
@@ -54,7 +68,7 @@ def copying(model: str, algorithm: str | None) -> list[Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--algorithm", choices=("EAGLE3", "NEXTN", "NGRAM"), default="EAGLE3")
+    parser.add_argument("--algorithm", choices=("EAGLE3", "DFLASH", "NEXTN", "NGRAM"), default="EAGLE3")
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
     parser.add_argument("--batch", type=int, nargs="+", default=[1])
     parser.add_argument("--steps", type=int, default=256)
@@ -64,14 +78,15 @@ def main() -> None:
         rows = [in_own_process(copying, arguments.copy, algorithm) for algorithm in (None, "NGRAM")]
         print_table(["Drafts", "Tokens a second", "Tokens a round", "Copied it whole"], rows)
         return
-    plain, rounds = (
+    (plain, _), (chosen, deepest) = (
         in_own_process(step_milliseconds, arguments.shape, algorithm, arguments.batch, arguments.steps)
         for algorithm in (None, arguments.algorithm)
     )
     rows = [
-        [str(batch), step, own, own / step] for batch, step, own in zip(arguments.batch, plain, rounds, strict=True)
+        [str(batch), step, own / step, whole, whole / step]
+        for batch, step, own, whole in zip(arguments.batch, plain, chosen, deepest, strict=True)
     ]
-    print_table(["Batch", "Plain step, ms", "Round of 3 drafts, ms", "Ratio"], rows)
+    print_table(["Batch", "Plain step, ms", "As the engine chooses, ratio", "Deepest round, ms", "Ratio"], rows)
 
 
 if __name__ == "__main__":

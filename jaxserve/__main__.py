@@ -12,11 +12,12 @@ _COMMANDS = {
     "batch": ("batch", "Run or resume a file of requests."),
     "sidecar": ("sidecar.__main__", "Serve a model over gRPC."),
     "convert": ("convert", "Convert a checkpoint."),
+    "train-draft": ("train_draft.__main__", "Train a draft that speeds a model up."),
 }
 _USAGE = "\n".join(
     [
         "usage: jaxserve COMMAND [flags]\n       jaxserve --version\n",
-        *(f"  {name:<10}{help}" for name, (_, help) in _COMMANDS.items()),
+        *(f"  {name:<13}{help}" for name, (_, help) in _COMMANDS.items()),
         "\njaxserve COMMAND --help lists a command's flags.",
     ]
 )

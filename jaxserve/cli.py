@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jaxserve
@@ -45,10 +45,12 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See --help.\n")
 
 
-def add_flags(parser: argparse.ArgumentParser, title: str, declared: Any, **special: dict[str, Any]) -> None:
-    """A flag for each field of a dataclass. One that is not given stays out of the parsed namespace."""
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, declared: Any, only: Collection[str] = (), /, **special: dict[str, Any]
+) -> None:
+    """A flag for each field of a dataclass, or `only` for some. One that is not given stays out of the namespace."""
     group = parser.add_argument_group(title)
-    for spec in dataclasses.fields(declared):
+    for spec in (spec for spec in dataclasses.fields(declared) if not only or spec.name in only):
         kinds = getattr(spec.type, "__args__", (spec.type,))
         settings: dict[str, Any] = {"help": spec.metadata["help"], "default": argparse.SUPPRESS}
         if bool in kinds:
@@ -60,15 +62,16 @@ def add_flags(parser: argparse.ArgumentParser, title: str, declared: Any, **spec
         group.add_argument(_flag(spec.name), *settings.pop("aliases", ()), **settings)
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, *, needs_model: bool = True) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser, *, needs_model: bool = True, only: Collection[str] = ()) -> None:
     add_flags(
         parser,
         "engine",
         EngineOptions,
+        only,
         model_path={"aliases": ["--model"], "required": needs_model, "metavar": "MODEL"},
         lora_paths={"nargs": "+", "metavar": "NAME=PATH"},
     )
-    for name in FIXED_OPTIONS:  # Known, so that the engine can accept or refuse each with its reason.
+    for name in () if only else FIXED_OPTIONS:  # Known, so that the engine can accept or refuse each with its reason.
         parser.add_argument(
             _flag(name), nargs="?", const=True, type=_literal, default=argparse.SUPPRESS, help=argparse.SUPPRESS
         )

@@ -90,11 +90,6 @@ def encoder_family(config: Mapping[str, Any] | Settings) -> type[EncoderModel] |
     return found[0] if found else None
 
 
-def architectures_with_draft(algorithm: str) -> str:
-    """For a message."""
-    return " or ".join(name for name, family in FAMILIES.items() if algorithm in family.drafts)
-
-
 @functools.cache
 def _without_head(family: type[Decoder]) -> type[Decoder]:
     head = family.tensor_names["head"]

@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from jaxserve.engine import limits
+from jaxserve.engine.scheduling.depths import DepthChooser
 from jaxserve.engine.scheduling.pacing import Pacer
 from jaxserve.engine.step import catalogue
 from jaxserve.engine.step.catalogue import CompiledPrograms
@@ -32,6 +33,11 @@ def two_buckets():
     return mock.patch.object(limits, "_up_to", lambda largest, _: sorted({min(8, largest), largest}))
 
 
+def deepest_drafts():
+    """An engine would choose by its timings, which differ from run to run, and would compile each depth."""
+    return mock.patch.object(DepthChooser, "choose", lambda _, __, depths, share: max(depths, default=0) * bool(share))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """On a CPU, XLA's optimizations are off and an engine has two buckets, unless a test's marks ask for more.
@@ -45,6 +51,7 @@ def pytest_runtest_protocol(item):
     with (
         jax_setting("jax_disable_most_optimizations", not optimized),
         contextlib.nullcontext() if every_bucket else two_buckets(),
+        contextlib.nullcontext() if item.get_closest_marker("chooses_depth") else deepest_drafts(),
         mock.patch.object(catalogue, "compiles_in_background", lambda _: False),
     ):
         return (yield)

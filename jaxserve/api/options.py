@@ -105,14 +105,14 @@ class EngineOptions:
     dist_init_addr: str | None = _option(None, "host:port of rank 0, where the hosts meet.")
     dist_timeout: int = _option(600, "Seconds to wait for all hosts to start.")
 
-    speculative_algorithm: str | None = _option(None, "Drafts tokens with NEXTN, EAGLE, EAGLE3 or NGRAM.")
+    speculative_algorithm: str | None = _option(None, "Drafts tokens with NEXTN, EAGLE, EAGLE3, DFLASH or NGRAM.")
     speculative_draft_model_path: str | None = _option(None, "The draft's hub id or folder. NEXTN needs none.")
     speculative_draft_model_revision: str | None = _option(None, "A branch, tag or commit of the draft's repository.")
-    speculative_num_steps: int | None = _option(None, "Tokens drafted in a round. 3 by default.")
+    speculative_num_steps: int | None = _option(None, "The most drafts in a round. 3, or all of a DFLASH block.")
     speculative_eagle_topk: int | None = _option(None, "1, since drafts are chains.")
     speculative_num_draft_tokens: int | None = _option(None, "Tokens verified in a round: one more than are drafted.")
     speculative_max_batch_size: int | None = _option(
-        None, "Drafting pauses while more requests run in a group. 64 on an accelerator, 4 on a CPU."
+        None, "Drafting pauses while more requests run in a group. By default the engine decides."
     )
 
     lora_paths: Sequence[str] | Mapping[str, str] | None = _option(None, "Adapters to load, each as path or name=path.")
@@ -243,7 +243,7 @@ class EngineOptions:
             raise checks.refuse("dist_init_addr", self.dist_init_addr, "the host:port of rank 0 when nnodes is above 1")
 
     def _check_speculation(self) -> None:
-        """Also fills in the number of steps."""
+        """Also fills in the number of steps, if the number of tokens gives it."""
         algorithm = self.speculative_algorithm and self.speculative_algorithm.upper()
         unused = {None: "speculative_", "NGRAM": "speculative_draft_model_"}.get(algorithm)
         for name, value in vars(self).items():
@@ -251,16 +251,18 @@ class EngineOptions:
                 raise InvalidArgumentError(f"{name} has no use with speculative_algorithm={algorithm!r}. Leave it out.")
         if algorithm is None:
             return
-        checks.choice("speculative_algorithm", algorithm, ("NEXTN", "EAGLE", "EAGLE3", "NGRAM"))
+        checks.choice("speculative_algorithm", algorithm, ("NEXTN", "EAGLE", "EAGLE3", "DFLASH", "NGRAM"))
         if self.speculative_eagle_topk not in (None, 1):
             raise checks.refuse(
                 "speculative_eagle_topk", self.speculative_eagle_topk, "1: drafts are chains, not trees"
             )
         steps, verified = self.speculative_num_steps, self.speculative_num_draft_tokens
-        if steps is None:
-            steps = checks.integer("speculative_num_draft_tokens", verified or 4, 2, MAX_DRAFTS + 1) - 1
-        steps = checks.integer("speculative_num_steps", steps, 1, MAX_DRAFTS)
-        if verified not in (None, steps + 1):
+        if steps is None and verified is not None:
+            steps = checks.integer("speculative_num_draft_tokens", verified, 2, MAX_DRAFTS + 1) - 1
+        if steps is not None and verified not in (
+            None,
+            checks.integer("speculative_num_steps", steps, 1, MAX_DRAFTS) + 1,
+        ):
             expected = f"{steps + 1}, one more than speculative_num_steps: drafts are chains, not trees"
             raise checks.refuse("speculative_num_draft_tokens", verified, expected)
         vars(self).update(speculative_algorithm=algorithm, speculative_num_steps=steps)

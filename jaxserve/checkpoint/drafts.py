@@ -23,17 +23,18 @@ from jaxserve.checkpoint.quant.loading import decode_quantized, plan_quantized
 from jaxserve.errors import CheckpointError, InvalidArgumentError
 from jaxserve.models.config import Arrangement, Settings
 from jaxserve.models.drafts.base import Draft
-from jaxserve.models.drafts.eagle import EAGLE_ARCHITECTURES, Eagle, Eagle3
+from jaxserve.models.drafts.eagle import Eagle, Eagle3
+from jaxserve.models.drafts.kinds import DRAFTS
 from jaxserve.models.drafts.nextn import NextN
 from jaxserve.models.layers.decoder import Decoder, DecoderWithNextN
 from jaxserve.models.layers.linear import Embedding
-from jaxserve.models.registry import architectures_with_draft, decoder_family
+from jaxserve.models.registry import decoder_family
 from jaxserve.models.splitting import Splitter
 from jaxserve.sharding.mesh import Layout, Sizes
 
 logger = logging.getLogger(__name__)
 
-_ALGORITHMS = ("NEXTN", "EAGLE", "EAGLE3")
+_ALGORITHMS = ("NEXTN", "EAGLE", "EAGLE3", "DFLASH")
 _CACHE_SCALE = re.compile(rf"^(?:model\.|mtp\.)?layers\.(\d+)({SCALE_ENDING})$")
 _ROUNDING = 0.01  # Of a row's length. Rounding to bfloat16 moves it by at most 0.004.
 
@@ -56,7 +57,8 @@ class DraftCheckpoint:
             target if path is None or (path == target.source.name and revision is None) else Checkpoint(path, revision)
         )
         self._separate = own.source.folder.resolve() != target.source.folder.resolve()
-        if self.algorithm != "NEXTN" and not self._separate:
+        has_layer = any(issubclass(family, DecoderWithNextN) for family in _families(target))
+        if not (self._separate or (self.algorithm == "NEXTN" and has_layer)):
             raise InvalidArgumentError(
                 f"{algorithm} needs speculative_draft_model_path to name a draft that was trained for the target."
             )
@@ -73,7 +75,9 @@ class DraftCheckpoint:
         finish = None if scheme is None else functools.partial(plan_quantized, scheme)
         with self._named():
             make = functools.partial(self._kind(target), target=target.config)
-            return cast(Draft, Splitter(self.config, target.dtype, arrangement, finish, make).build(sizes))
+            draft = cast(Draft, Splitter(self.config, target.dtype, arrangement, finish, make).build(sizes))
+            draft.fit_to(target)
+            return draft
 
     def load(self, draft: Draft, target: Decoder, layout: Layout) -> None:
         """The target must be loaded: the checkpoint's embedding and head are compared with its own."""
@@ -84,9 +88,11 @@ class DraftCheckpoint:
             tensors: dict[str, Tensor] = dict(published_names(draft, open_tensors(self.source)))
             if isinstance(draft, NextN):
                 tensors = _nextn_layer(draft, tensors)
-            else:
+            elif isinstance(draft, Eagle | Eagle3):
                 self._expect("EAGLE3" if "layers.0.hidden_norm.weight" in tensors else "EAGLE", "tensors")
                 tensors |= _eagle_extras(draft, tensors)
+            elif (name := str(draft.tensor_names.get("ordering"))) in tensors:
+                tensors[name] = _checked_ids(name, tensors[name], draft.config.vocab_size)
             _share_tables(draft, target, tensors, layout)
             stack = cast(Decoder, draft)  # These two use only what any `LayerStack` has.
             tensors = with_cache_scales(stack, _scales_from_zero(draft, tensors), None)
@@ -96,27 +102,23 @@ class DraftCheckpoint:
 
     def _kind(self, target: Decoder) -> Callable[..., Draft]:
         names = _architectures(self.config)
-        nextn = self.algorithm == "NEXTN"
-        fitting = [
-            name
-            for name in names
-            if (decoder_family(name.removesuffix("NextN")) is type(target) if nextn else name in EAGLE_ARCHITECTURES)
-        ]
-        if not fitting:
-            wanted = "one of the target's own family" if nextn else f"one of {', '.join(EAGLE_ARCHITECTURES)}"
-            raise CheckpointError(
-                f"It does not fit the target: its architecture is {', '.join(names) or 'not given'}, and "
-                f"{self.algorithm} for a {type(target).__name__} needs {wanted}."
-            )
-        if nextn:
+        has_layer = self.algorithm == "NEXTN" and isinstance(target, DecoderWithNextN)
+        if has_layer and any(decoder_family(name.removesuffix("NextN")) is type(target) for name in names):
             family, config = cast(type[DecoderWithNextN], type(target)), Settings(self.config)
             text = config.section(family.text_section) if family.text_section else config
             return functools.partial(
                 NextN, family=family, alone=self._separate and text.integer("num_hidden_layers") == 1
             )
-        named = EAGLE_ARCHITECTURES[fitting[0]] or "EAGLE"
-        self._expect("EAGLE3" if "draft_vocab_size" in self.config else named, "config")
-        return Eagle3 if self.algorithm == "EAGLE3" else Eagle
+        if has_layer or not (known := [DRAFTS[name] for name in names if name in DRAFTS]):
+            fitting = [name for name, (algorithm, _) in DRAFTS.items() if algorithm == self.algorithm]
+            wanted = "one of the target's own family" if has_layer else " or ".join(fitting)
+            raise CheckpointError(
+                f"It does not fit the target: its architecture is {', '.join(names) or 'not given'}, and "
+                f"{self.algorithm} for a {type(target).__name__} needs {wanted}."
+            )
+        algorithm, kind = ("EAGLE3", Eagle3) if known[0][1] is Eagle and "draft_vocab_size" in self.config else known[0]
+        self._expect(algorithm, "config")
+        return kind
 
     def _expect(self, found: str, evidence: str) -> None:
         if found != self.algorithm:
@@ -142,19 +144,22 @@ def _architectures(config: Mapping[str, Any]) -> list[str]:
     return list(map(str, names)) if isinstance(names, list) else []
 
 
+def _families(target: Checkpoint) -> list[type[Decoder]]:
+    return [family for family in map(decoder_family, _architectures(target.config)) if family]
+
+
 def _resolve(algorithm: str, target: Checkpoint) -> str:
     if algorithm not in _ALGORITHMS:
-        raise InvalidArgumentError(f"A draft model's algorithm is {algorithm!r}, but must be NEXTN, EAGLE or EAGLE3.")
-    names = _architectures(target.config)
-    drafts = next((family.drafts for family in map(decoder_family, names) if family), ())
+        raise InvalidArgumentError(f"A draft's algorithm is {algorithm!r}, but must be {' or '.join(_ALGORITHMS)}.")
+    drafts = next((family.drafts for family in _families(target)), ())
     if algorithm in drafts:
         return algorithm
     if algorithm == "EAGLE" and "NEXTN" in drafts:  # SGLang takes either name for a NextN layer.
         return "NEXTN"
     problem = "has no NextN layer" if algorithm == "NEXTN" else f"does not fit an {algorithm} draft"
-    uses = "".join(f"{each} is for {architectures_with_draft(each)}, " for each in _ALGORITHMS)
     raise InvalidArgumentError(
-        f"{target.source.name} is a {', '.join(names)}, which {problem}. {uses}and NGRAM is for any decoder."
+        f"{target.source.name} is a {', '.join(_architectures(target.config))}, which {problem}. "
+        f"It takes {' or '.join((*drafts, 'NGRAM'))}."
     )
 
 
@@ -204,6 +209,13 @@ def _eagle_extras(draft: Draft, tensors: Mapping[str, Tensor]) -> dict[str, Tens
     return {"d2t": given(offsets)}
 
 
+def _checked_ids(name: str, tensor: Tensor, vocab_size: int) -> LazyTensor:
+    """As floats, which the loader takes, and which are exact for any valid id."""
+    if (ids := read_whole(tensor)).dtype.kind not in "iu" or not ((ids >= 0) & (ids < vocab_size)).all():
+        raise CheckpointError(f"{name} must hold token ids from 0 to {vocab_size - 1}. Download the draft again.")
+    return LazyTensor(tensor.path, np.dtype(np.float64), ids.shape, ids.astype(np.float64).copy)
+
+
 def _share_tables(draft: Draft, target: Decoder, tensors: dict[str, Tensor], layout: Layout) -> None:
     """Takes the copies of the target's embedding and head out of `tensors`. EAGLE keeps a table that is no copy."""
     for role, table in (("embed", target.embed), ("head", target.output_table)):
@@ -235,7 +247,7 @@ def _is_copy(stored: Tensor, table: Embedding, layout: Layout) -> bool:
 
     @functools.partial(jax.jit, out_shardings=layout.sharding())
     def close(table: Embedding, first: int, rows: jax.Array) -> jax.Array:
-        held = table(first + jnp.arange(len(rows))[None])[0].astype(jnp.float32)
+        held = table.unscaled(first + jnp.arange(len(rows))[None])[0].astype(jnp.float32)
         distance = jnp.linalg.norm(rows.astype(jnp.float32) - held, axis=-1)
         return (distance <= _ROUNDING * jnp.linalg.norm(held, axis=-1) + floor).all()
 

@@ -17,7 +17,7 @@ from jaxserve.engine.replicas import Replicas
 from jaxserve.engine.requests import timings
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
-from jaxserve.engine.scheduling.pages import PageCache
+from jaxserve.engine.scheduling.pages import PageCache, PoolKind
 from jaxserve.engine.scheduling.router import Router
 from jaxserve.engine.scheduling.scheduler import Drafting
 from jaxserve.engine.scheduling.snapshots import SnapshotCache
@@ -37,10 +37,9 @@ class Generator:
         draft, runners, limits, tokenizer, eos_ids, processor, self._facts = started
         model = runners[0].weights.module()
         self._options, self._limits, self.vocab_size = options, limits, model.config.vocab_size
-        self.tokenizer = None if tokenizer is None else tokenizer.pretrained
         self.prepare = prepare = Preparer(checkpoint, model, limits, tokenizer, eos_ids, processor, options)
         self.adapters, self.capabilities, declared = prepare.adapters, prepare.capabilities, prepare.declared
-        self.files = checkpoint.files
+        self.files, self.tokenizer = checkpoint.files, prepare.tokenizer
         self.files.check_unchanged()
         self._facts["parsers"] = prepare.reader.markup and prepare.reader.markup.names
         self._facts["embedding_length"] = prepare.text_length
@@ -68,7 +67,8 @@ class Generator:
 
     def _scheduler(self, runner: Runner) -> DataParallelScheduler[Sample]:
         options, limits, groups = self._options, self._limits, runner.layout.groups
-        pages, rules = (limits.kinds, limits.page_size), (not options.disable_radix_cache, runner.looks_ahead)
+        kinds = [PoolKind(count, window and window + runner.looks_back) for count, window in limits.kinds]
+        pages, rules = (kinds, limits.page_size), (not options.disable_radix_cache, runner.looks_ahead)
         host = (
             host_cache(runner.shapes, 1e9 * options.hicache_size / options.replicas) if options.hicache_size else None
         )
@@ -78,7 +78,8 @@ class Generator:
             else SnapshotCache(*pages, limits.snapshots, *rules, host)
             for _ in range(groups)
         ]
-        sizes = (limits.max_running, limits.chunk, limits.step_tokens, Drafting(limits.drafts, limits.max_drafting))
+        drafting = Drafting(limits.drafts, limits.max_drafting, limits.step_drafts)
+        sizes = (limits.max_running, limits.chunk, limits.step_tokens, drafting)
         return DataParallelScheduler(
             caches, *sizes, limits.lora_slots, self.adapters.pinned, limits.image_rows // groups
         )

@@ -161,6 +161,7 @@ class Intake:
             sites=sites,
             routed=PerToken((config.num_layers, self._experts_per_token), np.int32) if routed else None,
             speculates=self._limits.drafts > 0,
+            copies_drafts=self._limits.copies_drafts,
         )
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:

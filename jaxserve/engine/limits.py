@@ -46,6 +46,10 @@ class Limits:
     """Recurrent states in the prefix cache. None for a model without recurrent layers."""
     offloads: bool = False
     """Evicted pages go to the host."""
+    step_drafts: int = 0
+    """Of all requests in one round."""
+    copies_drafts: bool = False
+    """A request drafts only while its text repeats itself."""
 
     @property
     def states(self) -> int:
@@ -54,7 +58,7 @@ class Limits:
 
     @property
     def sampled_rows(self) -> int:
-        return self.max_running + self.max_drafting * self.drafts
+        return self.max_running + self.step_drafts
 
     @property
     def least_step(self) -> int:
@@ -89,6 +93,11 @@ class Limits:
     @property
     def drafting_buckets(self) -> list[int]:
         return _up_to(self.max_drafting, [1, *(8 << 2 * k for k in range(13))])
+
+    @property
+    def depths(self) -> list[int]:
+        """The numbers of tokens that a round may draft. Each is a program."""
+        return _up_to(self.drafts, [1, 2, 3, 5, 7, 15]) if self.drafts else []
 
 
 def _uncut_tokens(images: ImageShapes | None) -> int:
@@ -126,23 +135,31 @@ def plan_limits(
     images = None if model.vision is None else model.vision.shapes.within(longest)
     chunk = max((options.chunked_prefill_size or (512 if on_cpu else 8192)) // groups, _uncut_tokens(images), 1)
 
-    drafts = options.speculative_num_steps or 0
-    max_drafting = drafts and min(options.speculative_max_batch_size or (4 if on_cpu else 64), max_running)
+    drafts = 0 if drafter is None else drafter.most_drafts(options.speculative_num_steps)
+    max_drafting = drafts and min(options.speculative_max_batch_size or max_running, max_running)
+    step_drafts = max_drafting * drafts
+    if options.speculative_max_batch_size is None:  # Each draft takes a row of logits, so a large batch has fewer.
+        step_drafts = min(step_drafts, max(max_drafting, drafts * (4 if on_cpu else 32)))
+
+    looks_back = 0 if drafter is None else drafter.looks_back
 
     def kinds_with(pages: int, windows_for: int) -> tuple[PoolKind, ...]:
         """A window pool stops growing once so many requests have their window, and two steps have their chunks."""
 
         def most(window: int) -> int:
-            return windows_for * window_pages(window, 1 + 2 * drafts, page_size) + 2 * -(-chunk // page_size)
+            return windows_for * window_pages(window + looks_back, 1 + 2 * drafts, page_size) + 2 * -(
+                -chunk // page_size
+            )
 
-        windows = dict.fromkeys(spec.window for spec in paged_specs(model.cache_specs))
+        specs = paged_specs([model.cache_specs, drafter and drafter.cache_specs])
+        windows = dict.fromkeys(spec.window for spec in specs)
         return tuple(PoolKind(pages if window is None else min(pages, most(window)), window) for window in windows)
 
     def size_of(pages: int) -> int:
         return cache_bytes(model, drafter, layout, page_size, kinds_with(pages, windows_for))
 
     weights = sum(weight_bytes_each(module, layout) for module in (model, drafter) if module is not None)
-    step = step_bytes(model, drafter, layout, chunk, max_running + max_drafting * drafts, images)
+    step = step_bytes(model, drafter, layout, chunk, max_running + step_drafts, images)
     budget = _cache_budget(options, memory, weights, step, CPU_CACHE_BYTES / layout.mesh.size if on_cpu else None)
     snapshots, windows_for = None, max_running
     if each := state_bytes(model, layout, drafts):
@@ -187,6 +204,8 @@ def plan_limits(
         min(chunk, total),
         *extras,
         bool(options.hicache_size),
+        min(step_drafts, max_drafting * drafts),
+        drafter is not None and drafter.copies,
     )
 
 

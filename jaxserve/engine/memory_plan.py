@@ -47,7 +47,7 @@ def fit_model(
     model, drafter = splitter.build(options.sizes), None
     if options.speculative_algorithm is not None:
         drafter = (
-            NGramDrafter(model) if draft is None else ModelDrafter(draft.build(model, options.sizes, *arrangement))
+            NGramDrafter(model) if draft is None else ModelDrafter.of(draft.build(model, options.sizes, *arrangement))
         )
     try:
         return FittedModel(

@@ -36,6 +36,7 @@ class Preparer:
         processor: ImageProcessor | None,
         options: EngineOptions,
     ) -> None:
+        self.vocab_size, self.tokenizer = model.config.vocab_size, None if tokenizer is None else tokenizer.pretrained
         self.adapters = Adapters(options.max_lora_rank, limits.lora_slots)
         self.reader = PromptReader(model, tokenizer, processor, options)
         if self.reader.markup is not None:

@@ -117,6 +117,7 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
         "dtype": str(model.dtype),
         "quantization": checkpoint.scheme and checkpoint.scheme.kind,
         "speculative_algorithm": options.speculative_algorithm if draft is None else draft.algorithm,
+        "speculative_num_steps": limits.drafts or None,
         "speculative_max_batch_size": limits.max_drafting or None,
         "commit": checkpoint.source.commit,
         "fingerprint": fingerprint,

@@ -197,7 +197,7 @@ class Updates:
     def _served(self, draft: bool) -> Any:
         self._check_one_host()
         if draft and self._draft is None:
-            raise InvalidArgumentError("This engine has no draft model. Start it with NEXTN, EAGLE or EAGLE3.")
+            raise InvalidArgumentError("This engine has no draft model. Start it with NEXTN, EAGLE, EAGLE3 or DFLASH.")
         return self._runner.weights.module(draft)
 
     def _replace(

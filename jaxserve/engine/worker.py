@@ -53,7 +53,7 @@ class Worker:
         self._packer, self._hosts, self._grammars = packer, hosts, grammars
         self._in_flight: QueuedStep | None = None
         self.steps, self.weight_version = 0, "default"
-        self.timings, self._pacer, self._arrivals = Timings(), Pacer(), 0
+        self.timings, self._pacer, self._arrivals = Timings(), Pacer(scheduler.drafting.steps), 0
         self._trimmed_at = (0, 0)
         self._later: dict[Sample | Callable[[], None], None] = {}
         """In order: what waits for the engine to be idle, and the requests that arrived after it."""
@@ -288,34 +288,39 @@ class Worker:
                 del self._later[each]
 
     def _dispatch(self) -> QueuedStep | None:
-        if (batches := self.scheduler.schedule(self.runner.programs.most_tokens())) is None:
+        depth = self._choose_depth()
+        if (batches := self.scheduler.schedule(self.runner.programs.most_tokens(), depth)) is None:
             return None
-        now, bucket = time.perf_counter(), self._packer.decode_bucket(batches)
-        if bucket and (steps := self._pacer.steps(bucket)) > 1 and self._packer.has_loop(batches, steps):
+        now, kind = time.perf_counter(), self._packer.kind_of(batches, depth)
+        if kind and (steps := self._pacer.steps(kind)) > 1 and self._packer.has_loop(batches, steps, depth):
             batches = self.scheduler.lengthened(batches, steps)
-        packed = self._packer.pack(batches)
+        packed = self._packer.pack(batches, depth)
         self._hosts.send(packed.input)
         self.runner.copy_pages(batches[0].copies)
-        is_timed = self._in_flight is not None and packed.input["tokens"] == bucket
+        is_timed = self._in_flight is not None and not packed.is_stopgap
         output = self.runner.dispatch(packed.input, functools.partial(self._masks, packed))
-        return QueuedStep(batches, packed, output, now, bucket if is_timed else None)
+        return QueuedStep(batches, packed, output, now, kind if is_timed else None)
 
-    def _masks(self, packed: PackedStep) -> np.ndarray:
+    def _choose_depth(self) -> int:
+        running = self.scheduler.busiest
+        if not (most := self.scheduler.drafting.most(len(running))):
+            return 0
+        share = sum(sample.drafts(1) > 0 for sample in running) / len(running)
+        bucket, depths = self._packer.ready_depths(len(running), most)
+        return self._pacer.depths.choose(bucket, depths, share)
+
+    def _masks(self, packed: PackedStep, proposed: Any) -> np.ndarray:
         """Runs while the device is busy with the step's trunk."""
         assert self._grammars is not None
         self._read()
-        samples = {
-            (group, index): row.sequence
-            for group, rows in enumerate(packed.sampled)
-            for index, row in enumerate(rows)
-            if row.yields_token and not row.sequence.ended
-        }
-        constraints = {place: own for place, sample in samples.items() if (own := sample.collector.constraint)}
+        constraints, owners = packed.constraints(proposed)
         masks = self._grammars.masks(constraints, len(packed.sampled), packed.input["rows"])
-        for place, constraint in constraints.items():
-            samples[place].paused = constraint.steps_apart > 0
-            if problem := constraint.problem:
-                self._abort(samples[place].collector, aborted("grammar", problem))
+        for sample, own in owners.items():
+            sample.paused = own.steps_apart > 0
+            if problem := own.problem:
+                self._abort(sample.collector, aborted("grammar", problem))
+            elif self.scheduler.drafting.steps:
+                sample.note_forced(own.forced())
         self._hosts.send(masks)
         return masks
 
@@ -333,6 +338,8 @@ class Worker:
         steps, was_done = queued.batches[0].steps, queued.output.tokens.is_ready()  # type: ignore[attr-defined]
         finished, previous, tokens = [], None, queued.read()
         self._pacer.count(queued.timed_as, steps, time.perf_counter(), device_waited=was_done)
+        if self.scheduler.drafting.steps:
+            self._pacer.depths.count_steps(steps, queued.rounds(tokens))
         self.timings.count_step(tokens, queued.queued_at)
         for row, token in tokens:
             sample = row.sequence
@@ -348,13 +355,13 @@ class Worker:
                 if reason := sample.append(token) if row.yields_token else sample.length_reason():
                     self.scheduler.end(sample)
                     finished.append((sample, reason))
-                else:
-                    if sample.paused:
-                        self._resume_with_mask(sample)
-                    if sample.request.streams and (place := self._mailboxes.get(sample.collector)):
-                        mailbox, index = place
-                        mailbox.put(index, sample.progress())
+                elif sample.request.streams and (place := self._mailboxes.get(sample.collector)):
+                    mailbox, index = place
+                    mailbox.put(index, sample.progress())
             previous = row
+        for row in (row for batch in queued.batches if queued.packed.input["masks"] for row in batch.rows):
+            if row.yields_token and row.sequence.paused and not row.sequence.ended:
+                self._resume_with_mask(row.sequence)
         self.scheduler.complete(queued.batches)
         self.steps += steps
         for sample, reason in finished:

@@ -65,22 +65,27 @@ def _check_without_a_model(_: str, given: dict[str, Any]) -> int:
     return 0
 
 
-def _decoder_check(checkpoint: Any, options: EngineOptions) -> Check:
-    from jaxserve.engine import scoring
+def preparer_without_weights(checkpoint: Any, options: EngineOptions) -> Any:
     from jaxserve.engine.memory_plan import fit_model
     from jaxserve.engine.preparer import Preparer
     from jaxserve.engine.startup import load_text_side
     from jaxserve.sharding.devices import DeviceMemory
 
     model, _, limits = fit_model(checkpoint, None, options, DeviceMemory(_PLENTY, _PLENTY), on_cpu=False)
-    preparer = Preparer(checkpoint, model, limits, *load_text_side(checkpoint, model, options), options)
+    return Preparer(checkpoint, model, limits, *load_text_side(checkpoint, model, options), options)
+
+
+def _decoder_check(checkpoint: Any, options: EngineOptions) -> Check:
+    from jaxserve.engine import scoring
+
+    preparer = preparer_without_weights(checkpoint, options)
 
     def check(method: str, given: dict[str, Any]) -> int:
         if method == "score":
             query, items, labels = (given.pop(name) for name in ("query", "items", "label_token_ids"))
             checks.flag("apply_softmax", given.pop("apply_softmax", False))
             first = given.pop("item_first", False)
-            given = scoring.as_generate(query, items, labels, first, given, model.config.vocab_size)
+            given = scoring.as_generate(query, items, labels, first, given, preparer.vocab_size)
         prompt, ids, params = (given.pop(name, None) for name in ("prompt", "input_ids", "sampling_params"))
         if method in ("encode", "rerank"):
             call = preparer.readout(cast(Any, method), prompt, ids, given)[0]

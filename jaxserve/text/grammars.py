@@ -1,9 +1,10 @@
 """Structured output: llguidance says, token by token, what a request may write next."""
 
+import copy
 import functools
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -63,6 +64,32 @@ class Constraint:
         if self._unconsumed:
             self.matcher.consume_tokens(self._unconsumed)
             self._unconsumed = []
+
+    @property
+    def is_apart(self) -> bool:
+        return self.steps_apart > 0 or self.coming is not None
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice of them."""
+        is_free = self.reasoning or self.opener is not None or self.is_apart
+        return [] if is_free else self.matcher.compute_ff_tokens()
+
+    def after_each(self, drafts: Iterable[int]) -> Iterator["Constraint"]:
+        """Copies, as they would be after each draft, up to one that the grammar refuses or that ends it.
+
+        The matcher's own rollback would spare the copies, but it fails on some grammars.
+        """
+        last = self
+        for token in drafts:
+            if not (last.reasoning or token == last.opener):
+                last.catch_up()
+                if token in self._vocabulary.eos_tokens or not last.matcher.validate_tokens([token]):
+                    return
+            last = copy.copy(last)
+            last.matcher, last._next = (each and each.deep_copy() for each in (last.matcher, last._next))
+            last._unconsumed = list(last._unconsumed)
+            last.advance(token)
+            yield last
 
     def timed_mask(self) -> np.ndarray:
         """Each slow one doubles the steps that it stays apart."""

@@ -57,10 +57,10 @@ def draft_loss(
     state = first = draft.begin(jnp.concatenate(read, axis=-1)[:, :-1].astype(draft.dtype), ctx)
     total = jnp.zeros(())
     for _ in range(steps):
-        state = draft(target, ids[:, 1:], state, ctx).hidden
-        divergence = jnp.exp(wanted) * (wanted - jax.nn.log_softmax(draft.logits(target, state)))
+        hidden = draft(target, ids[:, 1:], state, ctx).hidden
+        divergence = jnp.exp(wanted) * (wanted - jax.nn.log_softmax(draft.logits(target, hidden)))
         total += jnp.where(counted, divergence.sum(-1), 0).sum()
-        state = jnp.where(ctx.positions[..., None] > 0, jnp.roll(state, 1, axis=1), first)
+        state = jnp.where(ctx.positions[..., None] > 0, jnp.roll(draft.carried(hidden, ctx), 1, axis=1), first)
     return total / (steps * jnp.maximum(counted.sum(), 1))
 
 
@@ -68,7 +68,8 @@ def _target_logits(draft: Draft, target: Decoder, final: Array) -> Array:
     if draft.head is None:
         return target.unembed(final, norm=False)
     rows = target.output_table.weight[...][draft.target_ids(jnp.arange(draft.head.weight.shape[0]))]
-    return jnp.einsum("bth,vh->btv", final.astype(rows.dtype), rows, preferred_element_type=jnp.float32)
+    logits = jnp.einsum("bth,vh->btv", final.astype(rows.dtype), rows, preferred_element_type=jnp.float32)
+    return target.scaled_logits(logits)
 
 
 def _state(states: Any, index: int, target: Decoder, ids: Array) -> Array:

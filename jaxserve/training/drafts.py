@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -11,25 +12,26 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jaxserve.api import checks
 from jaxserve.checkpoint.export.output import Output
 from jaxserve.checkpoint.export.safetensors_writer import save_arrays
 from jaxserve.checkpoint.io.file_names import SINGLE
 from jaxserve.checkpoint.mapping.names import pieces_of
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.models.config import Arrangement
+from jaxserve.models.decoders.llama import Llama
 from jaxserve.models.drafts.base import Draft, check_fit
 from jaxserve.models.drafts.eagle import EAGLE3_ARCHITECTURE, Eagle3
 from jaxserve.models.drafts.nextn import NextN
 from jaxserve.models.layers.contracts import paged_specs
-from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.decoder import Decoder, DecoderWithNextN
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.moe import StackedLinear
 from jaxserve.models.layers.params import parameters
-from jaxserve.models.registry import architectures_with_draft, decoder_family
+from jaxserve.models.registry import decoder_family
 from jaxserve.models.splitting import Splitter
 from jaxserve.sharding.mesh import Sizes
 
-_TRAINABLE = ("EAGLE3", "NEXTN")
 _ONLY_THE_TARGETS = (
     "indexer_types",
     "index_topk_pattern",
@@ -49,18 +51,21 @@ def init_draft(
     draft_vocab: ArrayLike | None = None,
     captures: Sequence[int] | None = None,
     fc_norm: bool | None = None,
+    intermediate_size: int | None = None,
     seed: int = 0,
 ) -> Draft:
-    """An untrained float32 draft: `EAGLE3` or `NEXTN`, whichever is among the target's `drafts`.
+    """An untrained float32 draft: `EAGLE3` for any decoder, or `NEXTN` for a family that has such a layer.
 
     The rest is for EAGLE3. `draft_vocab` is the token ids that it can propose, by default all. `captures` are the three
     hidden states that it reads, by default 2, L/2 and L-3. Each is normalised first, unless `fc_norm` is false.
+    `intermediate_size` is the width of its MLP.
     """
     family = type(target)
-    if algorithm not in _TRAINABLE or not isinstance(target, Decoder) or algorithm not in family.drafts:
-        pairs = ", or ".join(f"{each} and a {architectures_with_draft(each)}" for each in _TRAINABLE)
+    fitting = {"EAGLE3": Decoder, "NEXTN": DecoderWithNextN}.get(algorithm) if isinstance(algorithm, str) else None
+    if fitting is None or not isinstance(target, fitting) or algorithm not in family.drafts:
         raise InvalidArgumentError(
-            f"algorithm is {algorithm!r} and target is a {family.__name__}, but they must be {pairs}."
+            f"algorithm is {algorithm!r} and target is a {family.__name__}, but they must be EAGLE3 and a decoder with "
+            "a head, or NEXTN and one whose family has a NextN layer."
         )
     config = text = json.loads(target.config_json)
     if section := getattr(family, "text_section", None):
@@ -71,7 +76,8 @@ def init_draft(
     text |= {"num_hidden_layers": 1, "dtype": "float32"}
     make: Callable[..., Draft]
     if algorithm == "NEXTN":
-        for name, value in {"draft_vocab": draft_vocab, "captures": captures, "fc_norm": fc_norm}.items():
+        given = {"draft_vocab": draft_vocab, "captures": captures, "fc_norm": fc_norm}
+        for name, value in (given | {"intermediate_size": intermediate_size}).items():
             if value is not None:
                 raise InvalidArgumentError(f"{name} is for EAGLE3, not NEXTN. Leave it out.")
         name = next(name for name in json.loads(target.config_json)["architectures"] if decoder_family(name))
@@ -81,6 +87,9 @@ def init_draft(
         ids = _vocabulary(draft_vocab, target.config.vocab_size)
         if not isinstance(fc_norm, bool | None):
             raise InvalidArgumentError(f"fc_norm is {fc_norm!r}, but must be True or False.")
+        config = config if family is Llama else _llama_layer_for(target)
+        if intermediate_size is not None:
+            config["intermediate_size"] = checks.integer("intermediate_size", intermediate_size, 1, 2**20)
         config |= {"architectures": [EAGLE3_ARCHITECTURE], "tie_word_embeddings": False}
         config |= {"draft_vocab_size": len(ids), "fc_norm": fc_norm is not False}
         config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": _layers_left(captures, len(target.layers))}
@@ -93,9 +102,12 @@ def init_draft(
         noise = random.standard_normal(param.shape, np.float32) if len(param.shape) > 1 else np.zeros(param.shape)
         param.set_value(jnp.asarray(mean + std / 2 * noise, param.dtype))
     # Starting from the target's last norm and head saves most of the data that learning them would take.
-    cast(Eagle3 | NextN, draft).norm.weight.set_value(jnp.asarray(np.asarray(target.norm.weight[...], np.float32)))
+    norm = cast(Eagle3 | NextN, draft).norm
+    gain = np.asarray(target.norm.weight[...], np.float32) + (target.config.norm_offset - draft.config.norm_offset)
+    norm.weight.set_value(jnp.asarray(gain))
     if isinstance(draft, Eagle3) and draft.head is not None:
-        draft.head.weight.set_value(jnp.asarray(np.asarray(target.output_table.weight[...][ids], np.float32)))
+        rows = np.asarray(target.output_table.weight[...][ids], np.float32) / target.config.logit_divisor
+        draft.head.weight.set_value(jnp.asarray(rows))
         draft.d2t.set_value(jnp.asarray(ids - np.arange(len(ids)), jnp.int32))
     return draft
 
@@ -111,7 +123,8 @@ def save_draft(draft: Draft, target: Decoder, path: str | os.PathLike[str], over
         for role, table in (("embed", target.embed), ("head", target.output_table)):
             arrays[f"{draft.tensor_names[role]}.weight"] = np.asarray(table.weight[...])
     else:
-        arrays = {name.replace("layers.0.", "midlayer."): array for name, array in arrays.items()}
+        if len(draft.layers) == 1 and "transformer_layer_config" not in config:
+            arrays = {name.replace("layers.0.", "midlayer."): array for name, array in arrays.items()}
         arrays["d2t"] = offsets = arrays["d2t"].astype(np.int64)
         arrays["t2d"] = np.isin(np.arange(target.config.vocab_size), offsets + np.arange(len(offsets)))
     size = sum(array.nbytes + 2048 for array in arrays.values())
@@ -132,6 +145,17 @@ def check_pair(draft: Draft, target: Decoder) -> None:
     quantized = any(isinstance(node, Linear) and node.kind for _, node in nnx.iter_graph(draft))
     if quantized or any(spec.fp8 for spec in paged_specs(draft.cache_specs)):
         raise InvalidArgumentError("The draft is quantized or has an FP8 cache. Load it without, or use init_draft.")
+
+
+def _llama_layer_for(target: Decoder) -> dict[str, Any]:
+    """A config at the target's width, which any `tp_size` that divides the target's heads divides too."""
+    config, heads = target.config, math.gcd(*(layer.attention.heads for layer in target.layers))
+    sizes = {"hidden_size": config.hidden_size, "intermediate_size": 3 * config.hidden_size // heads * heads}
+    head_dim = 128 if config.hidden_size >= 64 * heads else 64
+    attention = {"num_attention_heads": heads, "num_key_value_heads": math.gcd(heads, 8), "head_dim": head_dim}
+    rope = {"rope_theta": 1e6, "max_position_embeddings": config.rope.max_length}
+    rest = {"model_type": "llama", "vocab_size": config.vocab_size, "num_hidden_layers": 1, "dtype": "float32"}
+    return rest | sizes | attention | rope
 
 
 def _vocabulary(draft_vocab: ArrayLike | None, size: int) -> np.ndarray:

@@ -91,7 +91,7 @@ class _OwnEmbedding(nnx.Module):
         return self.norm(self.out(gated.astype(x.dtype), ctx))
 
 
-class _Layer(DecoderLayer):
+class Gemma4Layer(DecoderLayer):
     def __init__(self, config: Settings, decoder: DecoderConfig, attention: AttentionConfig, dtype: DTypeLike) -> None:
         activation = config.choice("hidden_activation", ACTIVATIONS)
         doubled = config.flag("use_double_wide_mlp", False) and attention.lender is not None
@@ -161,13 +161,15 @@ class Gemma4(Decoder):
         },
     }
 
+    drafts = ("NEXTN", *Decoder.drafts)
+    """Its NEXTN is the assistant, which has a checkpoint of its own."""
     layer_embeddings: _LayerEmbeddings | None
 
     @classmethod
     def from_config(cls, config: Settings, dtype: DTypeLike) -> Self:
         config = config.with_defaults(**cls.defaults)
         config.choice("use_bidirectional_attention", ("vision",), "vision")
-        attentions = _attentions(config)
+        attentions = _with_shared_caches(config, layer_attentions(config))
         decoder = replace(
             DecoderConfig.from_config(config, attentions[-1].rope),
             norms_results=True,
@@ -175,7 +177,7 @@ class Gemma4(Decoder):
             logit_cap=config.number("final_logit_softcapping") if "final_logit_softcapping" in config else None,
             reads_ids=config.integer("hidden_size_per_layer_input", minimum=0) > 0,
         )
-        model = cls(decoder, [_Layer(config, decoder, attention, dtype) for attention in attentions], dtype)
+        model = cls(decoder, [Gemma4Layer(config, decoder, attention, dtype) for attention in attentions], dtype)
         model.layer_embeddings = _LayerEmbeddings(config, decoder, dtype) if decoder.reads_ids else None
         return model
 
@@ -238,12 +240,15 @@ class Gemma4UnifiedText(Gemma4Text):
     }
 
 
-def _attentions(config: Settings) -> list[AttentionConfig]:
+def layer_attentions(config: Settings) -> list[AttentionConfig]:
     """For each layer. As in transformers, the last one is global whatever the config says."""
     layers = config.integer("num_hidden_layers")
     kinds = config.by_layer("layer_types", (SLIDING, FULL), [SLIDING if (n + 1) % 6 else FULL for n in range(layers)])
-    kinds = [*kinds[:-1], FULL]
-    attentions = [_attention(_of_layer(config, index, kind), kind) for index, kind in enumerate(kinds)]
+    return [_attention(_of_layer(config, index, kind), kind) for index, kind in enumerate([*kinds[:-1], FULL])]
+
+
+def _with_shared_caches(config: Settings, attentions: list[AttentionConfig]) -> list[AttentionConfig]:
+    layers, kinds = len(attentions), [each.window is None for each in attentions]
     first = layers - config.integer("num_kv_shared_layers", 0, minimum=0)
     lenders = {kind: index for index, kind in enumerate(kinds[: max(first, 0)])}
     for index in range(max(first, 0), layers):

@@ -58,4 +58,4 @@ class LlamaLike(Decoder):
 
 
 class Llama(LlamaLike):
-    drafts = ("EAGLE", "EAGLE3")
+    drafts = ("EAGLE", *Decoder.drafts)

@@ -25,6 +25,7 @@ from jaxserve.models.layers.contracts import (
     Captures,
     FeedForward,
     FeedForwardOutput,
+    Lent,
     Mixer,
     MixerOutput,
 )
@@ -233,7 +234,7 @@ class LayerStack(Model):
         for index, layer in enumerate(self.layers):
             lora, cache = edits.lora[index] if edits.lora else None, caches[index] if caches else None
             own = replace(ctx, lora=lora, layer_input=layer_inputs[index] if layer_inputs else None)
-            if isinstance(spec := layer.attention.cache_spec, BorrowedSpec):
+            if isinstance(spec := layer.attention.cache_spec, BorrowedSpec) and not isinstance(cache, Lent):
                 cache = captures[spec.layer]["lent"]
             if edits.routed_experts is not None and layer.mlp.experts_per_token:
                 own = replace(own, routed_experts=edits.routed_experts[:, :, index])
@@ -273,7 +274,7 @@ class Decoder(LayerStack):
     }
     headless: ClassVar[bool] = False
     """It was saved without a head, so its logits mean nothing."""
-    drafts: ClassVar[tuple[str, ...]] = ()
+    drafts: ClassVar[tuple[str, ...]] = ("EAGLE3", "DFLASH")
     """The values of `speculative_algorithm` whose draft models fit it. NGRAM needs none, so any decoder takes that."""
 
     def __init__(self, config: DecoderConfig, layers: Sequence[DecoderLayer], dtype: DTypeLike) -> None:
@@ -350,7 +351,11 @@ class Decoder(LayerStack):
 
     def unembed(self, h: Float[Array, "*any hidden"], norm: bool = True) -> Float[Array, "*any vocab"]:
         """float32 logits for hidden states. The last hidden state is already normalised: pass `norm=False` for it."""
-        logits = self.output_table.logits(self.norm(h) if norm else h) / self.config.logit_divisor
+        return self.scaled_logits(self.output_table.logits(self.norm(h) if norm else h))
+
+    def scaled_logits(self, products: Array) -> Array:
+        """From the products with rows of the head."""
+        logits = products / self.config.logit_divisor
         return logits if (cap := self.config.logit_cap) is None else cap * jax.nn.tanh(logits / cap)
 
 
@@ -362,7 +367,7 @@ class LayerMaker(Protocol):
 class DecoderWithNextN(Decoder):
     """A family whose checkpoints can have a NextN layer, which is one more of its own layers with experts."""
 
-    drafts = ("NEXTN",)
+    drafts = ("NEXTN", *Decoder.drafts)
     nextn_key: ClassVar[str] = "num_nextn_predict_layers"
     nextn_names: ClassVar[dict[str, str]] = {
         "layer": "model.layers.*",

@@ -237,9 +237,12 @@ class Embedding(nnx.Module):
         self.weight = declare((vocab_size, hidden_size), dtype, (rows, "embed"), std=std)
 
     def __call__(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens hidden"]:
-        # Under `jit` an id cannot be checked. NaN is better than the silent clamp that JAX would apply.
-        rows = self.weight[...].at[ids].get(mode="fill", fill_value=math.nan, wrap_negative_indices=False)
+        rows = self.unscaled(ids)
         return rows if self.scale == 1 else rows * jnp.asarray(self.scale, rows.dtype)
+
+    def unscaled(self, ids: Int[Array, "batch tokens"]) -> Float[Array, "batch tokens hidden"]:
+        # Under `jit` an id cannot be checked. NaN is better than the silent clamp that JAX would apply.
+        return self.weight[...].at[ids].get(mode="fill", fill_value=math.nan, wrap_negative_indices=False)
 
     def logits(self, h: Float[Array, "*any hidden"]) -> Float[Array, "*any vocab"]:
         weight = self.weight[...]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxserve.engine.scheduling.pacing import Pacer
+from jaxserve.engine.scheduling.pacing import Kind, Pacer
 from tests.compiling import always_looping
 from tests.fixtures import (
     CRAMPED,
@@ -59,8 +59,8 @@ def test_a_later_turn_reuses_nothing_from_past_a_stop(variant, options, tmp_path
 def test_a_dispatch_stays_short(milliseconds, device_waited, want):
     pacer, now = Pacer(), 0
     for turn in range(20):
-        assert pacer.steps(16) == 1 or turn > 4
-        steps = pacer.steps(16)
+        assert pacer.steps(Kind(16)) == 1 or turn > 4
+        steps = pacer.steps(Kind(16))
         now += steps * milliseconds / 1000 + (turn == 12)  # One long pause changes nothing.
-        pacer.count(16, steps, now, device_waited=device_waited)
-    assert (pacer.steps(16), pacer.steps(64)) == (want, 1)
+        pacer.count(Kind(16), steps, now, device_waited=device_waited)
+    assert (pacer.steps(Kind(16)), pacer.steps(Kind(64))) == (want, 1)

@@ -1,6 +1,5 @@
 """The scheduler and the page cache as a state machine, against a model of what the device would hold. No JAX."""
 
-import math
 import random
 from collections import Counter, deque
 
@@ -24,15 +23,15 @@ class Machine(RuleBasedStateMachine):
         max_running=st.integers(1, 4),
         reuse=st.sampled_from([True, True, False]),
         image=st.sampled_from([0, 0, 2, 3]),
-        drafting=st.sampled_from([(0, 0), (0, 0), (1, 4), (3, 2), (6, 4)]),
+        drafting=st.sampled_from([(0, 0, 0), (0, 0, 0), (1, 4, 4), (3, 2, 6), (6, 4, 9)]),
         ahead=st.booleans(),
         snapshots=st.sampled_from([None, None, None, 0, 1, 3, 9]),
     )
     def build(self, page_size, pages, windows, chunk, max_running, reuse, image, drafting, ahead, snapshots):
         self.image, chunk = image, max(chunk, image)
-        self.ahead, self.step_tokens = ahead and not image, max(chunk, max_running + image + math.prod(drafting))
+        self.ahead, self.step_tokens = ahead and not image, max(chunk, max_running + image + drafting[2])
         self.lengths, self.luck = {}, random.Random(pages)
-        self.loops = [1] if drafting[0] else [1, 2, 4]
+        self.depths = [*range(drafting[0] + 1), drafting[0]]
         kinds = [PoolKind(pages if w is None else min(pages, window_pages(w, chunk, page_size)), w) for w in windows]
         self.cache, self.states = PageCache(kinds, page_size, reuse, self.ahead), {}
         if snapshots is not None:
@@ -80,7 +79,7 @@ class Machine(RuleBasedStateMachine):
 
     def turn(self, stop=False):
         """As the worker does: dispatch one step, then read the one before."""
-        step, steps = self.scheduler.schedule(), self.luck.choice(self.loops)
+        step, steps = self.scheduler.schedule(None, self.luck.choice(self.depths)), self.luck.choice([1, 2, 4])
         if step is not None and steps > 1:
             step = self.scheduler.lengthened(step, steps if self.scheduler.has_room_for(step, steps) else 1)
         earlier = self.in_flight.popleft() if self.in_flight else None
@@ -113,7 +112,7 @@ class Machine(RuleBasedStateMachine):
         for reading in (False, True):
             for number, (sequence, bound, count, _) in enumerate(step.rows):
                 start, right = starts[number], kept[number]
-                assert count > 0 and not sequence.ended and start <= bound + turn
+                assert count > 0 and not sequence.ended and start <= bound + turn * count
                 assert all(sequence.cut_before(edge) == edge for edge in (start, start + count))
                 assert start + count <= min(sequence.restart_at or 10**9, sequence.max_length)
                 self.lengths[sequence.slot] = start + right

@@ -1,5 +1,7 @@
 """The draft-and-verify loop. A wrong draft still gives the right text, so the drafts' logits are checked too."""
 
+import itertools
+import json
 from collections import Counter
 
 import jax
@@ -8,9 +10,11 @@ import numpy as np
 import pytest
 
 import jaxserve
+from jaxserve.engine.scheduling.depths import DepthChooser
 from jaxserve.engine.speculation.ngram import NGramDrafter
 from jaxserve.engine.step import buffers, sampling
 from jaxserve.engine.step.runner import Runner
+from tests.compiling import always_looping
 from tests.fixtures import (
     ALL_LOGPROBS,
     CRAMPED,
@@ -25,7 +29,7 @@ from tests.fixtures import (
     random_prompts,
     wait_until_idle,
 )
-from tests.models.drafts import DRAFTS, PROMPT
+from tests.models.drafts import DRAFTS, ON_PAGES_ONLY, PROMPT
 from tests.models.gemma import save_gemma_text
 from tests.models.variants import save_phi3
 from tests.sharding.layouts import keywords
@@ -52,6 +56,7 @@ def script(monkeypatch):
 
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
     monkeypatch.setattr(NGramDrafter, "propose", propose)
+    monkeypatch.setattr(NGramDrafter, "copies", False)
     return write
 
 
@@ -83,6 +88,67 @@ def test_any_draft_gives_what_no_draft_gives(tiny, engine, script):
             rates[name] = np.mean([result["meta_info"]["spec_accept_length"] for result in results])
         assert wait_until_idle(drafting)["preemptions"] > 0
     assert rates["always"] == 1 and 1.5 < rates["sometimes"] < 3 < rates["never"] <= 4
+
+
+def test_rounds_in_a_loop_and_at_changing_depths_give_what_no_draft_gives(tiny, engine, script, monkeypatch):
+    prompts, settings = random_prompts([5, 9]), {"max_new_tokens": 60, "seed": 3, "frequency_penalty": 1}
+    plain = engine.generate(None, settings, prompts, return_logprob=True)
+    script(zip(prompts, ([id_ ^ (n % 5 == 0) for n, id_ in enumerate(r["output_ids"])] for r in plain), strict=True))
+    depths, looped, dispatch = itertools.cycle([2, 0, 0, 2]), set(), Runner.dispatch
+
+    def watched(runner, step, masks):
+        looped.add((step["steps"], step["depth"]))
+        return dispatch(runner, step, masks)
+
+    monkeypatch.setattr(DepthChooser, "choose", lambda *_: next(depths))
+    monkeypatch.setattr(Runner, "dispatch", watched)
+    with cpu_engine(tiny[0], **NGRAM, page_size=4, max_total_tokens=256) as drafting, always_looping(2):
+        results = drafting.generate(None, settings, prompts, return_logprob=True)
+    assert {(2, 0), (2, 2)} <= looped
+    for got, want in zip(results, plain, strict=True):
+        assert got["output_ids"] == want["output_ids"] and 2 < got["meta_info"]["spec_accept_length"] < 3
+        np.testing.assert_allclose(logprobs_of(got), logprobs_of(want), atol=1e-4)
+
+
+def test_ngram_drafts_only_while_the_text_repeats(tiny):
+    with cpu_engine(tiny[0], **FEW_BUCKETS, **NGRAM) as engine:
+        fresh, stuck = engine.generate(
+            None, [greedy(20, frequency_penalty=2, presence_penalty=2), greedy(20, logit_bias={7: 100})], [[1, 2]] * 2
+        )
+    assert len({*fresh["output_ids"]}) > 15 and fresh["meta_info"]["spec_verify_ct"] == 0
+    assert stuck["meta_info"]["spec_accept_length"] > 3
+
+
+PERSON = {
+    "type": "object",
+    "properties": {"first_name_of_person": {"type": "string", "maxLength": 12}, "age_in_years": {"enum": [7, 41]}},
+    "required": ["first_name_of_person", "age_in_years"],
+    "additionalProperties": False,
+}
+
+
+@pytest.mark.slow
+def test_a_grammar_gives_the_same_ids_with_drafts_and_its_forced_tokens_need_no_drafter(smol, script, monkeypatch):
+    prompts = [[1 + n, *P_IDS] for n in range(4)]
+    grammars = [{"json_schema": json.dumps(PERSON)}] * 2 + [{"regex": "[a-z ]{30}[0-9]"}, {}]
+    settings = [own | {"max_new_tokens": 40, "seed": n, "temperature": n % 2} for n, own in enumerate(grammars)]
+    plain = smol.generate(None, settings, prompts, return_logprob=True)
+
+    def rates(engine):
+        results = engine.generate(None, settings, prompts, return_logprob=True)
+        for got, want in zip(results, plain, strict=True):
+            assert got["output_ids"] == want["output_ids"]
+            np.testing.assert_allclose(logprobs_of(got), logprobs_of(want), atol=1e-4)
+        return [result["meta_info"]["spec_accept_length"] for result in results]
+
+    with jaxserve.Engine(SMOL, **SMOL_OPTIONS, **NGRAM) as engine:
+        for wrong_at, least in (((), 2.9), ((2, 5, 6, 11, 14, 17), 1.5)):
+            outputs = [[id_ ^ (n in wrong_at) for n, id_ in enumerate(result["output_ids"])] for result in plain]
+            script(zip(prompts, outputs, strict=True))
+            assert min(rates(engine)) > least
+        monkeypatch.setattr(DepthChooser, "choose", lambda *_: 0)
+        *forced, free, without = rates(engine)
+    assert min(forced) > 2.5 and free == without == 0
 
 
 @pytest.mark.slow
@@ -117,7 +183,8 @@ def test_a_drafts_logits_follow_its_oracle_after_rejections_cache_hits_and_pause
     pair, seen, guess = DRAFTS[name](tmp_path), [], sampling.guess
 
     def watched(logits, ids, packed, vocab_size):
-        jax.debug.callback(lambda logits, packed: seen.append((int(packed[1]), np.array(logits))), logits[0], packed[0])
+        dense = jnp.full(vocab_size, -jnp.inf).at[ids[0]].set(logits[0])[pair.target_ids]
+        jax.debug.callback(lambda logits, packed: seen.append((int(packed[1]), np.array(logits))), dense, packed[0])
         return guess(logits, ids, packed, vocab_size)
 
     def check(rounds):
@@ -137,7 +204,7 @@ def test_a_drafts_logits_follow_its_oracle_after_rejections_cache_hits_and_pause
     with cpu_engine(options.pop("model_path"), **options) as engine:
         # It shares whole pages with the prompt but not the token after them, which the draft's last entry depends on.
         engine.generate(None, greedy(1), [*PROMPT[:20], PROMPT[20] ^ 1, 3])
-        for cached, length in ((16, 24), (32, 33)):
+        for cached, length in ((20 if name in ON_PAGES_ONLY else 16, 24), (32, 33)):
             result = engine.generate(None, greedy(14), pair.text[:length])
             assert result["output_ids"] == pair.text[length : length + 14]
             assert result["meta_info"]["cached_tokens"] == cached and result["meta_info"]["spec_accept_length"] < 4
@@ -153,6 +220,8 @@ def test_a_drafts_logits_follow_its_oracle_after_rejections_cache_hits_and_pause
     [
         ("nextn-deepseek", keywords(4, 2, 2)),
         ("eagle", keywords(2)),
+        ("dflash", keywords(4, 1, 2)),
+        ("assistant", keywords(2)),
         ("nextn-hunyuan", {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
     ],
     ids=str,
@@ -161,7 +230,7 @@ def test_a_drafts_logits_follow_its_oracle_after_rejections_cache_hits_and_pause
 def test_drafts_under_sharding_and_quantization(name, options, tmp_path):
     given, prompts = DRAFTS[name](tmp_path).keywords, random_prompts([3, 9, 14, 6, 21])
     folder, settings = given.pop("model_path"), {"max_new_tokens": 20, "seed": 5, "temperature": 3}
-    extras = {"return_routed_experts": name != "eagle"}
+    extras = {"return_routed_experts": name.startswith("nextn")}
     with cpu_engine(folder, **FEW_BUCKETS, **options) as engine:
         plain = engine.generate(None, settings, prompts, **extras)
     with cpu_engine(folder, **FEW_BUCKETS, **options, **given) as engine:
@@ -175,7 +244,8 @@ def test_drafts_under_sharding_and_quantization(name, options, tmp_path):
 
 @pytest.mark.parametrize("family", ["gemma", "phi3"])
 @pytest.mark.slow
-def test_ngram_with_windows(family, tmp_path):
+def test_ngram_with_windows(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(NGramDrafter, "copies", False)
     model = save_gemma_text(tmp_path) if family == "gemma" else save_phi3(tmp_path, sliding_window=12)
     prompts = [prompt * 3 for prompt in random_prompts([3, 7, 4])]
     with cpu_engine(tmp_path, **FEW_BUCKETS, **NGRAM, speculative_num_steps=5) as engine:
@@ -185,7 +255,7 @@ def test_ngram_with_windows(family, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["eagle3", "nextn-hunyuan"])
+@pytest.mark.parametrize("name", ["eagle3", "nextn-hunyuan", "dflash", "assistant"])
 def test_rounds_on_the_tuned_kernels(name, tmp_path):
     pair, settings = DRAFTS[name](tmp_path), {"max_new_tokens": 20, "seed": 5, "temperature": 3}
     options = pair.keywords | {"dtype": "float32", "skip_tokenizer_init": True, "max_total_tokens": 256}
@@ -221,6 +291,7 @@ def test_a_steady_decode_step_takes_no_new_memory(options, tiny, monkeypatch):
     monkeypatch.setattr(Runner, "dispatch", lambda *arguments: steps.append([]) or dispatch(*arguments))
     monkeypatch.setattr(jax.stages.Compiled, "__call__", watched)
     monkeypatch.setattr(buffers, "zeros_from_host", zeros)
+    monkeypatch.setattr(NGramDrafter, "copies", False)
     with cpu_engine(tiny[0], **options, page_size=64, max_total_tokens=128, max_running_requests=4) as engine:
         engine.generate(None, {"max_new_tokens": 50, "seed": 0}, [5, 6, 7])
     assert all(steps[:2]) and steps[4:10] == [[]] * 6
@@ -228,19 +299,21 @@ def test_a_steady_decode_step_takes_no_new_memory(options, tiny, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.every_bucket
-def test_warmup_covers_the_rounds(tiny, compilations):
-    with cpu_engine(tiny[0], **FEW_BUCKETS, **NGRAM, speculative_num_draft_tokens=2) as engine:
+@pytest.mark.chooses_depth
+def test_warmup_covers_the_rounds(tiny, compilations, monkeypatch):
+    monkeypatch.setattr(NGramDrafter, "copies", False)
+    with cpu_engine(tiny[0], **FEW_BUCKETS, **NGRAM, speculative_num_draft_tokens=3) as engine:
         engine.warmup()
         compilations.clear()
         results = engine.generate(None, SETTINGS, random_prompts(range(1, 30, 5)), return_logprob=True)
-        assert not compilations and all(1 <= result["meta_info"]["spec_accept_length"] <= 2 for result in results)
+        assert not compilations and 1 <= max(result["meta_info"]["spec_accept_length"] for result in results) <= 3
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"speculative_num_steps": 2}, "speculative_num_steps has no use with speculative_algorithm=None"),
-        ({"speculative_algorithm": "MEDUSA"}, "one of NEXTN, EAGLE, EAGLE3, NGRAM"),
+        ({"speculative_algorithm": "MEDUSA"}, "one of NEXTN, EAGLE, EAGLE3, DFLASH, NGRAM"),
         (NGRAM | {"speculative_draft_model_path": "x"}, "speculative_draft_model_path has no use"),
         (NGRAM | {"speculative_eagle_topk": 4}, "speculative_eagle_topk is 4.*chains"),
         (NGRAM | {"speculative_num_steps": 3, "speculative_num_draft_tokens": 8}, "must be 4.*chains"),

@@ -1,7 +1,7 @@
 """Tiny targets with their drafts, and what an independent implementation says that each draft's logits are.
 
-`DRAFTS[name](folder)` writes both checkpoints and returns a `Pair`. NextN's oracle is transformers, run on demand.
-EAGLE's and EAGLE-3's were run once by `stored/eagle/make.py`, so they know only the stored text.
+`DRAFTS[name](folder)` writes both checkpoints and returns a `Pair`. The oracle of NextN and of Gemma's assistant is
+transformers, run on demand. The others were run once by `stored/drafts/make.py`, so they know only the stored text.
 """
 
 import json
@@ -23,7 +23,7 @@ from tests.fixtures import TINY, edit_json, oracle_logits, random_prompts, rando
 from tests.models import derived
 from tests.models.variants import replace_weights, save_mixture
 
-STORED = Path(__file__).parent / "stored" / "eagle"
+STORED = Path(__file__).parent / "stored" / "drafts"
 [PROMPT] = random_prompts([24], seed=7)
 NEW_TOKENS, STEPS = 24, 4
 
@@ -37,7 +37,7 @@ class Pair(NamedTuple):
     oracle_logits: Callable[[list[int], list[int]], np.ndarray]
     """From committed tokens, whose last the target has not run, and the chain so far, in the target's ids, to the
     draft's logits `[len(chain) + 1, draft vocabulary]`. Any start of `text` that holds the prompt is known, with any
-    start of its `greedy_chain`."""
+    start of its `greedy_chain`. A token that the draft cannot guess at that step has -inf."""
     target_ids: np.ndarray
     """For each of the draft's ids."""
 
@@ -181,6 +181,30 @@ EAGLE_CONFIGS = {
         "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 6]},
     },
 }
+_LAYERS = {key: value for key, value in _EAGLE.items() if key != "architectures"} | {"num_hidden_layers": 2}
+_LAYERS |= {"head_dim": 16, "rope_theta": 70.0}
+_ONE_SLIDES = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 9}
+_SPECULATOR = {"architectures": ["Eagle3DraftModel"], "speculators_model_type": "eagle3", "draft_vocab_size": 72}
+SPECULATOR_CONFIGS = {
+    "speculator": _SPECULATOR
+    | {"transformer_layer_config": _LAYERS | {"model_type": "qwen3"}, "eagle_aux_hidden_state_layer_ids": [0, 3, 4, 7]}
+    | dict.fromkeys(("norm_before_fc", "norm_before_residual", "norm_output"), True),
+    "speculator-sliding": _SPECULATOR
+    | {"transformer_layer_config": _LAYERS | _ONE_SLIDES | {"model_type": "llama"}, "draft_vocab_size": 160},
+}
+_DFLASH = _LAYERS | {"model_type": "qwen3", "num_target_layers": 8, "block_size": STEPS}
+DFLASH_CONFIGS = {
+    "dflash": _DFLASH | {"architectures": ["DFlashDraftModel"], "dflash_config": {"mask_token_id": 150}},
+    "dflash2": _DFLASH
+    | _ONE_SLIDES
+    | {
+        "architectures": ["DFlash2DraftModel"],
+        "dflash_config": {"mask_token_id": 3, "target_layer_ids": [0, 4, 7], "input_embedding_scale": 1.5}
+        | {"output_multiplier": 0.8, "final_logit_softcapping": 4.0, "selector_rank": 6, "selector_top_k": 10}
+        | {"conv_kernel_size": 3, "conv_group_size": 8},
+    },
+}
+STORED_CONFIGS = EAGLE_CONFIGS | SPECULATOR_CONFIGS | DFLASH_CONFIGS
 
 
 def _random_for(name):
@@ -199,10 +223,13 @@ def llama_target():
     return target.eval()
 
 
-def eagle_weights(shapes, target):
+def stored_weights(shapes, target):
     """For the names and shapes of the oracle's own `state_dict`. As published, the embedding is a copy if it can be."""
     weights = {name: _random_weight(name, shape) for name, shape in shapes.items()}
-    if weights["embed_tokens.weight"].shape == target.model.embed_tokens.weight.shape:
+    if (
+        "embed_tokens.weight" in weights
+        and weights["embed_tokens.weight"].shape == target.model.embed_tokens.weight.shape
+    ):
         weights["embed_tokens.weight"] = target.model.embed_tokens.weight.detach().clone()
     if "d2t" in shapes:
         [vocab], [kept] = shapes["t2d"], shapes["d2t"]
@@ -211,12 +238,12 @@ def eagle_weights(shapes, target):
     return weights
 
 
-def save_eagle(folder, name):
+def save_stored(folder, name):
     stored, target = dict(np.load(STORED / f"{name}.npz")), llama_target()
     target.save_pretrained(folder / "target")
     (draft := folder / "draft").mkdir()
-    (draft / "config.json").write_text(json.dumps(EAGLE_CONFIGS[name]))
-    torch.save(eagle_weights(json.loads(str(stored["shapes"])), target), draft / "pytorch_model.bin")
+    (draft / "config.json").write_text(json.dumps(STORED_CONFIGS[name]))
+    torch.save(stored_weights(json.loads(str(stored["shapes"])), target), draft / "pytorch_model.bin")
     text = stored["text"].tolist()
 
     def oracle(tokens, chain):
@@ -227,14 +254,58 @@ def save_eagle(folder, name):
 
     keywords = {
         "model_path": str(folder / "target"),
-        "speculative_algorithm": "EAGLE" if name == "eagle" else "EAGLE3",
+        "speculative_algorithm": "EAGLE" if name == "eagle" else "DFLASH" if name in DFLASH_CONFIGS else "EAGLE3",
         "speculative_draft_model_path": str(draft),
     }
     return Pair(keywords, target, text, oracle, stored["target_ids"])
 
 
+def save_assistant(folder, *, ordered):
+    """With `ordered`, the target's last layers share caches too."""
+    own = derived.GEMMA4_SMALL if ordered else {}
+    target = derived.save("Gemma4", folder / "target", **own)
+    narrow = {"hidden_size": 24, "num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+    plain = {"enable_moe_block": False, "use_double_wide_mlp": False, "num_kv_shared_layers": 0}
+    plain |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    config = transformers.Gemma4AssistantConfig(
+        text_config=derived.config_of("Gemma4", **own | narrow | plain),
+        backbone_hidden_size=target.config.hidden_size,
+        use_ordered_embeddings=ordered,
+        num_centroids=16,
+        centroid_intermediate_top_k=3,
+    )
+    assistant, vocab = transformers.Gemma4AssistantForCausalLM(config), target.config.vocab_size
+    clusters = assistant.masked_embedding
+    if ordered:
+        clusters.token_ordering = None  # Only floats can be drawn.
+    randomize(assistant)
+    if ordered:
+        clusters.token_ordering = torch.randperm(vocab)
+    assistant.save_pretrained(folder / "draft")
+
+    @one_thread()
+    @torch.no_grad()
+    def oracle(tokens, chain):
+        asked = {"output_hidden_states": True, "return_shared_kv_states": True, "use_cache": False}
+        seen, logits = target(torch.tensor([tokens[:-1]]), **asked), []
+        state, given = seen.hidden_states[-1][:, -1:], {"position_ids": torch.tensor([[len(tokens) - 1]])}
+        for token in (tokens[-1], *chain):
+            both = torch.cat((target.get_input_embeddings()(torch.tensor([[token]])), state), -1)
+            output = assistant(inputs_embeds=both, shared_kv_states=seen.shared_kv_states, **given)
+            state, row = output.last_hidden_state, output.logits[0, 0].numpy()
+            logits.append(np.where(ordered & (row == row.min()), -np.inf, row))
+        return np.stack(logits)
+
+    paths = {"model_path": str(folder / "target"), "speculative_draft_model_path": str(folder / "draft")}
+    return Pair(paths | {"speculative_algorithm": "NEXTN"}, target, continued(target), oracle, np.arange(vocab))
+
+
 DRAFTS = {
     "nextn-deepseek": partial(save_nextn, family="DeepseekV3"),
     "nextn-hunyuan": partial(save_nextn, family="HYV3"),
-    **{name: partial(save_eagle, name=name) for name in EAGLE_CONFIGS},
+    **{name: partial(save_stored, name=name) for name in STORED_CONFIGS},
+    "assistant": partial(save_assistant, ordered=False),
+    "assistant-ordered": partial(save_assistant, ordered=True),
 }
+ON_PAGES_ONLY = (*DFLASH_CONFIGS, "assistant", "assistant-ordered")
+"""These run only in an engine."""

@@ -28,7 +28,7 @@ from jaxserve.models.layers.params import parameters
 from jaxserve.sharding.mesh import Layout, Sizes
 from tests.checkpoint.test_eight_bit import FP8, PROJECTION, pack, quantize_folder
 from tests.fixtures import edit_json
-from tests.models.drafts import DRAFTS, NEXTN, nextn_pair, save_nextn, save_qwen_nextn
+from tests.models.drafts import DRAFTS, NEXTN, ON_PAGES_ONLY, nextn_pair, save_nextn, save_qwen_nextn
 from tests.models.variants import replace_weights
 
 ONE, PAGE, LENGTH = Sizes(), 4, 30
@@ -96,8 +96,8 @@ def first_states(target, draft, tokens):
 
 @jax.jit
 def reference_step(target, draft, ids, states):
-    states = draft(target, ids, states, context(0, ids.shape[1])).hidden
-    return states, draft.logits(target, states)
+    hidden = draft(target, ids, states, ctx := context(0, ids.shape[1])).hidden
+    return draft.carried(hidden, ctx), draft.logits(target, hidden)
 
 
 def reference_logits(target, draft, tokens, chain):
@@ -146,13 +146,13 @@ def assert_same_weights(got, want):
         np.testing.assert_array_equal(a.get_value(), b.get_value())
 
 
-@pytest.mark.parametrize("name", DRAFTS)
-@pytest.mark.quick_for(name=["nextn-deepseek", "eagle", "eagle3-narrow"])
+@pytest.mark.parametrize("name", [name for name in DRAFTS if name not in ON_PAGES_ONLY])
+@pytest.mark.quick_for(name=["nextn-deepseek", "eagle", "eagle3-narrow", "speculator"])
 def test_a_chain_has_the_logits_of_the_oracle(name, pairs, caplog):
     target, draft, _ = load(pairs(name).keywords)
     assert_matches(pairs(name), target, draft)
     assert (draft.embed is not None) == (name == "eagle3-narrow")
-    assert (draft.head is not None) == name.startswith("eagle3")
+    assert (draft.head is not None) == (name in ("eagle3", "eagle3-narrow", "speculator"))
     assert "not a copy" not in caplog.text
 
 
@@ -339,14 +339,18 @@ def layer_ids(*ids):
         ("eagle3", {"draft_vocab_size": 161}, "at most the target's vocabulary of 160"),
         ("eagle", {"architectures": ["Qwen2ForCausalLM"]}, "its architecture is Qwen2ForCausalLM"),
         ("eagle", {"draft_vocab_size": 72}, "a draft for EAGLE3, not EAGLE\\."),
-        ("eagle3", {"architectures": ["Eagle3Speculator"]}, "its architecture is Eagle3Speculator"),
-        ("eagle3", {"num_hidden_layers": 2}, "num_hidden_layers is 2, but must be 1"),
-        *[("eagle3", layer_ids(*ids), "three rising") for ids in ([0, 2, 7], [-1, 2, 3], [3, 2, 5], [1, 2], "abc")],
+        ("eagle3", {"architectures": ["DFlashDraftModel"]}, "a draft for DFLASH, not EAGLE3"),
+        ("speculator", {"eagle_aux_hidden_state_layer_ids": [2, 8]}, "rising layer numbers from 0 to 7"),
+        ("speculator", {"transformer_layer_config": {"model_type": "gemma3"}}, "model_type is 'gemma3'"),
+        ("dflash", {"hidden_size": 32}, "hidden size of 32, and the target's is 64"),
+        ("dflash", {"num_target_layers": 36}, "made for one of 36 layers, and this has 8"),
+        ("dflash", {"dflash_config": {"mask_token_id": 160}}, "mask_token_id is 160, but must be one of the target's"),
+        ("dflash", {"target_layer_ids": [1, 8]}, "target_layer_ids is .* from 0 to 7"),
+        ("dflash2", {"sliding_window": 3}, "at least block_size"),
+        ("assistant", {"backbone_hidden_size": 8}, "hidden size of 8, and"),
+        *[("eagle3", layer_ids(*ids), "rising layer") for ids in ([0, 2, 7], [-1, 2, 3], [3, 2, 5], [], "abc")],
         ("eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}, "inside eagle_config"),
-        *[
-            ("eagle3", {key: True}, f"{key} is True")
-            for key in ("norm_before_fc", "norm_before_residual", "norm_output")
-        ],
+        ("eagle3", {"norm_output": True}, "norm_output is True"),
         ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, "eagle_config.use_aux_hidden_state"),
         ("nextn-deepseek", {"num_nextn_predict_layers": 0}, "has no NextN layer"),
     ],
@@ -366,8 +370,9 @@ def test_a_config_that_does_not_fit_is_refused_without_weights(name, changes, me
         ("eagle", "EAGLE3", "eagle", "a draft for EAGLE, not EAGLE3"),
         ("eagle", "NEXTN", None, "LlamaForCausalLM, which has no NextN layer"),
         ("eagle", "EAGLE", None, "needs speculative_draft_model_path"),
-        ("eagle", "MEDUSA", None, "must be NEXTN, EAGLE or EAGLE3"),
-        ("nextn-deepseek", "EAGLE3", "eagle3", "does not fit an EAGLE3 draft"),
+        ("eagle", "MEDUSA", None, "must be NEXTN or EAGLE or EAGLE3 or DFLASH"),
+        ("nextn-deepseek", "EAGLE3", "eagle3", "made for a hidden size of 64"),
+        ("assistant", "NEXTN", None, "needs speculative_draft_model_path"),
         ("nextn-deepseek", "NEXTN", "nextn-hunyuan", "its architecture is HYV3ForCausalLM"),
         ("nextn-deepseek", "EAGLE", "eagle", "its architecture is LlamaForCausalLM"),
     ],
@@ -387,6 +392,17 @@ def test_a_shallow_target_and_sizes_that_divide_only_the_target_are_refused(copi
     edit_json(folder / "config.json", num_attention_heads=6)
     with pytest.raises(InvalidArgumentError, match=r"EAGLE3 draft\. tp_size=4 does not divide the 6 attention heads"):
         build(keywords, Sizes(4))
+
+
+def test_an_assistant_needs_the_caches_that_it_was_made_for(copied):
+    keywords, folder = copied("assistant")
+    with pytest.raises(InvalidArgumentError, match="cannot read FP8"):
+        checkpoint, source, *_ = build(keywords)
+        source.build(checkpoint.splitter("float32", True, True, True).build(ONE), ONE, fp8_cache=True)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | {"sliding_window": 99})
+    with pytest.raises(CheckpointError, match=r"cache of \d heads of \d+ with a window of 99, and the target's is of"):
+        build(keywords)
 
 
 def with_d2t(values):

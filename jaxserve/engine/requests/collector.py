@@ -8,6 +8,7 @@ import numpy as np
 from jaxserve.api.results import FinishReason, aborted, stopped
 from jaxserve.engine.requests.answers import Answer
 from jaxserve.engine.requests.captures import CapturedSites, CapturedStates, PerToken
+from jaxserve.engine.requests.repeats import Repeats
 from jaxserve.engine.requests.request import Request
 
 type Scores = tuple[float, int, np.ndarray | None, np.ndarray | None, np.ndarray | None]
@@ -43,9 +44,10 @@ class Collector:
         sites: CapturedSites | None,
         routed: PerToken | None,
         speculates: bool,
+        copies_drafts: bool,
     ) -> None:
         self.request, self.captures, self.routed, self.speculates = request, captures, routed, speculates
-        self.sites = sites
+        self.sites, self.repeats = sites, Repeats(request.prompt) if copies_drafts else None
         text, self.constraint, self.parser = answer
         is_live = request.streams or bool(request.params.stop or request.params.stop_regex)
         self._live_text = text if is_live else None
@@ -79,6 +81,8 @@ class Collector:
     def append(self, token: int) -> FinishReason | None:
         """Adds a sampled token. Returns the finish reason if it completes a stop."""
         self.ids.append(token)
+        if self.repeats is not None:
+            self.repeats.add(token)
         params, is_stop = self.request.params, token in self.request.stop_ids
         if self.constraint is not None and not is_stop:
             self.constraint.advance(token)

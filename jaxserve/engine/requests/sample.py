@@ -22,11 +22,11 @@ class Sample(Sequence):
             priority=request.priority,
             caller=request.caller,
             adapter=request.adapter,
-            may_draft=collector.constraint is None and request.input_embeds is None,
             restart_at=recomputes_at if length <= (recomputes_at or 0) else None,
         )
         self.rope_offsets = rope_offsets(request.images) if request.images and request.rope.position_axes else None
         self.has_run = False
+        self._forced_end, self._forced = 0, list[int]()
         self.token_at: float | None = None
         """When its latest token was read."""
         self._choose_rope()
@@ -41,6 +41,22 @@ class Sample(Sequence):
         edits = request.adapter or request.steering or request.hooks or request.input_embeds is not None
         reads = collector.captures or collector.sites or collector.routed or request.returns_embedding
         return not (edits or reads or collector.constraint or (scores and (scores.top or scores.ids)))
+
+    def drafts(self, depth: int) -> int:
+        """What its grammar forces needs no drafter, so it comes whatever the depth."""
+        constraint, repeats = self.collector.constraint, self.collector.repeats
+        if self.request.input_embeds is not None or (constraint is not None and constraint.is_apart):
+            return 0
+        return max(depth if repeats is None or repeats.found else 0, self._forced_end - self.dispatched - 1)
+
+    def note_forced(self, tokens: list[int]) -> None:
+        """Its grammar leaves no choice of these, as its next tokens."""
+        self._forced_end, self._forced = len(self.tokens) + len(tokens), tokens
+
+    @property
+    def forced(self) -> list[int]:
+        """Those of them that are still to come."""
+        return self._forced[len(self._forced) - self._forced_end + len(self.tokens) :]
 
     def restart(self) -> None:
         super().restart()

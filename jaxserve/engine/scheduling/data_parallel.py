@@ -30,11 +30,16 @@ class DataParallelScheduler[S: Sequence]:
         ]
         self._unplaced = Waiting[S]()
         self._max_running, self._chunk, self._adapters = max_running, chunk, adapters
-        self._pinned = pinned
+        self._pinned, self.drafting = pinned, drafting
 
     @property
     def running(self) -> int:
         return sum(len(scheduler.running) for scheduler in self.schedulers)
+
+    @property
+    def busiest(self) -> list[S]:
+        """The running requests of the group that has the most."""
+        return max((scheduler.running for scheduler in self.schedulers), key=len)
 
     def add(self, sequence: S) -> None:
         if len(self.schedulers) == 1:
@@ -42,11 +47,11 @@ class DataParallelScheduler[S: Sequence]:
         else:
             self._unplaced.add(sequence)
 
-    def schedule(self, most_tokens: int | None = None) -> list[Batch[S]] | None:
+    def schedule(self, most_tokens: int | None = None, depth: int = 0) -> list[Batch[S]] | None:
         """A batch for each group, empty for an idle one. None if all are idle."""
         if self._unplaced:
             self._place()
-        batches = [scheduler.schedule(most_tokens) or Batch([], []) for scheduler in self.schedulers]
+        batches = [scheduler.schedule(most_tokens, depth) or Batch([], []) for scheduler in self.schedulers]
         return batches if any(batch.rows for batch in batches) else None
 
     def lengthened(self, batches: list[Batch[S]], steps: int) -> list[Batch[S]]:

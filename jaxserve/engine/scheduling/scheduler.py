@@ -35,7 +35,6 @@ class Sequence(Holder):
     """Its length once the steps in flight are done, if they accept all of its drafts."""
     in_flight: int = 0
     """Its tokens in those steps."""
-    may_draft: bool = True
     priority: int = 0
     caller: Hashable = None
     paused: bool = False
@@ -51,6 +50,10 @@ class Sequence(Holder):
 
     def restart(self) -> None:
         self.restart_at, self.keys = None, []
+
+    def drafts(self, depth: int) -> int:
+        """How many it would have in the next round, if that drafts to this depth."""
+        return depth
 
     def reusable(self) -> int:
         """How many positions may come from the prefix cache. The last never does, since its logits are needed."""
@@ -93,15 +96,20 @@ class Batch[S: Sequence](NamedTuple):
     copies: tuple[Copy, ...] = ()
     """Between the device and the host's cache, to be made before the step."""
     steps: int = 1
-    """Above 1, every row decodes so many tokens, one after the other."""
+    """Above 1, every row decodes so many times, one after the other."""
 
 
 class Drafting(NamedTuple):
     steps: int
     max_running: int
+    in_all: int
+
+    def most(self, running: int) -> int:
+        """The drafts that each of so many requests may have in a round."""
+        return min(self.steps, self.in_all // running) if 0 < running <= self.max_running else 0
 
 
-NO_DRAFTS = Drafting(0, 0)
+NO_DRAFTS = Drafting(0, 0, 0)
 _MOST_OVERTAKEN = 256
 
 
@@ -140,8 +148,8 @@ class Scheduler[S: Sequence]:
     def add(self, sequence: S) -> None:
         self.waiting.add(sequence)
 
-    def schedule(self, most_tokens: int | None = None) -> Batch[S] | None:
-        """The next step. None if nothing can run, or nothing before the step in flight is read.
+    def schedule(self, most_tokens: int | None = None, depth: int = 0) -> Batch[S] | None:
+        """The next step, drafted to `depth`. None if nothing can run, or nothing before the step in flight is read.
 
         `most_tokens` makes it smaller than usual, but must leave room for every decode row and an image beside them.
         """
@@ -153,8 +161,8 @@ class Scheduler[S: Sequence]:
             self._preempt()
         self._blocked = None
         preemptions = self.preemptions
-        drafts = self._drafting.steps if len(self.running) <= self._drafting.max_running else 0
-        while (rows := self._continue_running(drafts)) is None:
+        drafts = self._drafting.most(len(self.running))
+        while (rows := self._continue_running(drafts, depth)) is None:
             if self._steps_in_flight:
                 return None  # It may free pages, and a victim's own pages cannot be reused until it is read.
             if not drafts:
@@ -176,8 +184,8 @@ class Scheduler[S: Sequence]:
         """
         return (
             self._snapshots is None
-            and all(row.decodes and _room(row.sequence) >= steps - 1 for row in batch.rows)
-            and all(self.cache.grow(row.sequence, row.start + steps) for row in batch.rows)
+            and all(row.decodes and _room(row.sequence) >= (steps - 1) * row.size for row in batch.rows)
+            and all(self.cache.grow(row.sequence, row.start + steps * row.size) for row in batch.rows)
         )
 
     def lengthened(self, batch: Batch[S], steps: int) -> Batch[S]:
@@ -222,10 +230,10 @@ class Scheduler[S: Sequence]:
             if not sequence.in_flight:
                 self._release(sequence)
 
-    def _continue_running(self, drafts: int) -> list[Row[S]] | None:
+    def _continue_running(self, drafts: int, depth: int) -> list[Row[S]] | None:
         """A row for each running sequence with work left, or None if pages run out."""
         rows = [
-            Row(s, s.dispatched, min(room, 1 + drafts * s.may_draft), False)
+            Row(s, s.dispatched, min(room, 1 + min(drafts, s.drafts(depth))) if drafts else 1, False)
             for s in self.running
             if s.prefill_end <= s.dispatched and not s.paused and (room := _room(s)) > 0
         ]

@@ -3,8 +3,8 @@
 A drafter's pools share the target's page ids, so they are cached, evicted and preempted with the target's.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -15,16 +15,28 @@ from jaxserve.models.layers.contracts import CacheArrays, CacheSpecs, CacheViews
 from jaxserve.models.layers.decoder import Decoder, StackOutput
 
 
+class Place(Protocol):
+    def __call__(self, first: int, pools: Sequence[CacheArrays], count: int = 1) -> tuple[Context, list[CacheViews]]:
+        """Where each row is in these pools, so many positions after its last token.
+
+        With a `count`, each has a block of that many tokens, or of its `counts` if that is fewer. The blocks lie end to
+        end, and a token sees all of its own.
+        """
+
+
 class Chain(NamedTuple):
     """The rows to draft for. Every array is `[groups, rows, ...]`."""
 
     steps: int
+    counts: Int[Array, "groups rows"]
+    """The last token and the drafts that will be verified."""
     last_tokens: Int[Array, "groups rows"]
     states: Float[Array, "groups rows state"]
     """What `remember` gave for the token before the last."""
-    place: Callable[[int, Sequence[CacheArrays]], tuple[Context, list[CacheViews]]]
-    """Where each row is so many positions after its last token, in these pools."""
-    choose: Callable[[int, Array, Array], Array]
+    place: Place
+    in_target: Callable[[Mapping[int, CacheSpecs]], tuple[Context, list[CacheViews]]]
+    """Where the token before the last is, in the caches of these layers of the target."""
+    choose: Callable[[Array | int, Array, Array], Array]
     """The draft with this number, from logits and the ids that they are for."""
 
 
@@ -34,6 +46,14 @@ class Drafter(nnx.Module):
     feature_size = state_size = 0
     looks_ahead = False
     """What it stores at a position depends on the next token too."""
+    looks_back = 0
+    """How many positions before their windows it reads of the target's caches."""
+    copies = False
+    """It has nothing to propose unless the text repeats itself."""
+
+    def most_drafts(self, asked: int | None) -> int:
+        """In a round, given `speculative_num_steps`."""
+        return asked or 3
 
     def values_per_token(self, groups: int) -> int:
         return 0
@@ -51,5 +71,5 @@ class Drafter(nnx.Module):
     def propose(
         self, target: Decoder, pools: list[CacheArrays], chain: Chain
     ) -> tuple[list[CacheArrays], Int[Array, "groups rows steps"]]:
-        """The pools, in which it may write from the last token's position on, and the drafts."""
+        """The pools, in which it may write from the position before the last token's on, and the drafts."""
         raise NotImplementedError

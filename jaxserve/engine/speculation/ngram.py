@@ -31,6 +31,8 @@ class NGramDrafter(Drafter):
     The text is in a pool too, so a prefix from the cache is there without being uploaded.
     """
 
+    copies = True
+
     def __init__(self, target: Decoder) -> None:
         windows = [spec.window for spec in paged_specs(target.cache_specs)]
         self.cache_specs = [_TokenSpec((), (), None if None in windows else max(filter(None, windows)))]

@@ -41,6 +41,14 @@ class Switches(TypedDict):
     """Set only if every row is."""
 
 
+class Rounds(NamedTuple):
+    """What a loop drafts in each of its steps, in an engine with a drafter."""
+
+    depth: int
+    rows: int
+    """The bucket of the requests, unless the depth is 0."""
+
+
 class Drawn(NamedTuple):
     tokens: Array
     raw_logits: Array
@@ -73,15 +81,16 @@ def advance(
     upload: Array,
     *,
     drafting_rows: Array | None = None,
+    depth: int = 0,
     variant: Variant = PLAIN,
     variant_arrays: VariantArrays | None = None,
-    masks: Callable[[], Array] | None = None,
+    masks: Callable[[Array | None], Array] | None = None,
     logit_hooks: Sequence[LogitHook] = (),
 ) -> tuple[DeviceState, Drawn]:
-    """A grammar's mask depends on the token before, so `masks` is called only once the trunk is queued."""
-    tokens, rows = switches["tokens"], switches["rows"]
+    """A grammar's masks depend on the token before, so `masks` is called once the trunk is queued, with any drafts."""
+    tokens, rows, proposed = switches["tokens"], switches["rows"], None
     if drafting_rows is not None:
-        state, _ = run(drafting.PROPOSE, drafting_rows.shape[1], state, drafting_rows)
+        state, proposed = run(drafting.PROPOSE[depth], drafting_rows.shape[1], state, drafting_rows)
     state, output = run(trunk.TRUNK, tokens, state, upload, variant_arrays, variant=variant)
 
     state, raw = logits_of(run, state, rows, output.last_hidden, logit_hooks)
@@ -89,7 +98,7 @@ def advance(
     if switches["adjusts"]:
         state, final = run(sampling.ADJUST, rows, state, final, controls)
     if switches["masks"] and masks is not None:
-        state, final = run(sampling.MASK, rows, state, final, masks())
+        state, final = run(sampling.MASK, rows, state, final, masks(proposed))
     if switches["filters"]:
         state, final = run(
             sampling.TRUNCATE if switches["top_k"] else sampling.TRUNCATE_BY_MASS, rows, state, final, controls
@@ -102,41 +111,53 @@ def advance(
     return state, Drawn(drawn, raw, final, output)
 
 
-def loop(switches: Switches, steps: int, *, scores: bool) -> Program:
-    """So many plain decode steps in one dispatch, for the bucket `switches["tokens"]`.
+def loop(switches: Switches, steps: int, rounds: Rounds | None, *, scores: bool) -> Program:
+    """So many decode steps in one dispatch, for the bucket `switches["tokens"]`. Every row has `rounds.depth` drafts.
 
-    Its results are `[groups, rows * steps]`, with a row's side by side: the tokens and, with `scores`, their logprobs.
+    Its results have a request's values side by side, step after step: the tokens and, with `scores`, their logprobs.
     The number of steps is fixed, since XLA would ask the host about any other condition in every turn.
     """
-    return _loop(tuple((name, switches[name]) for name in Switches.__annotations__), steps, scores)  # type: ignore[literal-required]
+    return _loop(tuple((name, switches[name]) for name in Switches.__annotations__), steps, rounds, scores)  # type: ignore[literal-required]
 
 
 @functools.cache
-def _loop(settings: tuple[tuple[str, int], ...], steps: int, scores: bool) -> Program:
+def _loop(settings: tuple[tuple[str, int], ...], steps: int, rounds: Rounds | None, scores: bool) -> Program:
     switches: Any = dict(settings)
     rows, updates = switches["rows"], (*trunk.TRUNK.updates, "last_tokens", *["penalties"] * switches["adjusts"])
+    updates += () if rounds is None else ("drafts", *drafting.REMEMBER.updates)
+    depth, drafting_rows = rounds or (0, 0)
+    requests = rows // (1 + depth)
 
-    def function(context: TraceContext, state: DeviceState, upload: Array) -> tuple[DeviceState, Any]:
+    def function(context: TraceContext, state: DeviceState, upload: Array, own: Any) -> tuple[DeviceState, Any]:
         def run(program: Program, size: int, state: DeviceState, *inputs: Any, variant: Variant = PLAIN) -> Any:
             return program.function(context._replace(size=size), state, *inputs)
 
         def one_step(parts: dict[str, Any], _: None) -> tuple[dict[str, Any], list[Array]]:
-            new, (tokens, raw, final, output) = advance(run, state._replace(**parts), switches, upload)
+            new, drawn = advance(run, state._replace(**parts), switches, upload, drafting_rows=own, depth=depth)
+            tokens, raw, final, output = drawn
             chosen = [run(sampling.NORMALIZE, rows, new, raw, final, output.controls, tokens)[1][1]] if scores else []
             return {name: getattr(new, name) for name in updates}, [tokens, *chosen]
 
+        def by_request(values: Array) -> Array:
+            values = values[..., : requests * (1 + depth)].reshape(steps, -1, requests, 1 + depth)
+            return jnp.moveaxis(values, 0, 2).reshape(values.shape[1], -1)
+
         parts, results = jax.lax.scan(one_step, {name: getattr(state, name) for name in updates}, length=steps)
-        return state._replace(**parts), [jnp.moveaxis(each, 0, 2).reshape(-1, rows * steps) for each in results]
+        return state._replace(**parts), list(map(by_request, results))
+
+    def input_types(shapes: Shapes, tokens: int, variant: Variant) -> tuple[Any, Any]:
+        own = drafting.PROPOSE[depth].inputs(shapes, drafting_rows, variant)[0] if depth else None
+        return trunk.TRUNK.inputs(shapes, tokens, variant)[0], own
 
     def result_types(shapes: Shapes, _: int) -> list[Any]:
         dtypes = (jnp.int32, jnp.float32)[: 1 + scores]
-        return [shapes.whole(shapes.layout.groups, rows * steps, dtype=dtype) for dtype in dtypes]
+        return [shapes.whole(shapes.layout.groups, requests * steps * (1 + depth), dtype=dtype) for dtype in dtypes]
 
     flags = [name for name, value in settings if value is True] + ["scores"] * scores
     return Program(
-        name="_".join((f"loop_{steps}x{rows}", *flags)),
+        name="_".join((f"loop_{steps}x{rows}", *flags, *[f"depth{depth}"] * bool(depth))),
         function=function,
-        inputs=lambda shapes, tokens, variant: trunk.TRUNK.inputs(shapes, tokens, variant)[:1],
+        inputs=input_types,
         sizes=lambda _: (),
         reads=("images",),
         updates=updates,

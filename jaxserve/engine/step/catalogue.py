@@ -10,6 +10,7 @@ its own size is ready a step is padded to a larger one.
 """
 
 import bisect
+import itertools
 import logging
 import os
 import threading
@@ -26,13 +27,11 @@ from jaxserve.sharding.mesh import Layout
 
 logger = logging.getLogger(__name__)
 
-ALL = tuple(
-    program
-    for module in (drafting, variants, trunk, sampling, offload)  # The slowest to compile come first.
-    for program in vars(module).values()
-    if isinstance(program, Program)
+_MODULES = (drafting, variants, trunk, sampling, offload)  # The slowest to compile come first.
+ALL = (
+    *drafting.PROPOSE,
+    *(program for module in _MODULES for program in vars(module).values() if isinstance(program, Program)),
 )
-HEAD_PROGRAMS = (sampling.LOGITS, sampling.DRAW, sampling.DRAW_GREEDY)
 _THREADS = 4
 
 type Key = tuple[Program, int, Variant | None]
@@ -62,8 +61,12 @@ class CompiledPrograms:
         self._in_background, self._wants_all = compiles_in_background(layout), False
         limits = shapes.limits
         self._largest_first, roomy = limits.token_buckets[::-1], min(max(limits.least_step, 256), limits.step_tokens)
-        self._first = {(trunk.TRUNK, size) for size in (1, _at_least(limits.token_buckets, roomy)[0])}
-        self._first |= {(program, size) for program in HEAD_PROGRAMS for size in (1, shapes.max_rows)}
+        self.by_tokens = (trunk.TRUNK, *[drafting.REMEMBER] * bool(limits.drafts))
+        self.by_rows = (sampling.LOGITS, sampling.DRAW, sampling.DRAW_GREEDY, *[drafting.ACCEPT] * bool(limits.drafts))
+        """What every step runs for its bucket of tokens, and for that of its head's rows."""
+        lone, roomy = (1, 1 + limits.drafts), _at_least(limits.token_buckets, roomy)[0]
+        self._first = {*itertools.product(self.by_tokens, (*lone, roomy)), (drafting.PROPOSE[limits.drafts], 1)}
+        self._first |= {*itertools.product(self.by_rows, (*lone, shapes.max_rows))}
         self._ask_for(key for key in to_warm_up(shapes) if key in self._first)
 
     @property
@@ -94,6 +97,10 @@ class CompiledPrograms:
             self._ask_for([(program, size)], urgent=True)
         return False
 
+    def needs_no_wait(self, program: Program, size: int) -> bool:
+        """Or none that could be avoided."""
+        return not self._in_background or self.is_ready(program, size)
+
     def bucket(self, programs: Sequence[Program], buckets: list[int], count: int) -> int:
         """The smallest that holds `count` and needs no wait."""
         best, *larger = _at_least(buckets, count)
@@ -103,7 +110,8 @@ class CompiledPrograms:
 
     def most_tokens(self) -> int:
         """Of a step that needs no wait."""
-        return next(size for size in self._largest_first if not self._in_background or self._has(trunk.TRUNK, size))
+        ready = (size for size in self._largest_first if all(self._has(program, size) for program in self.by_tokens))
+        return next(ready) if self._in_background else self._largest_first[0]
 
     def start_the_rest(self) -> None:
         """A few sizes far apart come first, since they spare the most padding."""

@@ -44,6 +44,7 @@ HOST_ONLY = (
         "service",
         "sidecar",
         "text",
+        "train_draft",
         "training",
         "v1",
     ),

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from typing import Any
 
 import jax
 
@@ -17,11 +18,14 @@ def follow(runner: Runner, hosts: Hosts) -> None:
     """Returns when rank 0 shuts down. The steps run on a thread, since one can hang when another rank dies."""
     outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
+    def masks(_: object) -> Any:
+        return hosts.receive()
+
     def run_steps() -> None:
         try:
             before = None
             while (message := hosts.receive()) != STOP:
-                latest = runner.warm_up() if message == WARM_UP else runner.dispatch(message, hosts.receive)  # type: ignore[func-returns-value]
+                latest = runner.warm_up() if message == WARM_UP else runner.dispatch(message, masks)  # type: ignore[func-returns-value]
                 jax.block_until_ready(before)  # This is where a step's error shows.
                 before = latest
             jax.block_until_ready(before)

@@ -14,13 +14,15 @@ from jaxserve.engine.adapters import Adapters
 from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.requests.collector import Collector
 from jaxserve.engine.requests.sample import Sample
+from jaxserve.engine.scheduling.pacing import Kind
 from jaxserve.engine.scheduling.scheduler import Batch, Row
-from jaxserve.engine.step import sampling, trunk
-from jaxserve.engine.step.advance import LogitHook, Switches, loop
+from jaxserve.engine.step import drafting, sampling, trunk
+from jaxserve.engine.step.advance import LogitHook, Rounds, Switches, loop
 from jaxserve.engine.step.banks import AdapterSlots, ImageBatch, ImageRows, LoraInput
-from jaxserve.engine.step.catalogue import HEAD_PROGRAMS, CompiledPrograms
+from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.models.layers.decoder import HEAD
 from jaxserve.models.sites import LOGITS
+from jaxserve.text.grammars import Constraint
 
 type Scored = list[list[Sample | None]]
 """For each group and each row of a block of logprobs, the request that wants it."""
@@ -57,7 +59,9 @@ class StepInput(Switches):
     page_blocks: list[np.ndarray]
     """Page updates that do not fit in the upload, as a long cached prefix's, or that a draft needs before the trunk."""
     drafting: np.ndarray | None
-    """The upload's rows for the requests that draft."""
+    """For each request that has drafts, its row of the upload and then what its grammar forces."""
+    depth: int
+    """The tokens that the drafter guesses for those."""
     penalty_rows: list[list[Any]]
     """Group, slot, token ids, and those ids' entries in `PenaltyTables`."""
     experts: bool
@@ -78,6 +82,27 @@ class PackedStep(NamedTuple):
     scored_outputs: Scored
     sampled: list[list[Row[Sample]]]
     """For each group and each row of the head, the step's row."""
+    is_stopgap: bool
+    """It is padded to a larger bucket, since its own is not compiled yet."""
+
+    def constraints(self, proposed: Any) -> tuple[dict[tuple[int, int], Constraint], dict[Sample, Constraint]]:
+        """The state of the grammar for each group and row of the head that has one, and each request's own.
+
+        It waits for the drafts that were `proposed` only if a grammar needs them.
+        """
+        by_place, owners = dict[tuple[int, int], Constraint](), {}
+        for group, rows in enumerate(self.sampled):
+            drafted = 0
+            for place, row in enumerate(rows):
+                if place and row is rows[place - 1]:
+                    continue
+                sample, has_drafts = row.sequence, row.decodes and row.size > 1
+                if (own := sample.collector.constraint) and row.yields_token and not sample.ended:
+                    owners[sample] = own
+                    drafts = np.asarray(proposed)[group, drafted, : row.size - 1].tolist() if has_drafts else []
+                    by_place |= {(group, n): each for n, each in enumerate((own, *own.after_each(drafts)), place)}
+                drafted += has_drafts
+        return by_place, owners
 
 
 class Packer:
@@ -88,23 +113,39 @@ class Packer:
         self._adapters = AdapterSlots(limits.lora_slots, adapters)
         self._hooks, self._captured = list[LoadedHooks](), list[str]()
         self._token_buckets, self._row_buckets = limits.token_buckets, limits.row_buckets
+        self._depths, self._drafting_buckets = limits.depths, limits.drafting_buckets
 
-    def decode_bucket(self, batches: Sequence[Batch[Sample]]) -> int | None:
-        """None unless every row decodes."""
-        decodes = all(batch.rows[-1].decodes for batch in batches if batch.rows)  # Prompts' rows come last.
-        return _bucket(self._token_buckets, (len(batch.rows) for batch in batches)) if decodes else None
+    def ready_depths(self, requests: int, most: int) -> tuple[int, list[int]]:
+        """The bucket of so many requests, and the depths up to `most` that they can draft to without a wait."""
+        rows = _bucket(self._drafting_buckets, [requests])
+        ready = [n for n in self._depths if n <= most and self._programs.needs_no_wait(drafting.PROPOSE[n], rows)]
+        return _bucket(self._token_buckets, [requests]), ready
 
-    def has_loop(self, batches: Sequence[Batch[Sample]], steps: int) -> bool:
-        """Whether these decode rows can take so many steps in one dispatch, and the program for that is ready."""
-        samples = [row.sequence for batch in batches for row in batch.rows]
-        if self._limits.drafts or not all(sample.is_plain for sample in samples):
+    def kind_of(self, batches: Sequence[Batch[Sample]], depth: int) -> Kind | None:
+        """None unless every row decodes, and the longest has drafts to that depth."""
+        if not all(batch.rows[-1].decodes for batch in batches if batch.rows):  # Prompts' rows come last.
+            return None
+        if self._depths and max(row.size for batch in batches for row in batch.rows) != 1 + depth:
+            return None
+        return Kind(_bucket(self._token_buckets, (len(batch.rows) for batch in batches)), depth)
+
+    def has_loop(self, batches: Sequence[Batch[Sample]], steps: int, depth: int) -> bool:
+        """Whether these decode rows can take so many steps in one dispatch, and the program for that is ready.
+
+        A loop is one program, and in deterministic mode a drafter cannot be a part of that.
+        """
+        rows = [row for batch in batches for row in batch.rows]
+        if self._depths and self._programs.shapes.ops.deterministic:
             return False
-        count = max(len(batch.rows) for batch in batches)
-        switches = _switches(samples, _bucket(self._token_buckets, [count]), _bucket(self._row_buckets, [count]))
-        scores = any(sample.request.logprobs for sample in samples)
-        return self._programs.is_ready(loop(switches, steps, scores=scores), switches["tokens"])
+        if not all(row.sequence.is_plain and row.size == 1 + depth for row in rows):
+            return False
+        samples, requests = [row.sequence for row in rows], max(len(batch.rows) for batch in batches)
+        buckets = (_bucket(each, [requests * (1 + depth)]) for each in (self._token_buckets, self._row_buckets))
+        switches, scores = _switches(samples, *buckets), any(sample.request.logprobs for sample in samples)
+        rounds = Rounds(depth, _bucket(self._drafting_buckets, [requests]) if depth else 0) if self._depths else None
+        return self._programs.is_ready(loop(switches, steps, rounds, scores=scores), switches["tokens"])
 
-    def pack(self, batches: Sequence[Batch[Sample]]) -> PackedStep:
+    def pack(self, batches: Sequence[Batch[Sample]], depth: int = 0) -> PackedStep:
         """All groups are padded to the sizes of the busiest."""
         samples, steps = [row.sequence for batch in batches for row in batch.rows], batches[0].steps
         special = [sample for sample in samples if not sample.is_plain]
@@ -113,12 +154,12 @@ class Packer:
         self._choose_taps(tapped)
         varies = tapped or any(r.adapter or r.steering or r.input_embeds is not None for r in requests)
 
-        sampled = [_sampled(batch) if self._limits.drafts else batch.rows for batch in batches]
-        tokens = _bucket(self._token_buckets, (sum(row.size for row in batch.rows) for batch in batches))
+        sampled = [_sampled(batch.rows) if self._limits.drafts else batch.rows for batch in batches]
+        tokens = least = _bucket(self._token_buckets, (sum(row.size for row in batch.rows) for batch in batches))
         rows = _bucket(self._row_buckets, map(len, sampled))
         if steps == 1:
-            tokens = tokens if varies else self._programs.bucket([trunk.TRUNK], self._token_buckets, tokens)
-            rows = self._programs.bucket(HEAD_PROGRAMS, self._row_buckets, rows)
+            tokens = tokens if varies else self._programs.bucket(self._programs.by_tokens, self._token_buckets, tokens)
+            rows = self._programs.bucket(self._programs.by_rows, self._row_buckets, rows)
         switches = _switches(samples, tokens, rows)
         drafts = any(len(own) > len(batch.rows) for own, batch in zip(sampled, batches, strict=True))
         upload = np.zeros((len(batches), sum(trunk.upload_sizes(self._limits, tokens))), np.int32)
@@ -126,7 +167,9 @@ class Packer:
         if self._limits.images is not None:
             images = self.images.hold([image for batch in batches for row in batch.rows for image in row.images])
         overflow = [self._fill(*pair, tokens, drafts) for pair in zip(upload, batches, strict=True)]
-        if steps > 1:
+        if drafts and steps > 1:  # Each round is a row of its own.
+            sampled = [_sampled([Row(*row) for row in batch.rows for _ in range(steps)]) for batch in batches]
+        elif steps > 1:
             sampled = [[row for row in own for _ in range(steps)] for own in sampled]
 
         prompts: list[tuple[PromptInput, Scored]] = []
@@ -139,7 +182,8 @@ class Packer:
             steps=steps,
             upload=upload,
             page_blocks=[_padded(block, trunk.PAGE_BLOCK, 4) for block in _blocks(overflow, trunk.PAGE_BLOCK)],
-            drafting=self._drafting(upload, tokens) if drafts else None,
+            drafting=self._drafting(batches, upload, tokens) if drafts else None,
+            depth=depth * drafts,
             penalty_rows=[
                 self._penalty_row(r)
                 for batch in batches
@@ -155,7 +199,7 @@ class Packer:
             prompt_scores=[block for block, _ in prompts],
             output_scores=_score_input(outputs, rows * steps) if any(map(any, outputs)) else None,
         )
-        return PackedStep(step, [scored for _, scored in prompts], outputs, sampled)
+        return PackedStep(step, [scored for _, scored in prompts], outputs, sampled, tokens > least)
 
     def _choose_taps(self, tapped: list[Collector]) -> None:
         """Each choice is a program, so a step keeps the last one's for as long as that has all that it needs."""
@@ -206,10 +250,16 @@ class Packer:
         views.offsets[offset : offset + size] = offsets.take(range(start, start + size), 0, mode="clip")
         return offsets[-1, 0]
 
-    def _drafting(self, upload: np.ndarray, tokens: int) -> np.ndarray:
-        rows = [trunk.split_upload(own, self._limits, tokens).rows for own in upload]
-        chosen = [own[(own[:, 1] > 1) & (own[:, 2] == trunk.FROM_SLOT)].tolist() for own in rows]
-        return _padded(chosen, _bucket(self._limits.drafting_buckets, map(len, chosen)), trunk.ROW_WIDTH)
+    def _drafting(self, batches: Sequence[Batch[Sample]], upload: np.ndarray, tokens: int) -> np.ndarray:
+        chosen = [[n for n, row in enumerate(batch.rows) if row.size > 1 and row.decodes] for batch in batches]
+        width, head = drafting.row_width(self._limits), trunk.ROW_WIDTH
+        array = np.zeros((len(batches), _bucket(self._drafting_buckets, map(len, chosen)), width), np.int32)
+        for target, batch, own, numbers in zip(array, batches, upload, chosen, strict=True):
+            target[: len(numbers), :head] = trunk.split_upload(own, self._limits, tokens).rows[numbers]
+            for place, sample in enumerate(batch.rows[number].sequence for number in numbers):
+                if forced := sample.forced[: width - head - 2]:
+                    target[place, head : head + 2 + len(forced)] = (len(sample.tokens), len(forced), *forced)
+        return array
 
     def _variant(self, batches: Sequence[Batch[Sample]], tokens: int) -> VariantInput:
         requests = [row.sequence.request for batch in batches for row in batch.rows]
@@ -292,8 +342,8 @@ def _switches(samples: list[Sample], tokens: int, rows: int) -> Switches:
     )
 
 
-def _sampled(batch: Batch[Sample]) -> list[Row[Sample]]:
-    return [row for row in batch.rows for _ in range(row.size if row.decodes else 1)]
+def _sampled(rows: list[Row[Sample]]) -> list[Row[Sample]]:
+    return [row for row in rows for _ in range(row.size if row.decodes else 1)]
 
 
 def _logit_hooks(samples: Sequence[Sequence[Sample]], rows: int) -> list[LogitHook]:

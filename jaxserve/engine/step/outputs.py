@@ -1,6 +1,7 @@
 """From a step's outputs on the device to its requests."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxserve.engine.requests.collector import Collector, Scores
 from jaxserve.engine.requests.sample import Sample
+from jaxserve.engine.scheduling.pacing import Kind
 from jaxserve.engine.scheduling.scheduler import Batch, Row
 from jaxserve.engine.step.drafting import REJECTED
 from jaxserve.engine.step.inputs import PackedStep, Scored
@@ -20,8 +22,13 @@ class QueuedStep(NamedTuple):
     packed: PackedStep
     output: StepOutput
     queued_at: float
-    timed_as: int | None
-    """Its bucket, for the `Pacer`."""
+    timed_as: Kind | None
+
+    def rounds(self, tokens: list[tuple[Row[Sample], int]]) -> Counter[tuple[int, int]]:
+        """From what `read` gave: its rows, by how many tokens the drafter guessed and how many were accepted."""
+        depth = self.packed.input["depth"]
+        given = Counter((id(row), row.size) for row, _ in tokens if depth and row.decodes)
+        return Counter((min(size - 1, depth), count - 1) for (_, size), count in given.items())
 
     def read(self) -> list[tuple[Row[Sample], int]]:
         """Waits for the step, and gives requests their logprobs, experts and hidden states.

@@ -15,7 +15,7 @@ from jaxserve.engine.limits import Limits
 from jaxserve.engine.scheduling.host_cache import Copy
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.engine.step import buffers, offload, sampling, trunk, variants
-from jaxserve.engine.step.advance import Drawn, advance, logits_of, loop
+from jaxserve.engine.step.advance import Drawn, Rounds, advance, logits_of, loop
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.inputs import PromptInput, ScoreInput, StepInput, VariantInput
 from jaxserve.engine.step.program import Program
@@ -75,6 +75,7 @@ class Runner:
         self.state: DeviceState = _zeros(shapes.state._replace(penalties=None, steering=None))
         self.layout, self.pools_released = layout, False
         self.looks_ahead = drafter is not None and drafter.looks_ahead
+        self.looks_back = 0 if drafter is None else drafter.looks_back
         self._normalization = np.array([] if processor is None else [processor.scale, processor.offset], np.float32)
         self._ranks: Ranks = ()
         self._block_types = functools.cache(functools.partial(offload.block_types, shapes))
@@ -84,28 +85,30 @@ class Runner:
         """Whether something that a step needs is off the devices."""
         return self.pools_released or self.weights.released
 
-    def dispatch(self, step: StepInput, masks: Callable[[], np.ndarray]) -> StepOutput:
-        """If the step has grammars, `masks` is called once the trunk is queued."""
+    def dispatch(self, step: StepInput, masks: Callable[[Any], np.ndarray]) -> StepOutput:
+        """If the step has grammars, `masks` is called with its drafts once the trunk is queued."""
         self._update_banks(step)
         upload = self._buffers.upload_once("trunk", step["upload"])
+        own = None if step["drafting"] is None else self._buffers.upload_once("drafting", step["drafting"])
         if step["steps"] > 1:
-            program = loop(step, step["steps"], scores=step["output_scores"] is not None)
-            tokens, *chosen = jax.copy_to_host_async(self._queue(program, step["tokens"], upload))
+            rounds = Rounds(step["depth"], 0 if own is None else own.shape[1]) if self.shapes.limits.drafts else None
+            program = loop(step, step["steps"], rounds, scores=step["output_scores"] is not None)
+            tokens, *chosen = jax.copy_to_host_async(self._queue(program, step["tokens"], upload, own))
             return StepOutput(tokens, [], ScoreOutput(tokens, chosen[0], None, []) if chosen else None)
         variant, arrays = (PLAIN, None) if step["variant"] is None else self._variant(step["variant"])
         final_only = step["states"] == [self.shapes.config.num_layers] and self.shapes.by_group.is_fully_addressable
         if step["states"] and not final_only:
             variant = dataclasses.replace(variant, returns_states=True)
-        rows = step["drafting"]
         _, drawn = advance(
             self._run,
             self.state,
             step,
             upload,
-            drafting_rows=None if rows is None else self._buffers.upload_once("drafting", rows),
+            drafting_rows=own,
+            depth=step["depth"],
             variant=variant,
             variant_arrays=arrays,
-            masks=lambda: self._buffers.upload(masks()),
+            masks=lambda proposed: self._buffers.upload(masks(proposed)),
             logit_hooks=step["logit_hooks"],
         )
         return self._queue_outputs(step, drawn)

@@ -275,10 +275,11 @@ DRAW, DRAW_GREEDY = (
 )
 
 
-def guess(logits: Logits, ids: Int[Array, " vocab"], packed: Array, vocab_size: int) -> Int[Array, " rows"]:
+def guess(logits: Logits, ids: Int[Array, "rows some"], packed: Array, vocab_size: int) -> Int[Array, " rows"]:
     """A draft for `draw`, from logits for some of the tokens. With the draw's own noise, the two agree most often."""
     c = Controls.unpack(packed, len(logits))
-    return ids[_best(logits, c, _noise(c, vocab_size)[:, ids])]
+    best = _best(logits, c, jnp.take_along_axis(_noise(c, vocab_size), ids, 1))
+    return jnp.take_along_axis(ids, best[:, None], 1)[:, 0]
 
 
 def _best(logits: Logits, c: Controls, noise: Logits | None) -> Int[Array, " rows"]:

@@ -1,0 +1,77 @@
+"""Trains the draft on a model's answers."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxserve.errors import CheckpointError
+from jaxserve.models.layers.decoder import Decoder
+from jaxserve.train_draft.work import Ids, Plan, Work
+from jaxserve.training.distil import draft_loss
+from jaxserve.training.drafts import init_draft, save_draft
+from jaxserve.training.loop import train
+
+_COVERED, _MOST_TOKENS = 0.99, 32_000
+"""The draft proposes the commonest tokens, up to this part of the answers. Its head is most of a round's cost."""
+_LEAST_WIDTH = 4096
+"""Of the MLP on an accelerator, where a narrower one would be no faster."""
+
+
+class _Batches:
+    def __init__(self, answers: list[tuple[Ids, Ids]], plan: Plan, rows: int) -> None:
+        self._ids, self._spans = np.zeros((len(answers), plan.length), np.int32), np.zeros((len(answers), 2), np.int32)
+        for ids, span, (prompt, answer) in zip(self._ids, self._spans, answers, strict=True):
+            text = [*prompt, *answer][-plan.length :]
+            ids[: len(text)], span[:] = text, (len(text) - len(answer), len(text))
+        self._plan, self._rows = plan, min(rows, len(answers))
+
+    def __len__(self) -> int:
+        return self._plan.epochs * (len(self._ids) // self._rows)
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        random, places = np.random.default_rng(self._plan.seed), np.arange(self._plan.length)
+        for _ in range(self._plan.epochs):
+            order = random.permutation(len(self._ids))
+            for rows in order[: len(order) // self._rows * self._rows].reshape(-1, self._rows):
+                start, end = self._spans[rows].T[..., None]
+                yield {"input_ids": self._ids[rows], "attention_mask": places < end, "loss_mask": places >= start}
+
+
+def _loss(draft: Any, target: Decoder, batch: dict[str, Any], *, steps: int) -> jax.Array:
+    """The optimizer has the weights in float32, and the products take them in the target's type."""
+    narrow = jax.tree.map(lambda each: each.astype(target.dtype) if each.dtype == jnp.float32 else each, draft)
+    return draft_loss(narrow, target, **batch, steps=steps)
+
+
+def fit(target: Decoder, answers: list[tuple[Ids, Ids]], plan: Plan, work: Work) -> None:
+    config = target.config
+    if config.num_layers < 4:
+        raise CheckpointError(
+            f"A draft reads three of a model's inner states, and {config.num_layers} layers lack them."
+        )
+    counts = np.bincount(np.concatenate([answer for _, answer in answers]), minlength=config.vocab_size)
+    commonest = np.argsort(-counts, kind="stable")
+    needed = np.searchsorted(np.cumsum(counts[commonest]), _COVERED * counts.sum()) + 1
+    draft = init_draft(
+        target,
+        "EAGLE3",
+        draft_vocab=commonest[: min(-(-needed // 256) * 256, _MOST_TOKENS)],
+        captures=None if config.num_layers >= 7 else (1, 2, 3),
+        intermediate_size=_LEAST_WIDTH if not plan.on_cpu and 3 * config.hidden_size < _LEAST_WIDTH else None,
+        seed=plan.seed,
+    )
+    tokens = 320 if plan.on_cpu else 8192 if config.hidden_size <= 1024 else 4096
+    batches = _Batches(answers, plan, max(tokens // plan.length, 1))
+    peak, steps = 1.5e-3 * min(1024 / config.hidden_size, 1), len(batches)
+    rate = optax.warmup_cosine_decay_schedule(0, peak, steps // 30, steps, peak / 30)
+    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.95, weight_decay=0.05))
+    print(f"Training on {counts.sum():,} tokens of answers, in {steps:,} steps.", file=sys.stderr)
+    loss, every = functools.partial(_loss, steps=plan.chain), max(steps // 10, 1)
+    draft, _ = train(loss, draft, optimizer, batches, frozen=target, checkpoint_dir=work.state, save_every=every)
+    save_draft(draft, target, work.draft)
