@@ -54,6 +54,7 @@ SERVERS = ("jaxserve.sidecar", "jaxserve.serve")
 ONLY_PARSED = {
     "--nnodes": "It needs several hosts.",
     "benchmarks.quantization": "It takes minutes, and files that llama.cpp wrote.",
+    "train-draft": "It takes minutes. tests/training/test_train_draft.py runs it.",
     "run_on_ray": "It needs a cluster. tests/jobs/test_command.py runs one.",
 }
 """Examples that cannot run here, by a word that is in them. Their flags or arguments are checked."""
