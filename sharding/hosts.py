@@ -11,10 +11,11 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
 
 from jaxserve.errors import EngineError, InvalidArgumentError
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 SILENCE_SECONDS = 15
 """A rank that gives no sign of life for this long is taken for dead."""
 _BEAT_SECONDS = 0.5
+_PIECE_BYTES = 64 << 20
 _FOR_EVER_MS = 10**12
 _LEFT, _FAILED = "left", "failed: "
 _NEVER = b"never"
@@ -45,6 +47,28 @@ class Hosts:
 
     def receive(self) -> Any:
         raise EngineError("There is no other host to receive from.")
+
+    def send_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """In pieces, and now and then it waits for the others: rank 0 holds a copy for each until that is read."""
+        self.send([[name, list(array.shape), -(-array.nbytes // _PIECE_BYTES) or 1] for name, array in arrays.items()])
+        waiting = 0
+        for array in arrays.values():
+            for piece in np.array_split(array.ravel(), -(-array.nbytes // _PIECE_BYTES) or 1):
+                waiting = (waiting + piece.nbytes) * (waiting < _PIECE_BYTES)
+                self.send([piece, not waiting])
+                if not waiting:
+                    self.exchange(None)
+
+    def receive_arrays(self) -> dict[str, np.ndarray]:
+        def piece() -> np.ndarray:
+            values, is_awaited = self.receive()
+            if is_awaited:
+                self.exchange(None)
+            return values
+
+        return {
+            name: np.hstack([piece() for _ in range(count)]).reshape(shape) for name, shape, count in self.receive()
+        }
 
     def on_failure(self, callback: Callable[[EngineError], object]) -> None:
         """`callback` runs, on any thread, once another rank has failed."""

@@ -54,7 +54,8 @@ SERVERS = ("jaxserve.sidecar", "jaxserve.serve")
 ONLY_PARSED = {
     "--nnodes": "It needs several hosts.",
     "benchmarks.quantization": "It takes minutes, and files that llama.cpp wrote.",
-    "train-draft": "It takes minutes. tests/training/test_train_draft.py runs it.",
+    "jaxserve.train_draft": "It takes minutes. tests/training/test_train_draft.py runs it.",
+    "serve.run(": "It needs a cluster. tests/serve/test_ray_serve.py runs one.",
     "run_on_ray": "It needs a cluster. tests/jobs/test_command.py runs one.",
 }
 """Examples that cannot run here, by a word that is in them. Their flags or arguments are checked."""
@@ -107,7 +108,7 @@ def parser_of(module):
         raise Built(parser)
 
     with mock.patch.object(argparse.ArgumentParser, "parse_args", stop), pytest.raises(Built) as caught:
-        importlib.import_module(f"{module}.__main__" if module in SERVERS else module).main()
+        importlib.import_module(f"{module}.__main__" if module in (*SERVERS, "jaxserve.train_draft") else module).main()
     return caught.value.args[0]
 
 
@@ -122,6 +123,7 @@ class Reader:
             source = ADDRESS.sub(self._address, source)
         with (
             mock.patch.object(ray_data, "run_on_ray", autospec=True, return_value=[]) as run_on_ray,
+            mock.patch("ray.serve.run", autospec=True) if "serve.run(" in source else contextlib.nullcontext(),
             contextlib.redirect_stdout(printed := io.StringIO()),
         ):
             exec(source, self.names)

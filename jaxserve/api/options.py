@@ -233,8 +233,6 @@ class EngineOptions:
             raise checks.refuse(
                 "nnodes", self.nnodes, f"a divisor of tp_size ({self.tp_size}), which counts all hosts' devices"
             )
-        if self.nnodes > 1 and (self.lora_paths or self.enable_lora):
-            raise InvalidArgumentError("Adapters need nnodes=1. Merge the adapter into the checkpoint instead.")
         if self.nnodes == 1:
             for name in ("dist_init_addr", "dist_timeout"):
                 if getattr(self, name) != getattr(EngineOptions, name):

@@ -1,9 +1,10 @@
 """LoRA adapters on the host: those that are loaded, and which of them the device's few slots hold."""
 
 import hashlib
+import itertools
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -33,17 +34,21 @@ class Loaded:
     """Once it has a slot, it keeps it."""
     own: OwnWeights
     """On the devices, for as long as it is loaded."""
-    key: object = field(default_factory=object)
-    """Stands for it in a slot, which must not keep its weights alive."""
+    number: int
+    """Stands for it in a slot, which must not keep its weights alive, and on other hosts. From 1."""
 
     @property
     def from_weights(self) -> bool:
         """Whether it was computed from the model's weights, and so would be wrong for others."""
         return bool(self.own) or any(role.endswith(STRETCHED) for role in self.ranks)
 
-    def own_in(self, *parts: str, others: bool = False) -> OwnWeights:
-        """Of the model's attributes with these names, or of all `others`."""
-        return {path: weight for path, weight in self.own.items() if (path[0] in parts) != others}
+    @property
+    def own_in_trunk(self) -> OwnWeights:
+        return {path: weight for path, weight in self.own.items() if path[0] not in ("head", "vision")}
+
+    @property
+    def own_in_tower(self) -> OwnWeights:
+        return {path: weight for path, weight in self.own.items() if path[0] == "vision"}
 
 
 class Adapters:
@@ -52,6 +57,7 @@ class Adapters:
     def __init__(self, max_rank: int | None, slots: int) -> None:
         self._max_rank, self._slots, self._lock = max_rank, slots, threading.Lock()
         self._loaded: dict[str, Loaded] = {}
+        self._numbers = itertools.count(1)
 
     @property
     def names(self) -> list[str]:
@@ -89,7 +95,7 @@ class Adapters:
 
     def prepare(self, model: Decoder, adapter: Adapter, pinned: bool) -> Loaded:
         """Checks the adapter against the model, and copies it."""
-        rest, own = split(model, adapter)
+        number, (rest, own) = next(self._numbers), split(model, adapter)
         with np.errstate(over="ignore", invalid="ignore"):
             layers = arrange(model, rest, sites_of(model), np)
         if not all(
@@ -111,7 +117,7 @@ class Adapters:
             ranks |= {} if low_rank.stretch is None else {role + STRETCHED: 1}
         like = {path: param.get_value() for path, param in parameters(model)}
         own = {path: jax.device_put(weight, like.get(path, like[EMBED]).sharding) for path, weight in own.items()}
-        return Loaded(digest.digest(), layers, ranks, pinned, own)
+        return Loaded(digest.digest(), layers, ranks, pinned, own, number)
 
     def widest(self, *more: Loaded) -> Ranks:
         return widest_ranks(each.ranks for each in (*list(self._loaded.values()), *more))

@@ -10,11 +10,11 @@ from jaxserve.api import checks
 from jaxserve.api.capabilities import Capabilities
 from jaxserve.api.options import EngineOptions
 from jaxserve.checkpoint.load import Checkpoint
+from jaxserve.engine.cluster import follow
 from jaxserve.engine.encoder.encoder import Encoder
 from jaxserve.engine.generator import Generator
 from jaxserve.engine.request_methods import RequestMethods
 from jaxserve.engine.startup import start
-from jaxserve.engine.step.follower import follow
 from jaxserve.engine.weight_updates import Updates
 from jaxserve.models.drafts.base import Draft
 from jaxserve.sharding.hosts import Cluster, Hosts
@@ -193,7 +193,7 @@ def _serve(options: EngineOptions) -> Generator | Encoder:
         started = start(checkpoint, options, hosts)
         if not hosts.rank:
             return Generator(checkpoint, started, options, hosts)
-        follow(started.runners[0], hosts)
+        follow(started.runners[0], hosts, options, started.draft)
     except BaseException as error:
         hosts.leave(error)
         raise

@@ -11,6 +11,7 @@ from typing import Any, cast
 from jaxserve.api.options import EngineOptions
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.engine.calls import Call
+from jaxserve.engine.cluster import ClusterUpdates
 from jaxserve.engine.encoder.intake import Method
 from jaxserve.engine.preparer import Preparer
 from jaxserve.engine.replicas import Replicas
@@ -49,7 +50,8 @@ class Generator:
             Worker(*parts, hosts, prepare.intake.grammars)
             for parts in zip(schedulers, self._packers, runners, strict=True)
         ]
-        updates = [Updates(worker, self.adapters, options, draft, declared) for worker in workers]
+        kind = ClusterUpdates if hosts.count > 1 else Updates
+        updates = [kind(worker, self.adapters, options, draft, declared, hosts) for worker in workers]
         remembered = 0 if options.disable_radix_cache else limits.total_tokens // limits.page_size
         router = Router(len(workers), limits.page_size, remembered * (8 if limits.offloads else 2))
         self.replicas = Replicas(workers, updates, router, prepare.intake.grammars, options.max_queued_requests)

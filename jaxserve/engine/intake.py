@@ -35,7 +35,7 @@ from jaxserve.engine.step.sampling import MAX_TOP_LOGPROBS, pack_settings
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.images.prompts import images_per_prompt
 from jaxserve.models.layers.decoder import Decoder
-from jaxserve.models.sites import LOGITS, check_sites
+from jaxserve.models.sites import check_sites
 from jaxserve.text.grammars import Grammars
 
 
@@ -55,7 +55,7 @@ class Intake:
         self._seeds = random.Random(options.random_seed)
         self._sites = model.sites
         self.hooks = Hooks(self._sites)
-        self._adapters, self._one_host = adapters, options.nnodes == 1
+        self._adapters = adapters
         self._deterministic = options.enable_deterministic_inference
         self.grammars = None if tokenizer is None else Grammars(tokenizer, model.config.vocab_size, eos_ids)
 
@@ -119,7 +119,7 @@ class Intake:
         salt = b"".join(part.digest for part in (adapter, steering, hooks) if part)
         salt += b"" if prompt.embeds is None else uuid.uuid4().bytes
         images = prompt.images
-        if images and adapter and adapter.own_in("vision"):
+        if images and adapter and adapter.own_in_tower:
             images = [image._replace(digest=image.digest + adapter.digest, adapter=adapter) for image in images]
         if given["cache_salt"]:
             own = b"salt" + hashlib.sha256(given["cache_salt"].encode(errors="surrogatepass")).digest()
@@ -144,11 +144,7 @@ class Intake:
         config, routed, logits = self._config, given["return_routed_experts"], given["return_logits"]
         if routed and not self._experts_per_token:
             raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
-        if not self._one_host and logits is not None and logits is not False:
-            raise InvalidArgumentError("return_logits needs nnodes=1. Use top_logprobs_num or token_ids_logprob.")
         captured = [] if given["capture"] is None else check_sites("capture", given["capture"], self._sites)
-        if not self._one_host and LOGITS in captured:
-            raise InvalidArgumentError("Capturing logits needs nnodes=1. Use top_logprobs_num or token_ids_logprob.")
         sites = (
             CapturedSites(captured, request.hooks, self._sites, config.hidden_size)
             if captured or request.hooks

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
@@ -16,10 +16,10 @@ from jaxserve.checkpoint.mapping import replace
 from jaxserve.checkpoint.mapping.cache_scales import read_scale_file
 from jaxserve.checkpoint.overrides import parse_overrides
 from jaxserve.checkpoint.sentence_files import Declared, read_for_decoder
-from jaxserve.engine.adapters import Adapters
+from jaxserve.engine.adapters import Adapters, Loaded
+from jaxserve.engine.step.runner import Runner
 from jaxserve.engine.step.state import bytes_each
 from jaxserve.engine.step.weights import Parked
-from jaxserve.engine.worker import Worker
 from jaxserve.errors import CheckpointError, EngineError, InvalidArgumentError, JaxserveError, gigabytes
 from jaxserve.models.determinism import check_adapter_has_fixed_order
 from jaxserve.models.layers.decoder import LayerStack
@@ -34,19 +34,35 @@ _STILL_RELEASED = f"They stay released. {_MAKE_ROOM}, then call resume_memory_oc
 _FAILURES = (jax.errors.JaxRuntimeError, MemoryError, OSError)
 
 
+class Turns(Protocol):
+    """What `Updates` needs of a worker."""
+
+    runner: Runner
+    weight_version: str
+
+    def run[T](self, function: Callable[[], T]) -> T: ...
+    def when_idle[T](self, function: Callable[[], T]) -> T: ...
+    def while_paused[T](self, function: Callable[[], T]) -> T: ...
+    def forget(self) -> None: ...
+
+
 class Updates:
-    """Runs on callers' threads. What touches the device waits its turn on the worker's."""
+    """Runs on callers' threads. What touches the device waits its turn on the worker's.
+
+    On several hosts every rank makes the same call, and they agree on whatever could differ between them.
+    """
 
     def __init__(
         self,
-        worker: Worker,
+        worker: Turns,
         adapters: Adapters,
         options: EngineOptions,
         draft: DraftCheckpoint | None,
         declared: Declared | None,
+        hosts: Hosts,
     ) -> None:
         self._worker, self._runner, self._adapters = worker, worker.runner, adapters
-        self._options, self._draft, self._declared = options, draft, declared
+        self._options, self._draft, self._declared, self._hosts = options, draft, declared, hosts
         self.count = 0
         self.fingerprint: str | None = None
         """Of the last update, if that came from a checkpoint with the cache scales in it."""
@@ -73,15 +89,17 @@ class Updates:
         if draft and self._draft is not None:
             if form != "auto":
                 raise checks.refuse("load_format", form, "'auto' for a draft, whose files decide")
-            source = DraftCheckpoint(self._draft.algorithm, self._draft.target, os.fspath(path), revision)
+            first = self._draft
+            source = self._agreed(lambda: DraftCheckpoint(first.algorithm, first.target, os.fspath(path), revision))
 
             def read() -> replace.Changes:
                 target = self._served(False)
                 source.load(new := source.build(target, options.sizes, *options.arrangement), target, layout)
                 return replace.from_module(self._served(True), new, copy=False)
         else:
-            checkpoint = Checkpoint(path, revision, options.json_model_override_args, options.quantization)
-            self._check_declared(checkpoint)
+            overrides = options.json_model_override_args
+            checkpoint = self._agreed(lambda: Checkpoint(path, revision, overrides, options.quantization))
+            self._agreed(lambda: self._check_declared(checkpoint))
 
             def read() -> replace.Changes:
                 nonlocal loaded
@@ -89,7 +107,8 @@ class Updates:
                 new = checkpoint.splitter(target.dtype, True, *options.arrangement).build(options.sizes)
                 file = options.quantization_param_path
                 scales = None if file is None else read_scale_file(file, len(new.layers))
-                loaded = checkpoint.load(new, layout, form, scales, identify=Hosts() if scales is None else None)
+                identify = Hosts() if scales is None and self._hosts.count == 1 else None
+                loaded = checkpoint.load(new, layout, form, scales, identify=identify)
                 return replace.from_module(target, new, copy=False)
 
         return self._replace(read, draft, version, pause, lambda: loaded)
@@ -108,7 +127,6 @@ class Updates:
             raise checks.refuse("lora_name", name, "a string that is not empty")
         if isinstance(source, Mapping) != isinstance(config, Mapping):
             raise InvalidArgumentError("config_dict goes with a dict of PEFT's tensors, and only with one.")
-        model, layout = self._served(False), self._runner.layout
         adapter = (
             source
             if isinstance(source, Adapter)
@@ -116,21 +134,23 @@ class Updates:
             if config is None
             else from_peft(config, source)
         )
-        loaded = self._adapters.prepare(model, adapter, checks.flag("pinned", pinned))
+        loaded = self.prepare_adapter(adapter, checks.flag("pinned", pinned))
         if self._options.enable_deterministic_inference:
             check_adapter_has_fixed_order("enable_deterministic_inference", loaded.layers, loaded.own)
         if (ranks := self._adapters.widest(loaded)) != self._adapters.widest() and not self._runner.pools_released:
             needed = bytes_each(self._runner.shapes.adapters(ranks))
-            if 2 * needed > (free := memory_of(layout.devices).free):
+            if 2 * needed > (free := memory_of(self._runner.layout.local_devices).free):
                 raise InvalidArgumentError(
                     f"The slots for this adapter need {gigabytes(needed)}, and as much to fill them, but a device has "
                     f"{gigabytes(free)} free. Lower max_loras_per_batch or mem_fraction_static."
                 )
         self._adapters[name] = loaded
 
+    def prepare_adapter(self, adapter: Adapter, pinned: bool) -> Loaded:
+        return self._adapters.prepare(self._served(False), adapter, pinned)
+
     def release(self, tags: object) -> None:
-        self._check_one_host()
-        chosen = _tags(tags) or {"kv_cache"}
+        chosen = chosen_tags(tags) or {"kv_cache"}
 
         def release() -> None:
             if "weights" in chosen:
@@ -146,8 +166,7 @@ class Updates:
         self._worker.when_idle(release)
 
     def resume(self, tags: object) -> None:
-        self._check_one_host()
-        chosen = _tags(tags) or set(_TAGS)
+        chosen = chosen_tags(tags) or set(_TAGS)
 
         def resume() -> None:
             if problem := self._resume(chosen):
@@ -156,7 +175,7 @@ class Updates:
         self._worker.when_idle(resume)
 
     def _release_pools(self) -> None:
-        self._worker.scheduler.flush()
+        self._worker.forget()
         self._runner.release_pools()
 
     def _resume(self, tags: Collection[str]) -> str | None:
@@ -171,17 +190,29 @@ class Updates:
     def _resume_pools(self) -> str | None:
         types = self._runner.shapes.state
         needed = bytes_each((types.pools, types.drafter_pools))
-        if self._runner.pools_released and needed > (free := memory_of(self._runner.layout.devices).free):
+        if self._runner.pools_released and needed > (free := self._free_memory()):
             return f"The pools need {gigabytes(needed)}, and {gigabytes(free)} is free."
         try:
-            self._runner.resume_pools()
-        except _FAILURES:
+            self._agreed(self._runner.resume_pools)
+        except (CheckpointError, *_FAILURES):
+            self._runner.release_pools()
             return "The pools do not fit in the gaps of the device's memory."
         return None
 
-    def _check_one_host(self) -> None:
-        if self._options.nnodes > 1:
-            raise InvalidArgumentError("With nnodes above 1, weights, adapters and pools cannot change. Start anew.")
+    def _free_memory(self) -> int:
+        return min(self._hosts.exchange(memory_of(self._runner.layout.local_devices).free))
+
+    def _agreed[T](self, function: Callable[[], T]) -> T:
+        """If it fails on any host, it does on all. It must not wait for the others itself."""
+        try:
+            result = function()
+        except (JaxserveError, *_FAILURES) as error:
+            self._hosts.exchange(str(error))
+            raise
+        for rank, problem in enumerate(self._hosts.exchange(None)):
+            if problem is not None:
+                raise CheckpointError(f"On rank {rank}: {problem}")
+        return result
 
     def _check_declared(self, checkpoint: Checkpoint) -> None:
         """A checkpoint with no `modules.json`, as a trainer saves it, keeps the served one's pooling."""
@@ -195,10 +226,18 @@ class Updates:
             )
 
     def _served(self, draft: bool) -> Any:
-        self._check_one_host()
         if draft and self._draft is None:
             raise InvalidArgumentError("This engine has no draft model. Start it with NEXTN, EAGLE, EAGLE3 or DFLASH.")
         return self._runner.weights.module(draft)
+
+    def check_can_replace(self, draft: bool, version: object) -> None:
+        if not isinstance(version, str | None):
+            raise checks.refuse("weight_version", version, "a string")
+        if not draft and (stale := self._adapters.from_weights()):
+            raise InvalidArgumentError(
+                f"The adapter {stale[0]} was computed from the present weights. Unload it before the update, and load "
+                "it again after."
+            )
 
     def _replace(
         self,
@@ -209,18 +248,12 @@ class Updates:
         fingerprint: Callable[[], str | None] = lambda: None,
     ) -> str:
         """The cache is stale afterwards anyway, so its memory serves to hold the old and the new weights at once."""
-        if not isinstance(version, str | None):
-            raise checks.refuse("weight_version", version, "a string")
 
         def swap() -> str:
-            if not draft and (stale := self._adapters.from_weights()):
-                raise InvalidArgumentError(
-                    f"The adapter {stale[0]} was computed from the present weights. Unload it before the update, and "
-                    "load it again after."
-                )
+            self.check_can_replace(draft, version)
             layout = self._runner.layout
             needed = 1.5 * weight_bytes_each(self._served(draft), layout)
-            if borrows := not self._runner.pools_released and memory_of(layout.devices).free < needed:
+            if borrows := not self._runner.pools_released and self._free_memory() < needed:
                 self._release_pools()
             try:
                 self._install(changes, draft, borrows)
@@ -233,7 +266,7 @@ class Updates:
                 if not draft:
                     self.count, self.fingerprint = self.count + 1, fingerprint()
                 if version is not None or not draft:
-                    self._worker.weight_version = version or str(self.count)
+                    self._worker.weight_version = str(version or self.count)
                 return self._worker.weight_version
             # Only here is the exception gone, and with it the frames that hold the new arrays.
             if borrows and (problem := self._resume(_TAGS)):
@@ -245,15 +278,15 @@ class Updates:
     def _install(self, changes: Callable[[], replace.Changes], draft: bool, borrows: bool) -> None:
         """Serves the new weights, with pools if those were borrowed. A failure leaves the old ones.
 
-        Old weights whose memory the pools need wait on the host until the pools exist.
+        Old weights whose memory the pools need wait on the host until the pools exist, if there is one host.
         """
         old: list[Any] = jax.tree.leaves(self._served(draft))
-        new = jax.tree.leaves(replace.changed(self._served(draft), changes()))
+        new = jax.tree.leaves(replace.changed(self._served(draft), self._agreed(changes)))
         self._runner.weights.replace(new, draft)
         if not borrows:
             return
         replaced = [index for index in range(len(old)) if old[index] is not new[index]]
-        eighths = [part for start in range(8) if (part := replaced[start::8])]
+        eighths = [part for start in range(8) if (part := replaced[start::8]) and self._hosts.count == 1]
         try:
             while problem := self._resume_pools():
                 if not eighths:
@@ -265,7 +298,7 @@ class Updates:
             raise
 
 
-def _tags(tags: object) -> set[str]:
+def chosen_tags(tags: object) -> set[str]:
     if not isinstance(tags, list | tuple | set | None):
         raise checks.refuse("tags", tags, f"a list of some of {', '.join(_TAGS)}")
     return {checks.choice("A tag", tag, _TAGS) for tag in tags or ()}

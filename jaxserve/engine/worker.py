@@ -6,7 +6,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -19,8 +19,8 @@ from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.requests.timings import Timings
 from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
 from jaxserve.engine.scheduling.pacing import Pacer
-from jaxserve.engine.step.follower import STOP, WARM_UP
 from jaxserve.engine.step.inputs import PackedStep, Packer
+from jaxserve.engine.step.messages import STOP, WARM_UP, Messenger
 from jaxserve.engine.step.outputs import QueuedStep
 from jaxserve.engine.step.runner import Runner
 from jaxserve.engine.step.sampling import NOT_FINITE
@@ -49,7 +49,7 @@ class Worker:
         hosts: Hosts,
         grammars: Grammars | None,
     ) -> None:
-        self.scheduler, self.runner = scheduler, runner
+        self.scheduler, self.runner, self.messenger = scheduler, runner, Messenger(hosts)
         self._packer, self._hosts, self._grammars = packer, hosts, grammars
         self._in_flight: QueuedStep | None = None
         self.steps, self.weight_version = 0, "default"
@@ -112,6 +112,8 @@ class Worker:
 
     def run[T](self, function: Callable[[], T], *, when_idle: bool = False) -> T:
         """Runs `function` on the worker's thread, between two steps. Any error but our own ends the engine."""
+        if threading.current_thread() is self._thread:
+            return function()
         future: Future[T] = Future()
 
         def command() -> None:
@@ -295,7 +297,7 @@ class Worker:
         if kind and (steps := self._pacer.steps(kind)) > 1 and self._packer.has_loop(batches, steps, depth):
             batches = self.scheduler.lengthened(batches, steps)
         packed = self._packer.pack(batches, depth)
-        self._hosts.send(packed.input)
+        self.messenger.send_step(packed.input)
         self.runner.copy_pages(batches[0].copies)
         is_timed = self._in_flight is not None and not packed.is_stopgap
         output = self.runner.dispatch(packed.input, functools.partial(self._masks, packed))
@@ -374,13 +376,17 @@ class Worker:
         end, edits = collector.computed(len(collector.ids)), (collector.request.adapter, collector.request.hooks)
         if (captures := collector.captures) is not None and captures.logits_at is not None:
             positions, states = captures.for_logits(len(collector.request.prompt), end)
-            rows = (row for block, _ in self.runner.unembed(states, *edits) for row in block)
+            rows = (row for block, _ in self._unembed(states, *edits) for row in block)
             captures.logits = dict(zip(positions, rows, strict=True))
         if (sites := collector.sites) is not None and sites.final is not None:
-            for block in self.runner.unembed(sites.final.before(end), *edits):
+            for block in self._unembed(sites.final.before(end), *edits):
                 for records, values in zip((sites.values, sites.returned), block, strict=True):
                     if (record := records.get(LOGITS)) is not None and values is not None:
                         record.add(record.end, values)
+
+    def _unembed(self, states: np.ndarray, adapter: Any, hooks: Any) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        self.messenger.send_unembed(states, adapter)
+        return self.runner.unembed(states, adapter, hooks)
 
     def _cancel(self, collector: Collector) -> None:
         self._abort(collector, aborted("cancelled", "Aborted by the caller."))

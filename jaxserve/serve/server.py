@@ -46,11 +46,11 @@ class HttpServer:
         routes += [Route("/health", health), Route("/metrics", metrics)]
         self._options = options
         self._guard = Guard(Router(routes, redirect_slashes=False, default=_not_found), service, options)
-        app: ASGIApp = self._guard
+        self.app: ASGIApp = self._guard
         if options.allowed_origins:
-            app = CORSMiddleware(app, options.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+            self.app = CORSMiddleware(self.app, options.allowed_origins, allow_methods=["*"], allow_headers=["*"])
         config = uvicorn.Config(
-            app,
+            self.app,
             interface="asgi3",
             http="h11",
             ws="none",

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxserve.errors import CheckpointError
 from jaxserve.models.layers.decoder import Decoder
 from jaxserve.train_draft.work import Ids, Plan, Work
 from jaxserve.training.distil import draft_loss
@@ -51,10 +50,6 @@ def _loss(draft: Any, target: Decoder, batch: dict[str, Any], *, steps: int) -> 
 
 def fit(target: Decoder, answers: list[tuple[Ids, Ids]], plan: Plan, work: Work) -> None:
     config = target.config
-    if config.num_layers < 4:
-        raise CheckpointError(
-            f"A draft reads three of a model's inner states, and {config.num_layers} layers lack them."
-        )
     counts = np.bincount(np.concatenate([answer for _, answer in answers]), minlength=config.vocab_size)
     commonest = np.argsort(-counts, kind="stable")
     needed = np.searchsorted(np.cumsum(counts[commonest]), _COVERED * counts.sum()) + 1
@@ -62,7 +57,7 @@ def fit(target: Decoder, answers: list[tuple[Ids, Ids]], plan: Plan, work: Work)
         target,
         "EAGLE3",
         draft_vocab=commonest[: min(-(-needed // 256) * 256, _MOST_TOKENS)],
-        captures=None if config.num_layers >= 7 else (1, 2, 3),
+        captures=None if config.num_layers >= 7 else [*range(1, config.num_layers)][:3],
         intermediate_size=_LEAST_WIDTH if not plan.on_cpu and 3 * config.hidden_size < _LEAST_WIDTH else None,
         seed=plan.seed,
     )

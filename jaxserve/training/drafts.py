@@ -56,7 +56,7 @@ def init_draft(
 ) -> Draft:
     """An untrained float32 draft: `EAGLE3` for any decoder, or `NEXTN` for a family that has such a layer.
 
-    The rest is for EAGLE3. `draft_vocab` is the token ids that it can propose, by default all. `captures` are the three
+    The rest is for EAGLE3. `draft_vocab` is the token ids that it can propose, by default all. `captures` are the
     hidden states that it reads, by default 2, L/2 and L-3. Each is normalised first, unless `fc_norm` is false.
     `intermediate_size` is the width of its MLP.
     """
@@ -168,9 +168,9 @@ def _vocabulary(draft_vocab: ArrayLike | None, size: int) -> np.ndarray:
 def _layers_left(captures: Sequence[int] | None, layers: int) -> list[int]:
     """A config names a hidden state by the layer that it leaves."""
     match captures := (2, layers // 2, layers - 3) if captures is None else captures:
-        case [int(low), int(middle), int(high)] if 0 < low < middle < high < layers:
-            return [low - 1, middle - 1, high - 1]
+        case [*own] if own and all(type(each) is int and 0 < each < layers for each in own) and own == sorted({*own}):
+            return [each - 1 for each in own]
     raise InvalidArgumentError(
-        f"captures is {captures!r}, but for a target of {layers} layers it must be three rising numbers from 1 to "
+        f"captures is {captures!r}, but for a target of {layers} layers it must be rising numbers from 1 to "
         f"{layers - 1}."
     )

@@ -74,7 +74,7 @@ def set_up(features, folder, chance):
     family, weights, devices, draft, *switches = features
     save = partial(save_gemma, **_GEMMA) if "Images" in switches and family == "Gemma 3" else None
     save = save if save and weights != "GGUF" else chance.choice(_SAVE[family])
-    changes = {"num_hidden_layers": 4} if (family, draft) == ("Llama", "EAGLE3") else {}
+    changes = {}
     if (family, weights) == ("Gemma 3", "GGUF"):  # The format has only the published pattern of windows.
         changes = {"num_hidden_layers": 6, "layer_types": None}
     floats = folder / "floats"
@@ -82,12 +82,18 @@ def set_up(features, folder, chance):
     loading = _store(form, family, oracle, floats, folder / "stored")
 
     sizes = chance.choice(_DEVICES[devices])
+    if devices != "dp_size" and {"Replicas", "hicache_size"} & {*switches}:  # Neither goes with groups.
+        sizes = _DEVICES[devices][0]
     groups = sizes[2] if len(sizes) > 2 else 1
     limits = {"page_size": chance.choice([1, 2, 4, 8]), "chunked_prefill_size": chance.choice([5, 8, 13]) * groups}
     options = loading | keywords(*sizes) | limits | {"max_running_requests": 4 * groups, "max_total_tokens": LENGTH}
     options |= {"tokenizer_path": _save_tokenizer(folder / "tokenizer"), "dtype": "float32"}
     options |= {"nnodes": 2} if devices == "nnodes" else {}
     options |= {"kv_cache_dtype": "fp8_e4m3"} if "FP8 cache" in switches else {}
+    options |= {"moe_a2a_backend": "ragged"} if "Ragged exchange" in switches else {}
+    options |= {"hicache_size": 0.01} if "hicache_size" in switches else {}
+    if "Replicas" in switches:
+        options |= {"dp_size": 2}
     if draft != "No draft":
         options |= {"speculative_algorithm": draft, "speculative_num_steps": chance.randint(1, 3)}
         options |= {"speculative_max_batch_size": chance.choice([1, 4])}
@@ -143,16 +149,22 @@ def _save_tokenizer(folder):
 def _save_draft(algorithm, family, floats, folder):
     """For a family that has no such draft, that of another."""
     wanted = ("DeepSeek", "Hunyuan", "Qwen3.5", "GLM-5") if algorithm == "NEXTN" else ("Llama",)
-    if family not in wanted:
+    if algorithm in ("NEXTN", "EAGLE") and family not in wanted:
         _SAVE[wanted[0]][0](floats := folder.with_name("other"), num_hidden_layers=4)
     if algorithm == "EAGLE":
         save_llama(folder, **_WIDTHS, num_hidden_layers=1)
         stored = safetensors.torch.load_file(folder / "model.safetensors")
         layers = {name: weight for name, weight in stored.items() if re.match(r"model\.layers(?!.*input_layer)", name)}
         replace_weights(folder, layers | {"fc.weight": torch.randn(64, 128) / 128})
+    elif algorithm == "DFLASH":
+        own = {"architectures": ["DFlashDraftModel"], "block_size": 4, "mask_token_id": 1, "target_layer_ids": [0, 1]}
+        derived.save("Qwen3", folder, **_WIDTHS, edits=own)
+        stored = safetensors.torch.load_file(folder / "model.safetensors")
+        layers = {name: weight for name, weight in stored.items() if re.match(r"model\.(layers|norm)", name)}
+        replace_weights(folder, layers | {"fc.weight": torch.randn(64, 128) / 11, "hidden_norm.weight": torch.rand(64)})
     else:
         target = jaxserve.load_model(floats, "float32", device="cpu")
-        reduced = {"captures": [1, 2, 3], "draft_vocab": np.arange(8, TINY["vocab_size"])}
+        reduced = {"captures": [1], "draft_vocab": np.arange(8, TINY["vocab_size"])}
         jaxserve.save_draft(
             jaxserve.init_draft(target, algorithm, **reduced if algorithm == "EAGLE3" else {}), target, folder
         )

@@ -6,7 +6,7 @@ import random
 FAMILIES = ["Llama", "DeepSeek", "Hunyuan", "Gemma 3", "Phi-3", "InternLM2"]
 WEIGHTS = ["Floats", "8 bits", "4 bits", "GGUF"]
 DEVICES = ["One device", "tp_size", "ep_size", "dp_size", "nnodes"]
-DRAFTS = ["No draft", "NGRAM", "NEXTN", "EAGLE", "EAGLE3"]
+DRAFTS = ["No draft", "NGRAM", "NEXTN", "EAGLE", "EAGLE3", "DFLASH"]
 SWITCHES = [
     "FP8 cache",
     "Adapters",
@@ -16,6 +16,9 @@ SWITCHES = [
     "Hidden states",
     "input_embeds",
     "Weight updates",
+    "Replicas",
+    "hicache_size",
+    "Ragged exchange",
 ]
 KINDS = {"Family": FAMILIES, "Weights": WEIGHTS, "Devices": DEVICES, "Draft": DRAFTS, "Any number of": SWITCHES}
 """An engine has one feature of each kind but the last."""
@@ -25,11 +28,11 @@ _NOT_LLAMA = [family for family in FAMILIES if family != "Llama"]
 REFUSALS = [  # A feature, those that it cannot be had with, and what refuses.
     ("NEXTN", _DENSE, "Engine"),
     ("EAGLE", _NOT_LLAMA, "Engine"),
-    ("EAGLE3", _NOT_LLAMA, "Engine"),
     ("ep_size", _DENSE, "Engine"),
     ("GGUF", ["Hunyuan", "InternLM2"], "Engine"),
-    ("Adapters", ["nnodes"], "Engine"),
-    ("Weight updates", ["nnodes"], "The call"),
+    ("Replicas", ["nnodes"], "Engine"),
+    ("hicache_size", ["dp_size", "nnodes"], "Engine"),
+    ("Ragged exchange", _DENSE, "Engine"),
     ("Images", [*(family for family in FAMILIES if family != "Gemma 3"), "GGUF"], "The call"),
 ]
 REFUSED = {(feature, other): by for feature, others, by in REFUSALS for other in others}
@@ -48,7 +51,8 @@ def pairs_of(features):
 
 
 def allowed(features):
-    return not any(first in features and second in features for first, second in REFUSED)
+    """`dp_size` counts either groups or replicas, so no engine can ask for both."""
+    return not any(first in features and second in features for first, second in (*REFUSED, ("Replicas", "dp_size")))
 
 
 def _bases(devices):
@@ -60,9 +64,10 @@ def possible_pairs(devices=DEVICES):
     return set().union(*map(pairs_of, filter(allowed, extended)))
 
 
-def covering(devices=DEVICES):
+def covering(devices=DEVICES, switches=SWITCHES):
     """Greedy. A switch is on only where it adds a pair, and few are, since each doubles the programs to compile."""
-    missing, bases, cases = possible_pairs(devices), _bases(devices), []
+    bases, cases = _bases(devices), []
+    missing = {pair for pair in possible_pairs(devices) if pair & {*SWITCHES} <= {*switches}}
 
     def gain(features):
         return len(pairs_of(features) & missing)

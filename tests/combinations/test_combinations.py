@@ -1,5 +1,6 @@
 """Engines with several features at once, against `forward`. See docs/combinations.md."""
 
+import itertools
 import os
 import pickle
 import random
@@ -116,8 +117,8 @@ def test_the_plan_has_every_pair_that_is_not_refused():
     covered = set().union(*map(plan.pairs_of, PLAN))
     kinds = [plan.FAMILIES, plan.WEIGHTS, plan.DEVICES, plan.DRAFTS]
     every = plan.pairs_of(sum(kinds, plan.SWITCHES)) - set().union(*map(plan.pairs_of, kinds))
-    by_two_rows = [("EAGLE", "ep_size"), ("EAGLE3", "ep_size"), ("Images", "ep_size")]
-    by_two_rows += [("Images", draft) for draft in ("NEXTN", "EAGLE", "EAGLE3")]
+    by_two_rows = itertools.product(("EAGLE", "Images"), ("ep_size", "Ragged exchange"))
+    by_two_rows = [*by_two_rows, ("Images", "NEXTN"), ("Images", "EAGLE"), ("Replicas", "dp_size")]
     assert every - covered == set(map(frozenset, [*plan.REFUSED, *by_two_rows]))
 
 
@@ -147,7 +148,7 @@ def test_a_drawn_engine_follows_forward(draw, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("features", plan.covering(["One device"]), ids=name_of)
+@pytest.mark.parametrize("features", plan.covering(["One device"], {*plan.SWITCHES} - {"Replicas"}), ids=name_of)
 def test_a_planned_engine_on_the_tuned_kernels(features, tmp_path):
     check(features, tmp_path, device="cuda", kernel_backend="tuned")
 
@@ -158,11 +159,10 @@ def test_a_listed_pair_is_refused(pair, tmp_path):
     features, chance = plan.smallest_with(pair), random.Random(0)
     setup = set_up(features, tmp_path, chance)
     calls, options = draw_calls(features, setup.adapters, chance), setup.options | {"device": "cpu"}
-    cause = {"NEXTN": "no NextN", "GGUF": "architecture", "ep_size": "ep_size"}.get(pair[0], "does not fit")
-    if "nnodes" in pair:
-        with pytest.raises(RuntimeError, match=r"InvalidArgumentError: .*nnodes"):
-            on_two_hosts(options, calls, "Weight updates" in pair, tmp_path)
-    elif plan.REFUSED[pair] == "Engine":
+    causes = {"NEXTN": "no NextN", "GGUF": "architecture", "EAGLE": "does not fit", "Ragged exchange": "is dense"}
+    cause = (causes | {"Replicas": "dp_size"}).get(pair[0], pair[0])
+    if plan.REFUSED[pair] == "Engine":
+        options |= {"dist_init_addr": "127.0.0.1:1"} if "nnodes" in pair else {}
         with pytest.raises(jaxserve.JaxserveError, match=cause):
             jaxserve.Engine(**options)
     else:

@@ -38,11 +38,17 @@ def serve(engine, calls, updates):
 def _disturb(engine, calls):
     """Fills the prefix cache from other weights, and then puts the right ones back."""
     engine.release_memory_occupation()
-    right = engine.model
-    engine.update_weights_from_tensor(jax.tree.map(lambda w: w / 2 if w.dtype == jnp.float32 else w, right))
+    if several_hosts := (info := engine.get_server_info())["nnodes"] > 1:
+        engine.update_weights_from_disk(info["model_path"], "dummy")
+    else:
+        right = engine.model
+        engine.update_weights_from_tensor(jax.tree.map(lambda w: w / 2 if w.dtype == jnp.float32 else w, right))
     engine.resume_memory_occupation()
     _at_once(engine, calls[:2])
-    engine.update_weights_from_tensor(right)
+    if several_hosts:
+        engine.update_weights_from_disk(info["model_path"])
+    else:
+        engine.update_weights_from_tensor(right)
 
 
 @contextlib.contextmanager

@@ -197,7 +197,7 @@ def test_a_pinned_adapter_keeps_its_slot(tiny, tmp_path):
         results = engine.generate(None, greedy(3), [PROMPT] * 2, lora_path=["a", "b"], return_logprob=True)
         for name, result in zip("ab", results, strict=True):
             assert_follows_oracle(oracles[name], PROMPT, result)
-        assert engine._served.adapters["p"].key in engine._served._packers[0]._adapters._slots
+        assert engine._served.adapters["p"].number in engine._served._packers[0]._adapters._slots
 
 
 def test_an_update_may_pause_requests_which_then_say_which_weights_made_which_tokens(tiny, other, engine, gate):

@@ -1,6 +1,5 @@
 """The command, and jobs that span processes."""
 
-import json
 import os
 import random
 import signal
@@ -17,6 +16,7 @@ from benchmarks.engine import in_own_process
 from jaxserve import batch
 from jaxserve.jobs.runner import Job, run_job
 from tests.jobs.files import SMALL, answers, id_rows, write
+from tests.ray_cluster import run_with_ray
 
 ROOT = Path(__file__).parents[2]
 OPTIONS = {"device": "cpu", **SMALL}
@@ -104,13 +104,9 @@ def test_memory_is_flat_and_time_is_linear():
 
 
 RAY_SCRIPT = """
-import json, sys, tempfile, ray
 from jaxserve.jobs.ray_data import run_on_ray
 
-with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-    ray.init("local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=10**8, _temp_dir=scratch)
-    summaries = run_on_ray(*json.loads(sys.argv[1]), workers=2, shards=3, gpus_per_worker=0)
-    ray.shutdown()
+summaries = run_on_ray(*given, workers=2, shards=3, gpus_per_worker=0)
 assert [(summary.done, summary.finished) for summary in summaries] == [(11, True), (10, True), (10, True)], summaries
 """
 
@@ -123,18 +119,7 @@ def test_ray_data_spreads_a_job_and_resumes_it(ids_engine, tiny, tmp_path):
     run_job(ids_engine, source, begun := folder / "shard-00001.jsonl", shard=(1, 3))
     os.truncate(begun, 2000)
     kept = begun.read_bytes().rpartition(b"\n")[0]
-    # Without this file in its home, Ray asks the cloud metadata addresses where it is, even with usage reports off.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = os.environ | {
-        "HOME": str(tmp_path),
-        "PYTHONPATH": str(ROOT),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback, on Linux too.
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, each worker would build an environment.
-    }
     options = {"model_path": str(tiny[0]), "skip_tokenizer_init": True, **OPTIONS}
-    command = [sys.executable, "-c", RAY_SCRIPT, json.dumps([str(source), str(folder), options])]
-    ran = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
+    run_with_ray(RAY_SCRIPT, [str(source), str(folder), options], tmp_path)
     assert answers(*folder.glob("*.jsonl")) == answers(tmp_path / "unbroken")
     assert begun.read_bytes().startswith(kept)

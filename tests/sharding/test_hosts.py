@@ -2,20 +2,26 @@
 
 import json
 import os
+import pickle
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
+import time
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
+import trustme
 from flax.serialization import msgpack_serialize
 
 from jaxserve.sharding import hosts
 from jaxserve.sharding.hosts import SILENCE_SECONDS
 from tests.fixtures import ALL_LOGPROBS, SMOL_FLAGS, P, cpu_engine, greedy, logprobs_of, random_prompts
+from tests.sharding import changes
 from tests.sharding.layouts import WIDE, keywords
 
 LIMITS = {"page_size": 4, "chunked_prefill_size": 16, "max_running_requests": 4, "max_total_tokens": 256}
@@ -77,6 +83,63 @@ def test_two_processes_give_what_one_does(tmp_path, spawn, address):
             assert got["output_ids"] == one["output_ids"]
             assert logprobs_of(got) == pytest.approx(logprobs_of(one), abs=1e-4)
             assert got["meta_info"]["routed_experts"] == one["meta_info"]["routed_experts"].tolist()
+
+
+CHANGES = """
+import pickle, sys, jaxserve
+from jaxserve.sharding import hosts
+from tests.sharding.changes import go_through
+hosts._PIECE_BYTES = 5000
+options, folder = pickle.loads(open(sys.argv[1], "rb").read())
+with jaxserve.Engine(**options, node_rank=int(sys.argv[2]), skip_tokenizer_init=True, device="cpu") as engine:
+    open(sys.argv[1], "wb").write(pickle.dumps(go_through(engine, folder)))
+"""
+
+
+@pytest.fixture
+def mutual_tls(tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own.pem")
+    for name, file in (("CA", "ca.pem"), ("CERT", "own.pem"), ("KEY", "own.pem")):
+        monkeypatch.setenv(f"JAX_MTLS_{name}_FILE", str(tmp_path / file))
+
+
+@pytest.mark.slow
+def test_adapters_updates_and_logits_over_mutual_tls(tiny, tmp_path, spawn, address, mutual_tls):
+    changes.prepare(tiny[0], tmp_path)
+    with cpu_engine(tiny[0], **LIMITS, enable_lora=True) as engine:
+        want = changes.go_through(engine, tmp_path)
+    options = {"model_path": str(tiny[0]), "nnodes": 2, "dist_init_addr": address, "enable_lora": True}
+    (file := tmp_path / "work").write_bytes(pickle.dumps((options | LIMITS | keywords(4, 1, 2), tmp_path)))
+    ranks = [spawn("-c", CHANGES, file, "0")]
+    assert any("is waiting for the others" in line for line in ranks[0].stderr)
+    assert greets(address, tmp_path, "own.pem") and not greets(address, tmp_path, None)
+    ranks.append(spawn("-c", CHANGES, file, "1"))
+    outputs = [rank.communicate(timeout=200) for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0], outputs
+    got = pickle.loads(file.read_bytes())
+    np.testing.assert_allclose(got, want, atol=1e-4, rtol=0)
+    plain, adapted, _, updated, refused, restored = want
+    assert min(np.abs(each - plain).max() for each in (adapted, updated)) > 0.01
+    np.testing.assert_allclose([refused, restored], [updated, plain], atol=1e-5, rtol=0)
+
+
+def greets(address, folder, certificate):
+    """Whether rank 0 begins HTTP/2 with a client that has this certificate."""
+    context, (host, port) = ssl.create_default_context(cafile=folder / "ca.pem"), address.split(":")
+    context.set_alpn_protocols(["h2"])
+    if certificate:
+        context.load_cert_chain(folder / certificate)
+    for _ in range(100):
+        try:
+            with context.wrap_socket(socket.create_connection((host, port), 10), server_hostname=host) as connection:
+                return bool(connection.recv(1))
+        except ConnectionRefusedError:
+            time.sleep(0.1)
+        except (ssl.SSLError, ConnectionResetError):
+            return False
+    raise TimeoutError("Rank 0 never listened.")
 
 
 @pytest.mark.slow

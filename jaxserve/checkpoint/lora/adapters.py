@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.experimental.multihost_utils import process_allgather
 
 from jaxserve.checkpoint.mapping.fused import fused_blocks, fused_prefix
 from jaxserve.checkpoint.mapping.names import pieces_of
@@ -160,7 +161,9 @@ def arrange(
         b = xp.where(rows[..., None] < 0, 0, xp.take(b * scales[name], xp.maximum(rows, 0), -2))
         if "magnitude" in module:
             matrix = linear.in_floats() + einsum32("...r,ri->...i", b, a)
-            gains = xp.asarray(jnp.where(rows < 0, 1, row_gains(matrix, jnp.asarray(module["magnitude"])[rows])))
+            gains: Any = jnp.where(rows < 0, 1, row_gains(matrix, jnp.asarray(module["magnitude"])[rows]))
+            if xp is np:
+                gains = np.asarray(gains) if gains.is_fully_addressable else process_allgather(gains, tiled=True)
             b, stretch = b * gains[..., None], gains[None] - 1
         if isinstance(linear, StackedLinear):  # Shared experts that lie among the routed ones stay as they are.
             a, b = (xp.pad(each, [(0, linear.shared), *[(0, 0)] * (each.ndim - 1)]) for each in (a[:, None], b))

@@ -23,6 +23,7 @@ from jaxserve.models.layers.params import parameters
 type Changes = dict[tuple[Any, ...], Callable[[jax.Array], jax.Array]]
 """By a parameter's path, from its value to a new array."""
 
+_ANOTHER = "The new weights are for another family or config than the served ones"
 _MAY_DIFFER = {"dtype", "shares", "needs", "origin", "cache_spec", "cache_scales", "fp8_cache"}
 """These say how a model is held, and not what it computes."""
 
@@ -58,11 +59,14 @@ def _all_finite(value: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.isfinite(value.view(dtype)).all()
 
 
+def _check_config(model: LayerStack, other: LayerStack) -> None:
+    if type(other) is not type(model) or dataclasses.replace(other.config, shares=model.config.shares) != model.config:
+        raise CheckpointError(f"{_ANOTHER}. Start a new engine.")
+
+
 def check_alike(model: LayerStack, other: LayerStack) -> None:
     """Whether the programs that were compiled for one serve the other."""
-    problem = "The new weights are for another family or config than the served ones"
-    if type(other) is not type(model) or dataclasses.replace(other.config, shares=model.config.shares) != model.config:
-        raise CheckpointError(f"{problem}. Start a new engine.")
+    _check_config(model, other)
 
     def described(module: LayerStack) -> dict[Any, Any]:
         kinds = {path: getattr(node, "kind", None) for path, node in nnx.iter_graph(module)}
@@ -81,7 +85,7 @@ def check_alike(model: LayerStack, other: LayerStack) -> None:
             )
     served, given = dict(_settings(model)), dict(_settings(other))
     for name in (name for name in served if served[name] != given.get(name)):
-        raise CheckpointError(f"{problem}: {name} is {given.get(name)}, not {served[name]}. Start a new engine.")
+        raise CheckpointError(f"{_ANOTHER}: {name} is {given.get(name)}, not {served[name]}. Start a new engine.")
 
 
 def _settings(model: LayerStack) -> Iterator[tuple[str, Any]]:
@@ -103,7 +107,7 @@ def from_module(model: LayerStack, other: LayerStack, copy: bool = True) -> Chan
 def from_pairs(model: LayerStack, pairs: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> Changes:
     """Any of the checkpoint's tensors, by its names or by those that transformers has in memory."""
     given: dict[str, Any] = {}
-    for name, array in _published(model, pairs):
+    for name, array in published(model, pairs):
         if given.setdefault(name, array) is not array:
             raise InvalidArgumentError(f"{name} is given twice. Pass each tensor once.")
     wrapped = {
@@ -139,7 +143,17 @@ def from_pairs(model: LayerStack, pairs: Iterable[tuple[str, Any]] | Mapping[str
     return changes
 
 
-def _published(model: LayerStack, pairs: Any) -> Iterator[tuple[str, Any]]:
+def pairs_of(model: LayerStack, other: LayerStack) -> Iterator[tuple[str, np.ndarray]]:
+    """The tensors of `other`, which may be laid out for other devices than `model`."""
+    _check_config(model, other)
+    for path, param in parameters(other):
+        values = np.asarray(_checked(".".join(map(str, path)), param.get_value()))
+        pieces = {piece.name: piece for piece in pieces_of(other, path, param.shape) if path[-1] != "cache_scales"}
+        yield from ((name, piece.view(values).reshape(piece.shape)) for name, piece in pieces.items())
+
+
+def published(model: LayerStack, pairs: Any) -> Iterator[tuple[str, Any]]:
+    """Under the checkpoint's names, as arrays of JAX or NumPy."""
     if not isinstance(pairs, Iterable):
         raise InvalidArgumentError(f"The weights are a {type(pairs).__name__}, but must be a module or named arrays.")
     for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:

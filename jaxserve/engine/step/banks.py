@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxserve.engine.adapters import Adapters, Loaded, Ranks, widest_ranks
 from jaxserve.images.prompts import ImageShapes, ImageSpan
-from jaxserve.models.layers.decoder import OwnWeights
 
 IMAGES_AT_ONCE = 64
 
@@ -100,8 +99,8 @@ class LoraInput(NamedTuple):
     ranks: Ranks
     writes: list[tuple[int, Loaded]]
     """The slots to fill before the step."""
-    own: list[tuple[int, OwnWeights]]
-    """The slot of each adapter that brings weights of its own to the trunk, and those."""
+    own: list[tuple[int, Loaded]]
+    """The slot of each adapter that brings weights of its own to the trunk."""
 
 
 class AdapterSlots:
@@ -110,20 +109,18 @@ class AdapterSlots:
         self._ranks: Ranks = ()
 
     def __getitem__(self, adapter: Any) -> int:
-        return -1 if adapter is None else self._slots[adapter.key]
+        return -1 if adapter is None else self._slots[adapter.number]
 
     def hold(self, adapters: list[Any]) -> LoraInput:
         """Gives each of one step's adapters a slot. Slots that grow do so for all that are loaded, to compile once."""
-        if any(adapter.key not in self._slots for adapter in adapters):
+        if any(adapter.number not in self._slots for adapter in adapters):
             ranks = widest_ranks(map(dict, (self._ranks, self._adapters.widest(*adapters))))
             if ranks != self._ranks:
                 self._ranks = ranks
                 self._slots.clear()
-            for pinned in {each.key for each in self._adapters.pinned()} & self._slots.keys():
+            for pinned in {each.number for each in self._adapters.pinned()} & self._slots.keys():
                 self._slots.move_to_end(pinned)
-        new = self._slots.hold(each.key for each in adapters)
-        writes = [(self[each], each) for each in adapters if each.key in new]
-        own = [(self[each], each.own_in("head", "vision", others=True)) for each in adapters if each.own]
-        return LoraInput(
-            self._ranks, writes, sorted((each for each in own if each[1]), key=lambda each: str(list(each[1])))
-        )
+        new = self._slots.hold(each.number for each in adapters)
+        writes = [(self[each], each) for each in adapters if each.number in new]
+        own = [(self[each], each) for each in adapters if each.own_in_trunk]
+        return LoraInput(self._ranks, writes, sorted(own, key=lambda pair: str(list(pair[1].own_in_trunk))))

@@ -52,7 +52,7 @@ HOST_ONLY = (
     *("engine/requests", "engine/scheduling", "engine/calls.py", "engine/readout", "engine/engine.py"),
     *("engine/generator.py", "engine/intake.py", "engine/preparer.py", "engine/prompts.py", "engine/scoring.py"),
     *("engine/replicas.py", "engine/request_methods.py", "engine/weight_updates.py", "engine/worker.py"),
-    *("engine/encoder/worker.py", "engine/step/follower.py"),
+    *("engine/encoder/worker.py", "engine/cluster.py", "engine/step/messages.py"),
 )
 """Files and folders that no program is traced through, so that editing them keeps the programs.
 

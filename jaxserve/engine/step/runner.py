@@ -15,7 +15,7 @@ from jaxserve.engine.limits import Limits
 from jaxserve.engine.scheduling.host_cache import Copy
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.engine.step import buffers, offload, sampling, trunk, variants
-from jaxserve.engine.step.advance import Drawn, Rounds, advance, logits_of, loop
+from jaxserve.engine.step.advance import Drawn, LogitHook, Rounds, advance, logits_of, loop
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.inputs import PromptInput, ScoreInput, StepInput, VariantInput
 from jaxserve.engine.step.program import Program
@@ -109,7 +109,7 @@ class Runner:
             variant=variant,
             variant_arrays=arrays,
             masks=lambda proposed: self._buffers.upload(masks(proposed)),
-            logit_hooks=step["logit_hooks"],
+            logit_hooks=self._uploaded(step["logit_hooks"]),
         )
         return self._queue_outputs(step, drawn)
 
@@ -147,12 +147,13 @@ class Runner:
         for start in range(0, len(states), shapes.max_rows):
             block = states[start : start + shapes.max_rows]
             padded = np.zeros((self.layout.groups, shapes.max_rows, states.shape[1]), shapes.dtype)
-            padded[0, : len(block)] = block
+            padded[:, : len(block)] = block
+            padded = self._buffers.upload(padded)
             rows = next(size for size in shapes.limits.row_buckets if size >= len(block))
             lent = buffers.zeros_from_host(sampling.RECYCLED_LOGITS.types(shapes, rows))
             arguments = sampling.LOGITS.arguments(self.state, lent, [padded], self.weights.outer)
             computed = self.programs.get(sampling.LOGITS, rows)(*arguments)[1], None
-            every = np.ones((self.layout.groups, rows), np.int32)
+            every = self._buffers.upload(np.ones((self.layout.groups, rows), np.int32))
             if adapter is not None and HEAD in adapter.own:
                 computed = self._queue(variants.OWN_LOGITS, rows, computed[0], every, padded, adapter.own[HEAD]), None
             if hooks is not None and LOGITS in hooks.code.at:
@@ -217,7 +218,7 @@ class Runner:
             self._queue(trunk.ASSIGN_PAGES, trunk.PAGE_BLOCK, upload(block))
         for batch in step["images"]:
             arrays = (batch["rows"], batch["pixels"], batch["grids"], self._normalization)
-            weights = batch["adapter"] and self.weights.all_with(batch["adapter"].own_in("vision"))
+            weights = batch["adapter"] and self.weights.all_with(batch["adapter"].own_in_tower)
             inputs = (upload(array, shapes.everywhere) for array in arrays)
             self._run(variants.ENCODE_IMAGES, len(batch["pixels"]), self.state, *inputs, weights=weights)
         if step["adjusts"] and self.state.penalties is None:
@@ -235,7 +236,8 @@ class Runner:
             self._ranks = lora.ranks
             self.state = self.state._replace(adapters=buffers.zeros_from_host(shapes.adapters(lora.ranks)))
         for slot, adapter in lora.writes if lora and lora.ranks else ():
-            filled = variants.as_one_slot(adapter, shapes.adapters(self._ranks, slots=1))
+            filled = variants.as_one_slot(adapter, types := shapes.adapters(self._ranks, slots=1))
+            filled = jax.tree.map(lambda array, like: self._buffers.upload(array, like.sharding), filled, types)
             self._queue(variants.SET_ADAPTER, 1, np.int32(slot), filled, variant=Variant(self._ranks))
         if step["steers"] and self.state.steering is None:
             self.state = self.state._replace(steering=buffers.zeros_from_host(shapes.state.steering))
@@ -243,7 +245,7 @@ class Runner:
             row = SteeringBank(*(np.zeros(like.shape, like.dtype) for like in shapes.steering()))
             row.vectors[group, indices], row.where[group, : len(where)] = vectors, where
             self._set_slot(variants.SET_STEERING, group, slot, row)
-        own = lora.own if lora else []
+        own = [(slot, adapter.own_in_trunk) for slot, adapter in lora.own] if lora else []
         paths = tuple(tuple(weights) for _, weights in own)
         variant = Variant(lora.ranks if lora else (), paths, steers=step["steers"], takes_embeds=embeds is not None)
         codes = tuple(hooks.code for hooks in step["hooks"])
@@ -258,6 +260,9 @@ class Runner:
             None if embeds is None else self._buffers.upload(embeds),
             [hooks.arrays for hooks in step["hooks"]],
         )
+
+    def _uploaded(self, hooks: list[LogitHook]) -> list[LogitHook]:
+        return [(loaded, self._buffers.upload(rows)) for loaded, rows in hooks]
 
     def _set_slot(self, program: Program, group: int, slot: int, row: Any) -> None:
         slots = np.zeros(self.layout.groups, np.int32)  # The other groups write to their spare slot.
@@ -289,7 +294,8 @@ class Runner:
             if len(queued) > 1:  # Blocks that are queued hold their logits, so keep at most two.
                 queued[-2].chosen.block_until_ready()
             taken = self._queue(trunk.TAKE_ROWS, hidden.shape[1], hidden, upload(block["indices"]))
-            _, logits = logits_of(self._run, self.state, block["targets"].shape[1], taken, block["logit_hooks"])
+            hooks = self._uploaded(block["logit_hooks"])
+            _, logits = logits_of(self._run, self.state, block["targets"].shape[1], taken, hooks)
             raw_mode = upload(np.zeros((*block["indices"].shape, sampling.CONTROLS_WIDTH), np.int32))
             targets = upload(block["targets"], self.shapes.everywhere)
             queued.append(self._score(block, logits, logits, raw_mode, targets))
@@ -305,7 +311,8 @@ class Runner:
 
 
 def _first_rows(count: int, array: jax.Array) -> np.ndarray:
-    return np.asarray(array)[0, :count].copy()
+    """Every group has the same."""
+    return np.asarray(array.addressable_data(0))[0, :count].copy()
 
 
 def _zeros(types: Any) -> Any:
