@@ -29,9 +29,8 @@ def go_through(engine, folder):
     adapter, tensors, original = pickle.loads((folder / "changes").read_bytes())
 
     def logits(**options):
-        return engine.generate(None, {"max_new_tokens": 1}, [5, 6, 7, 8, 9], return_logits=True, **options)[
-            "meta_info"
-        ]["logits"]
+        result = engine.generate(None, {"max_new_tokens": 1}, [5, 6, 7, 8, 9], return_logits=True, **options)
+        return np.stack(list(result["meta_info"]["logits"].values()))
 
     seen = [logits()]
     engine.load_lora_adapter_from_tensors("mine", adapter)
