@@ -10,12 +10,12 @@ from jaxserve.api import checks
 from jaxserve.api.capabilities import Capabilities
 from jaxserve.api.options import EngineOptions
 from jaxserve.checkpoint.load import Checkpoint
-from jaxserve.engine.cluster import follow
 from jaxserve.engine.encoder.encoder import Encoder
 from jaxserve.engine.generator import Generator
 from jaxserve.engine.request_methods import RequestMethods
+from jaxserve.engine.serving.cluster import follow
+from jaxserve.engine.serving.updates import Updates
 from jaxserve.engine.startup import start
-from jaxserve.engine.weight_updates import Updates
 from jaxserve.models.drafts.base import Draft
 from jaxserve.sharding.hosts import Cluster, Hosts
 

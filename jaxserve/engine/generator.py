@@ -11,10 +11,8 @@ from typing import Any, cast
 from jaxserve.api.options import EngineOptions
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.engine.calls import Call
-from jaxserve.engine.cluster import ClusterUpdates
 from jaxserve.engine.encoder.intake import Method
 from jaxserve.engine.preparer import Preparer
-from jaxserve.engine.replicas import Replicas
 from jaxserve.engine.requests import timings
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
@@ -22,11 +20,13 @@ from jaxserve.engine.scheduling.pages import PageCache, PoolKind
 from jaxserve.engine.scheduling.router import Router
 from jaxserve.engine.scheduling.scheduler import Drafting
 from jaxserve.engine.scheduling.snapshots import SnapshotCache
+from jaxserve.engine.serving.cluster import ClusterUpdates
+from jaxserve.engine.serving.replicas import Replicas
+from jaxserve.engine.serving.updates import Updates
 from jaxserve.engine.startup import Started
 from jaxserve.engine.step.inputs import Packer
 from jaxserve.engine.step.offload import host_cache
 from jaxserve.engine.step.runner import Runner
-from jaxserve.engine.weight_updates import Updates
 from jaxserve.engine.worker import Worker
 from jaxserve.errors import EngineError, InvalidArgumentError
 from jaxserve.models.layers.decoder import Decoder

@@ -112,7 +112,7 @@ def test_stacked_experts_arrive_as_they_load(family, tmp_path):
 def test_an_update_on_a_full_device_is_all_or_nothing(tiny, other, roomy, monkeypatch):
     held = live_bytes()
     monkeypatch.setattr(
-        "jaxserve.engine.weight_updates.memory_of", lambda _: DeviceMemory(10**9, held + 1000 - live_bytes())
+        "jaxserve.engine.serving.updates.memory_of", lambda _: DeviceMemory(10**9, held + 1000 - live_bytes())
     )
     kept = roomy.model  # So the old weights cannot make room for the pools.
     with pytest.raises(jaxserve.EngineError, match=r"The weights are unchanged.*The pools need"):
@@ -134,7 +134,7 @@ def test_an_update_on_a_full_device_is_all_or_nothing(tiny, other, roomy, monkey
     roomy.update_weights_from_disk(other[0])
     assert assert_serves(roomy, other[1]) == "1" and live_bytes() <= held
 
-    monkeypatch.setattr("jaxserve.engine.weight_updates.memory_of", lambda _: DeviceMemory(10**9, 0))
+    monkeypatch.setattr("jaxserve.engine.serving.updates.memory_of", lambda _: DeviceMemory(10**9, 0))
     with pytest.raises(jaxserve.EngineError, match=r"The weights are unchanged.*They stay released"):
         roomy.update_weights_from_disk(tiny[0])
     monkeypatch.undo()

@@ -8,7 +8,7 @@ import pytest
 
 import jaxserve
 from jaxserve.engine.scheduling.router import Router
-from jaxserve.engine.weight_updates import Updates
+from jaxserve.engine.serving.updates import Updates
 from tests.fixtures import ALL_LOGPROBS, CRAMPED, assert_follows_oracle, cpu_engine, greedy, random_prompts, save_llama
 from tests.training.adapters import save_peft
 

@@ -51,8 +51,8 @@ HOST_ONLY = (
     *("__main__.py", "batch.py", "cli.py", "convert.py", "disk.py", "generate.py", "lm_eval.py", "progress.py"),
     *("engine/requests", "engine/scheduling", "engine/calls.py", "engine/readout", "engine/engine.py"),
     *("engine/generator.py", "engine/intake.py", "engine/preparer.py", "engine/prompts.py", "engine/scoring.py"),
-    *("engine/replicas.py", "engine/request_methods.py", "engine/weight_updates.py", "engine/worker.py"),
-    *("engine/encoder/worker.py", "engine/cluster.py", "engine/step/messages.py"),
+    *("engine/request_methods.py", "engine/serving", "engine/worker.py"),
+    *("engine/encoder/worker.py", "engine/step/messages.py"),
 )
 """Files and folders that no program is traced through, so that editing them keeps the programs.
 

@@ -10,7 +10,7 @@ from jaxserve.engine.calls import Mailbox
 from jaxserve.engine.requests.collector import Collector
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.router import Router
-from jaxserve.engine.weight_updates import Updates
+from jaxserve.engine.serving.updates import Updates
 from jaxserve.engine.worker import Worker
 from jaxserve.errors import EngineError, JaxserveError, QueueFullError
 from jaxserve.text.grammars import Grammars

@@ -20,9 +20,9 @@ from jaxserve.checkpoint.drafts import DraftCheckpoint
 from jaxserve.checkpoint.lora.adapters import Adapter
 from jaxserve.checkpoint.mapping import replace
 from jaxserve.engine.adapters import Adapters, Loaded
+from jaxserve.engine.serving.updates import Updates, chosen_tags
 from jaxserve.engine.step.messages import STOP, WARM_UP, with_adapters
 from jaxserve.engine.step.runner import Runner
-from jaxserve.engine.weight_updates import Updates, chosen_tags
 from jaxserve.engine.worker import Worker
 from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError
 from jaxserve.models.layers.decoder import LayerStack
