@@ -1,4 +1,4 @@
-"""What adapters, a weight update and a training step cost, in one process with one default-sized engine."""
+"""What adapters, a hook, a weight update and a training step cost, with one default-sized engine, and beside PEFT."""
 
 import argparse
 import functools
@@ -6,6 +6,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -14,38 +15,45 @@ import numpy as np
 import optax
 
 import jaxserve
+from benchmarks.engine import in_own_process, steady
 from benchmarks.runners import dummy_engine, engine_generate
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, config_folder
 from benchmarks.workloads import Timer, decode
 
-RANK, ADAPTERS, BATCH = 16, 4, 64
+RANK, BATCH = 16, 64
 
 
-def adapter_cost(engine: Any, shrink: int, runs: int) -> dict[str, float]:
-    """Milliseconds a decode step, without adapters and with them spread over the batch."""
-    workload, vocab_size = decode(BATCH, 896 // shrink, 256 // shrink), engine.model.config.vocab_size
+def decode_milliseconds(engine: Any, shrink: int, runs: int, **options: Any) -> float:
+    """Of a step at batch 64, whose requests have these options."""
+    served = SimpleNamespace(generate=functools.partial(engine.generate, **options))
+    timer = Timer(engine_generate(served), engine.model.config.vocab_size)
+    engine.flush_cache()
+    return steady(engine, functools.partial(decode(BATCH, 896 // shrink, 256 // shrink).measure, timer), runs)
 
-    def measure(served: Any, seed: int) -> float:
-        timer = Timer(engine_generate(served), vocab_size, seed)
-        workload.measure(timer)  # Compiles.
-        return statistics.median(workload.measure(timer) for _ in range(runs))
 
-    plain = measure(engine, 101)
-    print(f"Decode at batch {BATCH}: {plain:.2f} ms a step", flush=True)
-    names, fresh = [f"random-{index}" for index in range(ADAPTERS)], jaxserve.init_lora(engine.model, RANK)
+def _report(what: str, own: float, plain: float) -> None:
+    print(f"Decode at batch {BATCH} with {what}: {own:.2f} ms, {own / plain - 1:.1%} over {plain:.2f}", flush=True)
+
+
+def adapter_cost(engine: Any, shrink: int, runs: int, count: int = 4) -> dict[str, float]:
+    """With so many adapters spread over the batch."""
+    plain = decode_milliseconds(engine, shrink, runs)
+    names, fresh = [f"random-{index}" for index in range(count)], jaxserve.init_lora(engine.model, RANK)
     for seed, name in enumerate(names):
         engine.load_lora_adapter_from_tensors(name, _randomized(fresh, seed))
-    adapted = measure(_WithAdapters(engine, names), 102)
-    slower = f"{adapted / plain - 1:.1%} more time, {1 - plain / adapted:.1%} less speed"
-    print(f"With {ADAPTERS} adapters of rank {RANK}: {adapted:.2f} ms a step, {slower}", flush=True)
+    adapted = decode_milliseconds(engine, shrink, runs, lora_path=(names * BATCH)[:BATCH])
+    _report(f"{count} adapters of rank {RANK}", adapted, plain)
     for name in names:
         engine.unload_lora_adapter(name)
     return {"plain_ms": plain, "adapted_ms": adapted}
 
 
-class _WithAdapters:
-    def __init__(self, engine: Any, names: list[str]) -> None:
-        self.generate = functools.partial(engine.generate, lora_path=names * (BATCH // len(names)))
+def hook_cost(engine: Any, shrink: int, runs: int) -> None:
+    """It takes one direction out of the stream that enters the middle layer."""
+    config = engine.model.config
+    direction = jnp.full(config.hidden_size, config.hidden_size**-0.5, engine.model.dtype)
+    engine.load_hooks("ablate", {f"layers.{config.num_layers // 2}.input": lambda x: x - (x @ direction) * direction})
+    _report("a hook", *(decode_milliseconds(engine, shrink, runs, **own) for own in ({"hooks": "ablate"}, {})))
 
 
 def _randomized(adapter: Any, seed: int) -> Any:
@@ -119,22 +127,57 @@ def _train(model: Any, tokens: int) -> dict[str, float]:
     return {"step_s": seconds, "temporary_bytes": temporary, "argument_bytes": held}
 
 
-def main() -> None:
-    parts = ("update", "adapters", "training")
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--runs", type=int, default=3, help="Each decode figure is the median of this many.")
-    parser.add_argument("--shrink", type=int, default=1, help="Divides every length, for a dry run.")
-    arguments = parser.parse_args()
-    with dummy_engine(SHAPES[arguments.shape]) as engine:
+def peft_step(shape: str, tokens: int) -> float:
+    """The same step in transformers with PEFT, which also computes each layer again for the gradient."""
+    import peft
+    import torch
+    import transformers
+
+    with config_folder(SHAPES[shape]) as folder, torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        ids = torch.randint(config.vocab_size, (1, tokens))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules="all-linear")).train()
+    optimizer = torch.optim.AdamW([each for each in adapted.parameters() if each.requires_grad], 1e-4)
+
+    def step() -> float:
+        (loss := adapted(input_ids=ids, labels=ids, use_cache=False).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return statistics.median([_seconds(step) for _ in range(4)][1:])
+
+
+def measure(arguments: argparse.Namespace) -> None:
+    sizes = arguments.shrink, arguments.runs
+    with dummy_engine(SHAPES[arguments.shape], max_loras_per_batch=arguments.adapters) as engine:
         print("{device_kind}, {dtype}, cache of {max_total_tokens:,} tokens".format(**engine.get_server_info()))
         if "update" in arguments.only:
             update_time(engine)
         if "adapters" in arguments.only:
-            adapter_cost(engine, arguments.shrink, arguments.runs)
+            adapter_cost(engine, *sizes, arguments.adapters)
+        if "hook" in arguments.only:
+            hook_cost(engine, *sizes)
         if "training" in arguments.only:
-            training_step(engine, 2048 // arguments.shrink)
+            training_step(engine, arguments.tokens // arguments.shrink)
+
+
+def main() -> None:
+    parts = ("update", "adapters", "hook", "training", "peft")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--adapters", type=int, default=4, help="How many are spread over the batch.")
+    parser.add_argument("--tokens", type=int, default=2048, help="Of a training step.")
+    parser.add_argument("--runs", type=int, default=3, help="Each decode figure is the median of this many.")
+    parser.add_argument("--shrink", type=int, default=1, help="Divides every length, for a dry run.")
+    arguments = parser.parse_args()
+    in_own_process(measure, arguments)
+    if "peft" in arguments.only:
+        seconds = in_own_process(peft_step, arguments.shape, arguments.tokens // arguments.shrink)
+        print(f"The same step in transformers with PEFT: {seconds:.3f} s")
 
 
 if __name__ == "__main__":

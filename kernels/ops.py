@@ -69,6 +69,8 @@ def _declines_odd_latents(**sizes: int) -> str | None:
                 return f"{name} is {size}, and not the sum of one or two powers of two from 16, up to {most}"
         elif not 16 <= size <= most or size & (size - 1):
             return f"{name} is {size}, and not a power of two from 16 to {most}"
+    if (entry := sizes.get("rank", 0) + sizes.get("rope_dim", 0)) > 576:
+        return f"a token's {entry} values are more than the 576 for which a tile fits the shared memory"
     return None
 
 

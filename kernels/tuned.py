@@ -155,7 +155,10 @@ def dense(x: Array, weight: Array, *, gate: Gate | None = None, in_parts: bool =
 def _of_few_rows(
     x: Array, weight: Weight, outputs: tuple[int, ...], gate: Gate | None, in_parts: bool, tuning: Tuning
 ) -> Array | None:
-    """The product by the kernel that streams its weights, or None where another has to run."""
+    """The product by the kernel that streams its weights, or None where another has to run or is faster.
+
+    On an H100, others are faster for one row, and as fast for up to 16 rows of FP8.
+    """
     rows, outputs = x.reshape(math.prod(x.shape[:2]), -1), outputs[gate is not None :]
     matrix = jax.tree.map(lambda array: array.reshape(*[2] * (gate is not None), math.prod(outputs), -1), weight)
     takes = (len(rows) < 8 or len(rows) % 8 == 0) and not streamed_matmul.declines(tuning.architecture, x, matrix)

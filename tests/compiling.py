@@ -10,6 +10,7 @@ import pytest
 from jaxserve.engine import limits
 from jaxserve.engine.scheduling.depths import DepthChooser
 from jaxserve.engine.scheduling.pacing import Pacer
+from jaxserve.engine.speculation.ngram import NGramDrafter
 from jaxserve.engine.step import catalogue
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.runner import Runner
@@ -33,9 +34,14 @@ def two_buckets():
     return mock.patch.object(limits, "_up_to", lambda largest, _: sorted({min(8, largest), largest}))
 
 
+@contextlib.contextmanager
 def deepest_drafts():
-    """An engine would choose by its timings, which differ from run to run, and would compile each depth."""
-    return mock.patch.object(DepthChooser, "choose", lambda _, __, depths, share: max(depths, default=0) * bool(share))
+    """An engine would choose by its timings, which differ from run to run, and NGRAM would find few matches."""
+    with (
+        mock.patch.object(DepthChooser, "choose", lambda _, __, depths, share: max(depths, default=0) * bool(share)),
+        mock.patch.object(NGramDrafter, "copies", False),
+    ):
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

@@ -156,8 +156,8 @@ def test_bad_input_gets_one_line_and_exit_code_2(command, flags, message):
 def test_one_command_leads_to_all(capsys):
     assert main(["--version"]) == 0 and capsys.readouterr().out == f"jaxserve {jaxserve.__version__}\n"
     assert main(["--help"]) == 0
-    names = re.findall(r"^  (\w+)", capsys.readouterr().out, re.M)
-    assert names == ["generate", "serve", "batch", "sidecar", "convert"]
+    names = re.findall(r"^  ([\w-]+)", capsys.readouterr().out, re.M)
+    assert names == ["generate", "serve", "batch", "sidecar", "convert", "train-draft"]
     for name in names:
         shown = subprocess.check_output([sys.executable, "-m", "jaxserve", name, "--help"], text=True)
         assert shown.startswith(f"usage: jaxserve {name} ")

@@ -75,7 +75,10 @@ class DraftCheckpoint:
         finish = None if scheme is None else functools.partial(plan_quantized, scheme)
         with self._named():
             make = functools.partial(self._kind(target), target=target.config)
-            draft = cast(Draft, Splitter(self.config, target.dtype, arrangement, finish, make).build(sizes))
+            splitter = Splitter(self.config, target.dtype, arrangement, finish, make)
+            draft = cast(
+                Draft, splitter.build(sizes if splitter.whole.experts_per_token else sizes._replace(ep_size=1))
+            )
             draft.fit_to(target)
             return draft
 

@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--answers", type=int, metavar="N", help="Texts to train on. 16,384 on an accelerator, and 512 on a CPU.")
     add("--length", type=int, metavar="N", help="Tokens in each. 384 on an accelerator, and 160 on a CPU.")
     add("--epochs", type=int, metavar="N", help="Passes over them. 8 on an accelerator, and 3 on a CPU.")
-    add("--speculative-num-steps", type=int, default=5, metavar="N", help="The most drafts in a round. 5 by default.")
+    add("--speculative-num-steps", dest="drafts", type=int, default=5, metavar="N", help="The most in a round, or 5.")
     add("--seed", type=int, default=0, metavar="N", help="Of the texts and of the training.")
     add("--json", action="store_true", help="Print the figures as one line of JSON.")
     cli.add_engine_flags(parser, only=_ENGINE_FLAGS)
@@ -40,8 +40,8 @@ def main(argv: list[str] | None = None) -> int:
     for name, least, most in (("answers", 1, 10**7), ("length", 32, 8192), ("epochs", 1, 1000), ("seed", 0, 2**31)):
         if (value := getattr(arguments, name)) is not None:
             checks.integer(f"--{name}", value, least, most)
-    drafts = checks.integer("--speculative-num-steps", arguments.speculative_num_steps, 1, MAX_DRAFTS)
-    keywords = {name: value for name, value in cli.given(arguments, EngineOptions).items() if name in _ENGINE_FLAGS}
+    drafts = checks.integer("--speculative-num-steps", arguments.drafts, 1, MAX_DRAFTS)
+    keywords = cli.given(arguments, EngineOptions)
 
     from jaxserve.checkpoint.export.output import Output
     from jaxserve.train_draft import fitting, prompts, texts, trial

@@ -47,7 +47,7 @@ class Plan(NamedTuple):
             on_cpu=on_cpu,
             prompts=None if prompts is None else _digest(prompts),
             raw=arguments.raw,
-            chain=min(arguments.speculative_num_steps, 2 if on_cpu else 4),
+            chain=min(arguments.drafts, 2 if on_cpu else 4),
             seed=arguments.seed,
             **sizes,
         )

@@ -18,7 +18,7 @@ import jaxserve
 from tests.combinations import plan, traffic
 from tests.combinations.calls import draw_calls, expected, scores_to_draw_by
 from tests.combinations.checkpoints import set_up
-from tests.compiling import always_looping
+from tests.compiling import always_looping, two_buckets
 from tests.fixtures import logprobs_of
 
 PLAN = plan.covering()
@@ -150,7 +150,8 @@ def test_a_drawn_engine_follows_forward(draw, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("features", plan.covering(["One device"], {*plan.SWITCHES} - {"Replicas"}), ids=name_of)
 def test_a_planned_engine_on_the_tuned_kernels(features, tmp_path):
-    check(features, tmp_path, device="cuda", kernel_backend="tuned")
+    with two_buckets():  # One takes the kernels for decoding, and the other those for prompts.
+        check(features, tmp_path, device="cuda", kernel_backend="tuned")
 
 
 @pytest.mark.parametrize("pair", plan.REFUSED, ids=name_of)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import jaxserve
 from jaxserve.engine import limits
 from jaxserve.engine.step.runner import Runner
+from tests.compiling import deepest_drafts
 
 
 class Call(NamedTuple):
@@ -77,5 +78,5 @@ def _at_once(engine, calls):
 if __name__ == "__main__":
     file = Path(sys.argv[1])
     options, *work = pickle.loads(file.read_bytes())
-    with compiling_less(), jaxserve.Engine(**options, node_rank=int(sys.argv[2])) as served:
+    with compiling_less(), deepest_drafts(), jaxserve.Engine(**options, node_rank=int(sys.argv[2])) as served:
         file.with_suffix(".out").write_bytes(pickle.dumps(serve(served, *work)))

@@ -62,7 +62,7 @@ EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_
 
 ALL_FOUR = {"num_experts_per_tok": 4, "moe_intermediate_size": 512}
 LATENT = {"kv_lora_rank": 512, "q_lora_rank": 256, "qk_rope_head_dim": 64, "num_key_value_heads": 8}
-LATENT |= {"qk_nope_head_dim": 192, "v_head_dim": 256, **EXPERTS}
+LATENT |= {"qk_nope_head_dim": 192, "v_head_dim": 256, "head_dim": 64, **EXPERTS}
 INDEXER = {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 640}
 DELTA = {
     "linear_num_key_heads": 4,

@@ -69,8 +69,8 @@ def test_every_kind_of_grammar(babbler, more):
     with cpu_engine(babbler[0], **babbler[1], **more) as engine:
         *results, free = engine.generate(["a b c d e f g h i j"] * 5, [*settings, greedy(20)])
         for result, (_, pattern) in zip(results, GRAMMARS, strict=True):
-            assert re.fullmatch(pattern, result["text"]) and not result["meta_info"].get("spec_verify_ct")
-        assert bool(free["meta_info"].get("spec_verify_ct")) == bool(more)
+            assert re.fullmatch(pattern, result["text"])
+        assert {bool(result["meta_info"].get("spec_verify_ct")) for result in (*results, free)} == {bool(more)}
         for grammar, message in (
             ({"regex": "(a"}, "regex does not compile"),
             ({"ebnf": "root ::= missing"}, "ebnf does not compile"),

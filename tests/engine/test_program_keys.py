@@ -21,7 +21,7 @@ from tests.test_package import copy_checkout
 
 PACKAGE = Path(jaxserve.__file__).parent
 DEVICE_CODE = compile_cache.device_code(PACKAGE)
-NOT_TRACED = {"checks", "TOKENIZER_FILES"}
+NOT_TRACED = {"MAX_DRAFTS", "checks", "TOKENIZER_FILES"}
 """Modules and constants that device code imports only for its work on the host."""
 
 
@@ -65,13 +65,13 @@ def source_of(module):
 def test_tracing_runs_only_device_code(tmp_path, monkeypatch):
     files, program = set(), compile_cache.CompileCache.program
 
-    def watched(cache, name, description, lower, options):
+    def watched(cache, name, description, lower, options, **more):
         sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
         try:
             lowered = lower()
         finally:
             sys.setprofile(None)
-        return program(cache, name, description, lambda: lowered, options)
+        return program(cache, name, description, lambda: lowered, options, **more)
 
     monkeypatch.setattr(compile_cache.CompileCache, "program", watched)
     settings = {"max_new_tokens": 3, "top_k": 5, "presence_penalty": 1}

@@ -125,6 +125,20 @@ def test_more_adapters_than_slots_in_one_call(variant, targets, layout, tmp_path
 
 
 @pytest.mark.slow
+def test_a_step_multiplies_by_the_adapters_that_it_uses_and_not_by_every_slot(tiny, tmp_path):
+    oracles = {str(n): save_peft(tmp_path / str(n), tiny[1], EVERYTHING, n, r=8) for n in range(6)} | {None: tiny[1]}
+    paths, [prompt] = {name: tmp_path / name for name in oracles if name}, random_prompts([6])
+    with cpu_engine(tiny[0], **CRAMPED, lora_paths=paths, max_loras_per_batch=16) as engine:
+        for names in (list(paths), ["5", None, "2"]):
+            results = engine.generate(None, greedy(4), [prompt] * len(names), lora_path=names, return_logprob=True)
+            for name, result in zip(names, results, strict=True):
+                assert_follows_oracle(oracles[name], prompt, result)
+        compiled = engine._served.worker.runner.programs._compiled.items()
+        trunks = {own.slots_in_use: each for (kind, size, own), each in compiled if (kind.name, size) == ("trunk", 8)}
+        assert trunks[4].cost_analysis()["flops"] < 0.6 * trunks[0].cost_analysis()["flops"]
+
+
+@pytest.mark.slow
 def test_adapters_on_a_quantized_mixture_are_replaced_and_unloaded(tmp_path, gate):
     VARIANTS["hunyuan"](tmp_path)
     [prompt], random = random_prompts([13]), np.random.default_rng(0)

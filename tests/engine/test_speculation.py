@@ -56,7 +56,6 @@ def script(monkeypatch):
 
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
     monkeypatch.setattr(NGramDrafter, "propose", propose)
-    monkeypatch.setattr(NGramDrafter, "copies", False)
     return write
 
 
@@ -110,7 +109,8 @@ def test_rounds_in_a_loop_and_at_changing_depths_give_what_no_draft_gives(tiny, 
         np.testing.assert_allclose(logprobs_of(got), logprobs_of(want), atol=1e-4)
 
 
-def test_ngram_drafts_only_while_the_text_repeats(tiny):
+def test_ngram_drafts_only_while_the_text_repeats(tiny, monkeypatch):
+    monkeypatch.setattr(NGramDrafter, "copies", True)
     with cpu_engine(tiny[0], **FEW_BUCKETS, **NGRAM) as engine:
         fresh, stuck = engine.generate(
             None, [greedy(20, frequency_penalty=2, presence_penalty=2), greedy(20, logit_bias={7: 100})], [[1, 2]] * 2
@@ -168,7 +168,8 @@ def test_stops_limits_and_penalties_inside_an_accepted_run(smol, script):
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_ngram_copies_from_its_prompt():
+def test_ngram_copies_from_its_prompt(monkeypatch):
+    monkeypatch.setattr(NGramDrafter, "copies", True)
     text = "The harbour froze early that winter, so the fishing boats stayed in until the second week of March."
     messages = [{"role": "user", "content": f"Repeat this sentence exactly: {text}"}]
     with jaxserve.Engine(SMOL, **SMOL_OPTIONS, **NGRAM) as engine:
@@ -244,8 +245,7 @@ def test_drafts_under_sharding_and_quantization(name, options, tmp_path):
 
 @pytest.mark.parametrize("family", ["gemma", "phi3"])
 @pytest.mark.slow
-def test_ngram_with_windows(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(NGramDrafter, "copies", False)
+def test_ngram_with_windows(family, tmp_path):
     model = save_gemma_text(tmp_path) if family == "gemma" else save_phi3(tmp_path, sliding_window=12)
     prompts = [prompt * 3 for prompt in random_prompts([3, 7, 4])]
     with cpu_engine(tmp_path, **FEW_BUCKETS, **NGRAM, speculative_num_steps=5) as engine:
@@ -291,7 +291,6 @@ def test_a_steady_decode_step_takes_no_new_memory(options, tiny, monkeypatch):
     monkeypatch.setattr(Runner, "dispatch", lambda *arguments: steps.append([]) or dispatch(*arguments))
     monkeypatch.setattr(jax.stages.Compiled, "__call__", watched)
     monkeypatch.setattr(buffers, "zeros_from_host", zeros)
-    monkeypatch.setattr(NGramDrafter, "copies", False)
     with cpu_engine(tiny[0], **options, page_size=64, max_total_tokens=128, max_running_requests=4) as engine:
         engine.generate(None, {"max_new_tokens": 50, "seed": 0}, [5, 6, 7])
     assert all(steps[:2]) and steps[4:10] == [[]] * 6

@@ -20,6 +20,7 @@ def test_every_op_has_a_tuned_version():
         ("full_attention", {"head_dim": 72, "value_bytes": 2}, {"head_dim": 320, "value_bytes": 2}, "above 256"),
         ("store_latents", {"rank": 512, "rope_dim": 64}, {"rank": 384, "rope_dim": 64}, "rank is 384"),
         ("absorbed_attention", {"rank": 512, "rope_dim": 64}, {"rank": 512, "rope_dim": 256}, "from 16 to 128"),
+        ("absorbed_attention", {"rank": 256, "rope_dim": 128}, {"rank": 512, "rope_dim": 128}, "640 values"),
         ("expanded_attention", {"plain_dim": 128}, {"plain_dim": 8}, "plain_dim is 8"),
         ("expanded_attention", {"plain_dim": 192, "value_dim": 256}, {"plain_dim": 112}, "plain_dim is 112"),
         ("quantized_dense", {"group": 32, "nibbles": 32}, {"group": 24, "nibbles": 24}, "no multiple of 16"),

@@ -76,7 +76,7 @@ def test_experts(routing, tokens, kernel_dtype, tuning):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["floats", "fp8", "uint4"])
-@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("rows", [8, 32])
 def test_a_chain_of_kernels_that_overlap_gives_what_each_does_alone(kind, rows, tuning):
     """A kernel that read or wrote too early would change some run's bits."""
     ops, random = Ops(OPS, tuning), np.random.default_rng(0)
@@ -102,6 +102,7 @@ def test_a_chain_of_kernels_that_overlap_gives_what_each_does_alone(kind, rows, 
     ("architecture", "rows", "outputs", "dtype", "kernels"),
     [
         ("sm_90", 4, 4096, jnp.bfloat16, 1),
+        ("sm_90", 1, 4096, jnp.bfloat16, 0),
         ("sm_90", 12, 4096, jnp.bfloat16, 0),
         ("sm_90", 96, 4096, jnp.bfloat16, 0),
         ("sm_90", 4, 4100, jnp.bfloat16, 0),

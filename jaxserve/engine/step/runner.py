@@ -252,6 +252,9 @@ class Runner:
         variant = dataclasses.replace(variant, hooks=codes, captured=tuple(step["captured"]))
         if variant == PLAIN:
             return PLAIN, None
+        if variant.ranks:
+            named = len({*step["rows"][..., 0].ravel().tolist()} - {-1})
+            variant = dataclasses.replace(variant, slots_in_use=variants.worth_copying(named, shapes.limits.lora_slots))
         return variant, variants.VariantArrays(
             self._buffers.upload(step["rows"]),
             self.state.adapters if variant.ranks else None,

@@ -88,6 +88,8 @@ class Variant:
     returns_states: bool = False
     hooks: tuple[HookCode, ...] = ()
     captured: tuple[str, ...] = ()
+    slots_in_use: int = 0
+    """Unless 0, the rows name at most so many of the adapters' slots, and the step multiplies by no others."""
 
 
 PLAIN = Variant()

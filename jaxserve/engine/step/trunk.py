@@ -195,8 +195,11 @@ def _trunk(
     ctx, edits = step.placed.context(ops, layout), NO_EDITS
     if arrays is not None:
         edits, lora_slots = arrays.edits(context, step.row, step.slots, ctx.positions)
-        ctx = dataclasses.replace(ctx, lora_slots=lora_slots)
         model, x = arrays.with_own_weights(context, step.ids, x, lora_slots)
+        if variant.slots_in_use:
+            bank, lora_slots = arrays.without_idle_slots(variant.slots_in_use, lora_slots, limits.lora_slots)
+            edits = edits._replace(lora=bank)
+        ctx = dataclasses.replace(ctx, lora_slots=lora_slots)
         if arrays.embeds is not None:
             x = jnp.where(step.ids[..., None] == model.config.vocab_size, arrays.embeds.astype(x.dtype), x)
     if state.images is not None:

@@ -6,7 +6,7 @@ negative id names a row of that bank, so the trunk is the same with or without t
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -69,6 +69,13 @@ class VariantArrays(NamedTuple):
 
         return edits._replace(steer=steer), own[..., 0]
 
+    def without_idle_slots(self, count: int, slots: Array, total: int) -> tuple[Sequence[LayerLora], Array]:
+        """A copy of the `count` slots that the rows name, and each token's place in that."""
+        named = (self.rows[..., :1] == jnp.arange(total)).any((0, 1))
+        [kept] = jnp.nonzero(named, size=count)
+        bank = _by_slot(lambda array, axis: jnp.take(array, kept, axis, mode="clip"), self.lora)
+        return bank, jnp.where(slots < 0, -1, jnp.cumsum(named)[slots] - 1)
+
     def with_own_weights(self, context: TraceContext, ids: Array, x: Array, slots: Array) -> tuple[Decoder, Array]:
         """The model with a row of its norms' weights for each token, and each token's own embedding."""
         model, norms = context.model, dict[Path, Array]()
@@ -126,6 +133,11 @@ OWN_LOGITS = Program(
 )
 
 
+def worth_copying(named: int, slots: int) -> int:
+    """`Variant.slots_in_use`. A copy moves a slot's bytes three times, and each size is a program."""
+    return next((size for size in (4, 16, 64) if named <= size <= slots // 4), 0)
+
+
 def as_one_slot(adapter: Loaded, types: Sequence[LayerLora]) -> list[dict[str, LowRank]]:
     """With zeros where it has a lower rank than the slot, or nothing."""
     layers: Any = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types)
@@ -137,14 +149,21 @@ def as_one_slot(adapter: Loaded, types: Sequence[LayerLora]) -> list[dict[str, L
     return layers
 
 
-def _set_adapter(_: TraceContext, state: DeviceState, slot: Array, adapter: Any) -> tuple[DeviceState, None]:
-    def put(old: LowRank, new: LowRank) -> LowRank:
-        update = jax.lax.dynamic_update_slice_in_dim
-        axes = LowRank(int(old.stacked), old.b.ndim - 2, None if old.stretch is None else 0, old.stacked)  # type: ignore[arg-type]
-        return jax.tree.map(lambda old, new, axis: update(old, new, slot, axis), old, new, axes)
+def _by_slot(function: Callable[..., Array], bank: Any, *others: Any) -> Any:
+    """Maps over banks' arrays. `function` also gets the axis of the slots."""
 
-    bank = jax.tree.map(put, state.adapters, adapter, is_leaf=lambda node: isinstance(node, LowRank))
-    return state._replace(adapters=bank), None
+    def of(first: LowRank, *rest: LowRank) -> LowRank:
+        axes = LowRank(int(first.stacked), first.b.ndim - 2, None if first.stretch is None else 0, first.stacked)  # type: ignore[arg-type]
+        return jax.tree.map(function, first, *rest, axes)
+
+    return jax.tree.map(of, bank, *others, is_leaf=lambda node: isinstance(node, LowRank))
+
+
+def _set_adapter(_: TraceContext, state: DeviceState, slot: Array, adapter: Any) -> tuple[DeviceState, None]:
+    def put(old: Array, new: Array, axis: int) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(old, new, slot, axis)
+
+    return state._replace(adapters=_by_slot(put, state.adapters, adapter)), None
 
 
 SET_ADAPTER = Program(
