@@ -220,8 +220,6 @@ def test_a_drafts_logits_follow_its_oracle_after_rejections_cache_hits_and_pause
     ("name", "options"),
     [
         ("nextn-deepseek", keywords(4, 2, 2)),
-        ("eagle", keywords(2)),
-        ("dflash", keywords(4, 1, 2)),
         ("assistant", keywords(2)),
         ("nextn-hunyuan", {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
     ],

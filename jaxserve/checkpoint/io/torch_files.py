@@ -9,6 +9,7 @@ import collections
 import io
 import math
 import pickle
+import pickletools
 import struct
 import zipfile
 from pathlib import Path
@@ -26,6 +27,7 @@ _TYPES = {
     "torch.storage.UntypedStorage": "U8",
 }
 _MAGIC = 0x1950A86A20F9469CFC6C  # The first of the older format's pickles.
+_MOST_BYTES = 64 << 20  # Of a pickle, which takes about 150 for a tensor.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # The signature, then the lengths of the name and of the extra field.
 
 
@@ -70,6 +72,18 @@ class _Unpickler(pickle.Unpickler):
         )
 
 
+def _load(path: Path, file: BinaryIO) -> Any:
+    """The next pickle. It is gone through first, since the unpickler allocates whatever size or index it is told."""
+    start = file.tell()
+    size = min(file.seek(0, io.SEEK_END) - file.seek(start), _MOST_BYTES)
+    for operation, argument, place in pickletools.genops(head := io.BytesIO(file.read(size))):
+        if operation.name.endswith("PUT") and (argument or 0) > (place or 0):
+            raise pickle.UnpicklingError(f"the index {argument} at byte {place} is past all that it could have stored")
+    file.seek(start + head.tell())
+    head.seek(0)
+    return _Unpickler(path, head).load()
+
+
 def read_torch_file(path: Path) -> dict[str, StoredTensor]:
     """Where each tensor lies in the file. No values are read."""
     try:
@@ -110,16 +124,16 @@ def _read_archive(path: Path, file: BinaryIO, archive: zipfile.ZipFile) -> dict[
 
 def _read_pickles(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:
     file.seek(0)
-    if _Unpickler(path, file).load() != _MAGIC:
+    if _load(path, file) != _MAGIC:
         raise CheckpointError(f"{path} is a pickle that torch.save did not write. {_REMEDY}")
-    _, system = (_Unpickler(path, file).load() for _ in range(2))
+    _, system = (_load(path, file) for _ in range(2))
     if not system["little_endian"]:
         raise CheckpointError(f"{path} is big-endian. {_REMEDY}")
     views, extents = _views(path, file), {}
     if any(view.storage[5] is not None for view in views.values()):
         raise CheckpointError(f"{path} holds views of storages, as PyTorch wrote them before 0.4. {_REMEDY}")
     types = {view.storage[2]: DTYPES[view.storage[1]] for view in views.values()}
-    for key in _Unpickler(path, file).load():  # Each storage is its number of values, and then those.
+    for key in _load(path, file):  # Each storage is its number of values, and then those.
         [count] = struct.unpack("<Q", file.read(8))
         extents[key] = range(file.tell(), file.seek(count * types[key].itemsize, io.SEEK_CUR))
     if (end := file.tell()) != (size := file.seek(0, io.SEEK_END)):
@@ -128,7 +142,7 @@ def _read_pickles(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:
 
 
 def _views(path: Path, file: BinaryIO) -> dict[str, _View]:
-    views = _Unpickler(path, file).load()
+    views = _load(path, file)
     if not isinstance(views, dict):
         raise CheckpointError(f"{path} does not hold a dictionary of tensors. {_REMEDY}")
     for name, view in views.items():
