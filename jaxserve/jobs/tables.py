@@ -37,6 +37,8 @@ class TableRow(NamedTuple):
 
 class Header(NamedTuple):
     rows_above: int
+    lines_above: int
+    """A quoted cell may span lines. The table's own delimiter could count other rows in them."""
     delimiter: str
     spaced: bool
     """A space follows each delimiter."""
@@ -49,7 +51,10 @@ def find_header(start: str) -> Header | None:
     found = []
     for delimiter in _DELIMITERS:
         with contextlib.suppress(csv.Error):
-            rows = list(itertools.islice(csv.reader(io.StringIO(start), delimiter=delimiter), _MOST_TITLE_ROWS))
+            reader, rows, lines_above = csv.reader(io.StringIO(start), delimiter=delimiter), [], [0]
+            for cells in itertools.islice(reader, _MOST_TITLE_ROWS):
+                rows.append(cells)
+                lines_above.append(reader.line_num)
             filled = [(index, cells) for index, cells in enumerate(rows) if any(map(str.strip, cells))]
             for (index, cells), (_, after) in itertools.pairwise([*filled, (0, [])]):
                 if cells[0].lstrip().startswith("{"):
@@ -59,25 +64,26 @@ def find_header(start: str) -> Header | None:
                 if _INPUTS & set(map(_key, cells)) and not (is_title and _INPUTS.intersection(below)):
                     spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
                     # With one column, a spreadsheet quotes only the delimiter of its own country.
-                    found.append((index, len(cells), delimiter if len(cells) > 1 else _NO_DELIMITER, spaced))
+                    own = delimiter if len(cells) > 1 else _NO_DELIMITER
+                    found.append(
+                        ((len(cells) == 1, index, -len(cells)), Header(index, lines_above[index], own, spaced))
+                    )
                     break
-    if not found:
-        return None
-    index, _, delimiter, spaced = min(found, key=lambda header: (header[1] == 1, header[0], -header[1]))
-    return Header(index, delimiter, spaced)
+    return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
 def csv_rows(text: Iterable[str], header: Header, path: Path, cell_chars: int) -> Iterator[TableRow]:
     csv.field_size_limit(max(csv.field_size_limit(), cell_chars))
-    reader = csv.reader(text, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    lines = itertools.islice(text, header.lines_above, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     try:
-        _, names = next(itertools.islice(rows := enumerate(reader, 1), header.rows_above, None))
-        again = [names, [f"\ufeff{names[0]}", *names[1:]]] * (len(names) > 1)  # In files that were joined.
+        _, names = next(rows := enumerate(reader, header.rows_above + 1))
+        again = [names, [f"\ufeff{names[0]}", *names[1:]]] if len(names) > 1 else []  # In files that were joined.
         yield from _requests(names, (row for row in rows if row[1] not in again), path)
     except csv.Error as error:
         raise JobError(
-            f"{path} is not CSV at line {reader.line_num} or above: {error}. Put a cell that has a quote within "
-            "quotes, and double its own."
+            f"{path} is not CSV at line {header.lines_above + reader.line_num} or above: {error}. Put a cell that has "
+            "a quote within quotes, and double its own."
         ) from None
 
 

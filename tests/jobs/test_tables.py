@@ -78,6 +78,8 @@ SCHEMAS = [{"properties": {key: {"type": "string"}}} for key in "xy"]
     ("data", "bodies"),
     [
         (b"prompt\nQuick, prompt, fast\nB, c\n", [{"prompt": "Quick, prompt, fast"}, {"prompt": "B, c"}]),
+        (b'Notes,"on two\nlines"\nprompt\na\n', [{"prompt": "a"}]),
+        (b'"Old" notes\nid,prompt\n1,a\n', [{"prompt": "a"}]),
         (b'id, prompt, topic\n2, "Hi, you", y\n', [{"prompt": "Hi, you"}]),
         (as_csv([["id", "prompt"], [1, "a"]], "utf-8-sig") * 2, [{"prompt": "a"}] * 2),
         (b'prompt,stop\na,"\n"\nb,\n', [{"prompt": "a", "stop": "\n"}, {"prompt": "b"}]),
@@ -88,7 +90,17 @@ SCHEMAS = [{"properties": {key: {"type": "string"}}} for key in "xy"]
             [{"prompt": "a", "json_schema": schema} for schema in SCHEMAS],
         ),
     ],
-    ids=["a sentence", "spaced", "joined", "a newline", "thousands", "a map", "structs"],
+    ids=[
+        "a sentence",
+        "a long title",
+        "a quote above",
+        "spaced",
+        "joined",
+        "a newline",
+        "thousands",
+        "a map",
+        "structs",
+    ],
 )
 def test_no_cell_is_misread(data, bodies, tmp_path):
     assert [row.body for row in opened(tmp_path / "in", data)] == bodies
