@@ -31,7 +31,7 @@ REASONING_PARSERS = (
     "qwen3",
 )
 TOOL_CALL_PARSERS = {
-    **{name: name for name in ("deepseekv3", "deepseekv31", "hermes", "hunyuan", "interns1", "llama3")},
+    **{name: name for name in ("deepseekv3", "deepseekv31", "deepseekv32", "hermes", "hunyuan", "interns1", "llama3")},
     **{
         name: name
         for name in ("gemma4", "glm45", "glm47", "gpt-oss", "granite", "minimax-m2", "mistral", "qwen3_coder")

@@ -10,6 +10,7 @@ from jaxserve.checkpoint.tokenizer.tokenizer import Tokenizer
 
 SUFFIX = ":opensource"
 BAR, LOW = "\uff5c", "\u2581"
+DSML = f"{BAR}DSML{BAR}"
 CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, SEP = (
     f"<{BAR}tool {words}{BAR}>".replace(" ", LOW)
     for words in ("calls begin", "calls end", "call begin", "call end", "sep")
@@ -38,6 +39,15 @@ def _glm(calls, gap):
 def _minimax(name, arguments):
     pairs = "".join(f'<parameter name="{key}">{value}</parameter>\n' for key, value in _bare(arguments))
     return f'<invoke name="{name}">\n{pairs}</invoke>\n'
+
+
+def _dsml(name, arguments):
+    flags = {key: _json(isinstance(value, str)) for key, value in arguments.items()}
+    pairs = "".join(
+        f'<{DSML}parameter name="{key}" string="{flags[key]}">{value}</{DSML}parameter>\n'
+        for key, value in _bare(arguments)
+    )
+    return f'<{DSML}invoke name="{name}">\n{pairs}</{DSML}invoke>\n'
 
 
 def _coder(name, arguments):
@@ -74,6 +84,9 @@ WRITERS = {
     ),
     "deepseekv31": lambda calls: (
         CALLS_BEGIN + "".join(f"{CALL_BEGIN}{n}{SEP}{_json(a)}{CALL_END}" for n, a in calls) + CALLS_END
+    ),
+    "deepseekv32": lambda calls: (
+        f"<{DSML}function_calls>\n{''.join(_dsml(*call) for call in calls)}</{DSML}function_calls>"
     ),
     "hunyuan": lambda calls: _tag("tool_calls", "\n" + "".join(_hunyuan(*call) for call in calls)),
     "glm45": lambda calls: _glm(calls, "\n"),

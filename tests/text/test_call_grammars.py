@@ -17,7 +17,7 @@ from jaxserve.text.parsers.answer import AnswerParser
 from jaxserve.text.parsers.formats import answer_grammar, call_formats
 from jaxserve.text.parsers.reasoning import Reasoning
 from jaxserve.text.tools import Tools
-from tests.text.formats import SUFFIX, WRITERS, byte_tokenizer, listed, tool
+from tests.text.formats import DSML, SUFFIX, WRITERS, byte_tokenizer, listed, tool
 
 END = 256
 
@@ -48,7 +48,7 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": each}} fo
 class Writer:
     def __init__(self, family, special, folder):
         self.family, self.form = family, call_formats(SUFFIX)[family]
-        marks = [*self.form.marks, "<think>", "</think>"]
+        marks = [*([DSML] if DSML in self.form.marks else self.form.marks), "<think>", "</think>"]
         self.tokenizer = byte_tokenizer(folder, special=marks * special)
         self.size = len(self.tokenizer.pretrained)
         self.grammars = Grammars(self.tokenizer, self.size, frozenset([END]))
@@ -76,8 +76,8 @@ class Writer:
         while END not in ids[-1:]:
             allowed = self.allowed(constraint).tolist()
             if not planned and len(allowed) > 100 and chance.random() < 0.3:
-                planned = [self.tokenizer.encode(letter) for letter in chance.choice(self.form.marks)]
-                planned = [token for tokens in planned for token in tokens]
+                mark = chance.choice(self.form.marks)
+                planned = [token for piece in chance.choice([mark, [mark]]) for token in self.tokenizer.encode(piece)]
             if planned and (token := planned.pop(0)) in allowed:
                 ids.append(token)
             else:

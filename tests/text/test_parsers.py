@@ -75,7 +75,7 @@ def test_any_text_gives_the_same_however_it_is_cut(family, data, cuts, state):
 @pytest.mark.parametrize("family", WRITERS)
 def test_a_call_that_does_not_parse_is_content(family):
     good, unknown = (WRITERS[family]([(name, {"text": "VALUE"})]) for name in ("get", "put"))
-    damaged = re.sub("arg_key|<parameter", "key", good.replace("{text:", "{text").replace('"text"', "text"))
+    damaged = re.sub("arg_key|parameter", "key", good.replace("{text:", "{text").replace('"text"', "text"))
     for text in (unknown, good.partition("VALUE")[0], damaged):
         assert parse(text, (), family) == ("", text, [])
 
@@ -106,6 +106,13 @@ def test_a_broken_call_does_not_swallow_the_next(before):
 )
 def test_other_spellings_of_a_call(family, text):
     assert parse(text, range(len(text)), family) == ("", "", [("get", {"count": 1})] * 2)
+
+
+def test_deepseeks_flag_and_not_the_schema_gives_a_value_its_type():
+    text = WRITERS["deepseekv32"](calls := [("get", {"text": 7, "count": "7"}), ("get_all", {})])
+    assert parse(text.replace('"get_all">', '"get_all">\n'), (), "deepseekv32") == ("", "", calls)
+    for damaged in (text.replace('"false">7', '"false">seven'), text.replace('"true"', '"yes"')):
+        assert parse(damaged, (), "deepseekv32")[2] == calls[1:]
 
 
 def test_gemmas_values_nest():

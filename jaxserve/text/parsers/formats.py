@@ -11,11 +11,13 @@ from jaxserve.text.parsers.json_calls import BareCalls, NamedCalls, ObjectCalls
 from jaxserve.text.parsers.lark import Lark
 from jaxserve.text.parsers.listed_calls import ListedCalls, MistralCalls
 from jaxserve.text.parsers.reasoning import Reasoning
-from jaxserve.text.parsers.tagged_calls import TaggedCalls
+from jaxserve.text.parsers.tagged_calls import FlaggedCalls, TaggedCalls
 from jaxserve.text.tools import Tools
 
 _ARGUMENT_TAGS = ("arg_key", "/arg_key", "arg_value", "/arg_value")
 _ARGUMENT = "<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n"
+_DSML = "\uff5cDSML\uff5c"
+"""One token, inside each of DeepSeek V3.2's marks."""
 
 
 def call_formats(suffix: str = "") -> dict[str, CallFormat]:
@@ -29,6 +31,17 @@ def call_formats(suffix: str = "") -> dict[str, CallFormat]:
     return {
         "deepseekv3": NamedCalls(**deepseek, layout=f"function{separator}NAME\n```json\nARGUMENTS\n```", between="\n"),
         "deepseekv31": NamedCalls(**deepseek, layout=f"NAME{separator}ARGUMENTS"),
+        "deepseekv32": FlaggedCalls(
+            opens=f"<{_DSML}function_calls>",
+            closes=f"</{_DSML}function_calls>",
+            begin=f"<{_DSML}invoke",
+            end=f"</{_DSML}invoke>",
+            inner=(f"</{_DSML}parameter>", _DSML),
+            head=' name="NAME">\n',
+            pair=f'<{_DSML}parameter name="KEY" string=VALUE</{_DSML}parameter>\n',
+            between="\n",
+            padding="\n",
+        ),
         "hunyuan": TaggedCalls(
             opens=f"<tool_calls{suffix}>",
             closes=f"</tool_calls{suffix}>",

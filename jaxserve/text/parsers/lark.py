@@ -44,6 +44,9 @@ class Lark:
         text = dict.fromkeys((mark, *but))
         if mark in self._tokens:
             return f"{self.without(*text)} {self.text(mark)}"
+        if found := self._marks.search(mark):  # The lexer would not end a free text before the mark's first characters.
+            lead = self._define("TEXT_{}", f"{self.without(*text)} & ({_ANY} {_quoted(mark[: found.start()])})")
+            return f"{lead} {self.text(mark[found.start() :])}"
         before = self.without(*text) if but else _ANY
         return self._define("through_{}[lazy]", f"{before} {_quoted(mark)}").removesuffix("[lazy]")
 

@@ -1,4 +1,4 @@
-"""Tool calls with each argument between tags. A value there is bare, so its type comes from the function's schema."""
+"""Tool calls with each argument between tags. A value is mostly bare, so that its type comes from the schema."""
 
 import contextlib
 import functools
@@ -62,8 +62,9 @@ class TaggedCalls(CallFormat):
         for pair in pairs:
             if not (match := re.match(rf"\s*{re.escape(marks.before_key)}(.*?){between}", pair)):
                 return None
-            value, choices = pair[match.end() :].removesuffix(marks.before_end), _choices(function.parameters, match[1])
-            members[_as_json(match[1])] = _typed(value, choices, function.strict)
+            if (value := self._read(pair[match.end() :].removesuffix(marks.before_end), function, match[1])) is None:
+                return None
+            members[_as_json(match[1])] = value
         return Call(function.name, f"{{{', '.join(f'{key}: {value}' for key, value in members.items())}}}")
 
     def body_grammar(self, lark: Lark, function: Function) -> str:
@@ -71,7 +72,7 @@ class TaggedCalls(CallFormat):
         line_end = lark.text(marks.after_end)
         if not function.strict:
             key = rf'{lark.text(marks.before_key)} /[^<>"\n]+/ {lark.text(marks.before_value)}'
-            return f"{name} ({key} {lark.through(marks.ends)} {line_end})* {tail}"
+            return f"{name} ({key} {self._any_value_grammar(lark)} {line_end})* {tail}"
         root = function.parameters
         schema = json_schemas.target(root, root)
         properties, required = schema.get("properties", {}), schema.get("required", [])
@@ -94,6 +95,13 @@ class TaggedCalls(CallFormat):
         before_key, before_value, after = re.split("KEY|VALUE", self.pair)
         return _Pair(before_key, before_value, *after.partition(after.strip()))
 
+    def _read(self, value: str, function: Function, key: str) -> str | None:
+        """As JSON. None if it is ill-formed."""
+        return _typed(value, _choices(function.parameters, key), function.strict)
+
+    def _any_value_grammar(self, lark: Lark) -> str:
+        return lark.through(self._pair.ends)
+
     def _value_grammar(self, lark: Lark, function: Function, key: str) -> str:
         """With its closing mark. A string that has rules is written in quotes, since only JSON can enforce those."""
         root, ends = function.parameters, self._pair.before_end + self._pair.ends
@@ -103,6 +111,37 @@ class TaggedCalls(CallFormat):
         if words := _words(choices):
             return f"({' | '.join(lark.text(word + ends) for word in words)})"
         return f"{lark.json(json_schemas.standing_alone(_property(root, key), root), function.name)} {lark.text(ends)}"
+
+
+class FlaggedCalls(TaggedCalls):
+    """DeepSeek V3.2's, where a value begins by saying whether it is a bare string or JSON."""
+
+    _BARE, _JSON = '"true">', '"false">'
+
+    def example(self, name: str, key: str, value: str) -> str:
+        return super().example(name, key, self._BARE + value)
+
+    def _read(self, value: str, function: Function, key: str) -> str | None:
+        if value.startswith(self._BARE):
+            return _as_json(value.removeprefix(self._BARE))
+        with contextlib.suppress(ValueError, RecursionError):
+            if value.startswith(self._JSON):
+                msgspec.json.decode(written := value.removeprefix(self._JSON).strip())
+                return written
+        return None
+
+    def _any_value_grammar(self, lark: Lark) -> str:
+        as_json = f"{lark.text(self._JSON)} {lark.json({}, 'an argument')} {lark.text(self._pair.ends)}"
+        return f"({lark.text(self._BARE)} {lark.through(self._pair.ends)} | {as_json})"
+
+    def _value_grammar(self, lark: Lark, function: Function, key: str) -> str:
+        choices = _choices(function.parameters, key)
+        is_text = _is_free_text(choices)
+        value = f"{lark.text(self._BARE if is_text or _words(choices) else self._JSON)} "
+        value += super()._value_grammar(lark, function, key)
+        return (
+            f"({value} | {lark.text(f'{self._JSON}null{self._pair.ends}')})" if is_text and _NULL in choices else value
+        )
 
 
 def _property(root: Schema, key: str) -> Any:
