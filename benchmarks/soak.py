@@ -37,6 +37,7 @@ async def client(engine: Any, chance: random.Random, stems: list[list[int]], unt
         params = chance.choice(SAMPLING) | {"max_new_tokens": chance.randint(2, longest // 4), "ignore_eos": True}
         rid, fate = f"{chance.getrandbits(64):x}", chance.choice(["aborted", "dropped", "cancelled", *["finished"] * 6])
         call = {"input_ids": ids, "sampling_params": params, "rid": rid, **chance.choice(OPTIONS)}
+        call["priority"] = chance.randint(0, 1)
         ends[fate] += 1
         if fate == "cancelled":
             task = asyncio.create_task(engine.async_generate(**call))
@@ -80,10 +81,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=10, help="Memory is read after each, with nothing running.")
     parser.add_argument("--clients", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=1024, help="Half of the longest prompt.")
+    parser.add_argument("--cache", type=int, default=32_768, help="Its tokens. So few that requests are preempted.")
     parser.add_argument("--options", type=json.loads, default={}, help="Engine keywords, as a JSON object.")
     arguments = parser.parse_args()
     rows, readings = [], []
-    with dummy_engine(SHAPES[arguments.shape], **arguments.options) as engine:
+    with dummy_engine(SHAPES[arguments.shape], **{"max_total_tokens": arguments.cache} | arguments.options) as engine:
         engine.warmup()
         for seed in range(arguments.rounds):
             ends = asyncio.run(one_round(engine, seed, arguments))
@@ -92,6 +94,8 @@ def main() -> None:
             rows.append([*map(str, counts), *(f"{size / 1e6:,.1f}" for size in memory.values())])
             print(*rows[-1], file=sys.stderr, flush=True)
     print_table(["Requests", "Cut short", "Preemptions so far", "Device, MB", "Process, MB"], rows)
+    if not counts[2]:
+        sys.exit("No request was preempted. Lower --cache.")
     for name, slack in SLACK.items():
         if (growth := readings[-1][name] - readings[0][name]) > slack:
             sys.exit(f"The {name}'s memory grew by {growth / 1e6:,.1f} MB.")

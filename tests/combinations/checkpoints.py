@@ -17,6 +17,7 @@ import jaxserve
 from benchmarks import formats
 from benchmarks.gguf_writer import write_gguf
 from jaxserve import convert
+from tests.combinations import plan
 from tests.fixtures import TINY, cpu_engine, save_llama
 from tests.models import derived, towers
 from tests.models.gemma import save_gemma, save_gemma_text
@@ -31,6 +32,9 @@ _WIDTHS = {"hidden_size": 64, "intermediate_size": 128}
 _EXPERTS = _WIDTHS | {"moe_intermediate_size": 64, "num_hidden_layers": 2}
 _DEEPSEEK = _EXPERTS | {"kv_lora_rank": 64, "n_routed_experts": 8, "rms_norm_eps": 1e-6}
 _DEEPSEEK |= {"rope_parameters": DEEPSEEK["rope_parameters"] | {"mscale": 0.8}}
+_LATENT = _EXPERTS | {"kv_lora_rank": 64, "q_lora_rank": 64}
+_DELTA = {"linear_value_head_dim": 8}
+_DELTA_EXPERTS = _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 64}
 _GEMMA = _WIDTHS | {"query_pre_attn_scalar": 16}
 _SAVE = {
     "Llama": [partial(save_llama, **_WIDTHS, attention_bias=True)],
@@ -42,10 +46,30 @@ _SAVE = {
     "Gemma 3": [partial(save_gemma_text, **_GEMMA)],
     "Phi-3": [partial(save_phi3, **_WIDTHS, original_max_position_embeddings=ROPE_SWITCH, sliding_window=33)],
     "InternLM2": [partial(save_internlm2, **_WIDTHS)],
-    "Qwen3.5": [partial(towers.save_qwen, "Qwen3_5Moe", **_EXPERTS, shared_expert_intermediate_size=64)],
-    "GLM-5": [partial(derived.save, "GlmMoeDsa", **_WIDTHS)],
-    "gpt-oss": [partial(derived.save, "GptOss", **_WIDTHS)],
+    "Qwen3.5 MoE": [partial(towers.save_qwen, "Qwen3_5Moe", **_DELTA_EXPERTS)],
     "Gemma 4": [partial(derived.save, "Gemma4", **derived.GEMMA4_SMALL, **_WIDTHS, moe_intermediate_size=64)],
+}
+_SAVE |= {
+    name: [partial(derived.save, family, **_WIDTHS | changes)]
+    for name, family, changes in (
+        ("Qwen2", "Qwen2", {}),
+        ("Qwen3", "Qwen3", {}),
+        ("Qwen3 MoE", "Qwen3Moe", _EXPERTS),
+        ("Qwen3.5", "Qwen3_5", _DELTA),
+        ("Qwen3-Next", "Qwen3Next", _DELTA_EXPERTS),
+        ("Mistral", "Mistral", {}),
+        ("Ministral", "Ministral", {}),
+        ("Ministral 3", "Ministral3", {}),
+        ("Mixtral", "Mixtral", {}),
+        ("MiniMax M2", "MiniMaxM2", {}),
+        ("Granite", "Granite", {}),
+        ("Granite MoE", "GraniteMoe", {}),
+        ("GLM-4 MoE", "Glm4Moe", _EXPERTS),
+        ("GLM-4 MoE Lite", "Glm4MoeLite", _LATENT),
+        ("DeepSeek V3.2", "DeepseekV32", _LATENT),
+        ("GLM-5", "GlmMoeDsa", _LATENT | {"num_hidden_layers": 3}),
+        ("gpt-oss", "GptOss", {}),
+    )
 }
 _FORMATS = {
     "Floats": ["safetensors", "orbax"],
@@ -148,7 +172,7 @@ def _save_tokenizer(folder):
 
 def _save_draft(algorithm, family, floats, folder):
     """For a family that has no such draft, that of another."""
-    wanted = ("DeepSeek", "Hunyuan", "Qwen3.5", "GLM-5") if algorithm == "NEXTN" else ("Llama",)
+    wanted = ("DeepSeek", "Hunyuan", *plan.LATER_WITH_NEXTN) if algorithm == "NEXTN" else ("Llama",)
     if algorithm in ("NEXTN", "EAGLE") and family not in wanted:
         _SAVE[wanted[0]][0](floats := folder.with_name("other"), num_hidden_layers=4)
     if algorithm == "EAGLE":

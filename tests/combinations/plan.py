@@ -37,13 +37,20 @@ REFUSALS = [  # A feature, those that it cannot be had with, and what refuses.
 ]
 REFUSED = {(feature, other): by for feature, others, by in REFUSALS for other in others}
 
+_LATER_DENSE = ["Qwen2", "Qwen3", "Qwen3.5", "Mistral", "Ministral", "Ministral 3", "Granite"]
+_LATER_MIXTURES = ["Qwen3 MoE", "Qwen3.5 MoE", "Qwen3-Next", "Mixtral", "MiniMax M2", "Granite MoE", "gpt-oss"]
+_LATER_MIXTURES += ["GLM-4 MoE", "GLM-4 MoE Lite", "GLM-5", "DeepSeek V3.2", "Gemma 4"]
+LATER_FAMILIES = _LATER_DENSE + _LATER_MIXTURES
+"""These are drawn at random, and are not planned in every pair."""
+LATER_WITH_NEXTN = ["Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next", "GLM-4 MoE", "GLM-4 MoE Lite", "GLM-5", "DeepSeek V3.2"]
+
 NEW_BLOCKS = [
     ("gpt-oss", "8 bits", "ep_size", "NGRAM", "FP8 cache", "Adapters"),
     ("Gemma 4", "Floats", "dp_size", "NGRAM", "FP8 cache", "Adapters", "Hidden states"),
     ("GLM-5", "8 bits", "dp_size", "NEXTN", "Adapters"),
-    ("Qwen3.5", "8 bits", "ep_size", "NEXTN", "Adapters", "Grammars", "Weight updates"),
+    ("Qwen3.5 MoE", "8 bits", "ep_size", "NEXTN", "Adapters", "Grammars", "Weight updates"),
 ]
-"""Families that are not in every pair, with the features that their sinks, borrowed caches and states meet."""
+"""Later families with the features that their sinks, borrowed caches and states meet."""
 
 
 def pairs_of(features):
@@ -91,11 +98,14 @@ def covering(devices=DEVICES, switches=SWITCHES):
 
 
 def drawn(seed):
-    chance = random.Random(seed)
-    features = chance.choice(_bases(DEVICES))
+    """The seeds take the families in turn. A later one has the features of a planned one that is like it."""
+    chance, family = random.Random(seed), (every := FAMILIES + LATER_FAMILIES)[seed % len(every)]
+    like = family if family in FAMILIES else "InternLM2" if family in _LATER_DENSE else "Hunyuan"
+    features = chance.choice([base for base in _bases(DEVICES) if base[0] == like])
     for switch in chance.sample(SWITCHES, chance.randint(1, 5)):
         features += (switch,) * allowed((*features, switch))
-    return features
+    lacking = {"NEXTN": "NGRAM"} if family != like and family not in LATER_WITH_NEXTN else {}
+    return (family, *(lacking.get(feature, feature) for feature in features[1:]))
 
 
 def smallest_with(pair):

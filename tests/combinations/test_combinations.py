@@ -1,5 +1,6 @@
 """Engines with several features at once, against `forward`. See docs/combinations.md."""
 
+import contextlib
 import itertools
 import os
 import pickle
@@ -128,7 +129,8 @@ def test_the_plan_has_every_pair_that_is_not_refused():
     ids=name_of,
 )
 def test_a_planned_engine_follows_forward(features, tmp_path):
-    with traffic.compiling_less():
+    edge = traffic.crossing_an_edge() if "One device" in features else contextlib.nullcontext()
+    with traffic.compiling_less(), edge:
         check(features, tmp_path)
 
 

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 
 import jaxserve
 from jaxserve.engine import limits
+from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.runner import Runner
+from jaxserve.engine.step.trunk import TRUNK
 from tests.compiling import deepest_drafts
 
 
@@ -25,6 +27,18 @@ class Call(NamedTuple):
 def compiling_less():
     """Every step is padded to the largest bucket. Compiling is most of a run's time."""
     return mock.patch.object(limits, "_up_to", lambda largest, _: [largest])
+
+
+@contextlib.contextmanager
+def crossing_an_edge():
+    """A step's tokens have two buckets, and both must be used."""
+    two = property(lambda own: [own.step_tokens // 2, own.step_tokens])
+    with (
+        mock.patch.object(limits.Limits, "token_buckets", two),
+        mock.patch.object(CompiledPrograms, "get", autospec=True, side_effect=CompiledPrograms.get) as get,
+    ):
+        yield
+    assert len({call.args[2] for call in get.call_args_list if call.args[1] is TRUNK}) == 2
 
 
 def serve(engine, calls, updates):
