@@ -1,6 +1,7 @@
 """The routes that run the model, and those that describe it."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import time
@@ -20,6 +21,7 @@ from jaxserve.openai.spelling import Spelling
 from jaxserve.serve import sglang
 from jaxserve.serve.wire import EVENT_STREAM, LONG_BODY_BYTES, Json, Pieces, event, json_body
 from jaxserve.service.errors import NotFoundError
+from jaxserve.service.room import this_call
 from jaxserve.service.service import Service
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class Inference:
         return [
             *(Route(url, functools.partial(self._openai, url), methods=["POST"]) for url in URLS),
             Route("/generate", self._generate, methods=["POST", "PUT"]),
+            Route("/abort_request", self._abort, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{model:path}", self._model),
             *(Route(f"/{get}server_info", self._server_info) for get in ("get_", "")),
@@ -60,10 +63,18 @@ class Inference:
 
     async def _generate(self, request: Request) -> Response:
         work = await self._translate(request, sglang.translate)
+        until_sent = contextlib.ExitStack()
+        this_call().add_done_callback(lambda _: until_sent.close())
+        settled = until_sent.enter_context(self._service.ids.holding(*sglang.ids_of(work.call)))
         answer = await self._run(work.call)
+        settled.set()
         if work.streamer is not None:
             return Pieces(self._events(answer, work.streamer, with_done=True), EVENT_STREAM)
         return await _json(lambda: work.respond(answer), answer if isinstance(answer, list) else [answer])
+
+    async def _abort(self, request: Request) -> Json:
+        rid = sglang.id_to_abort(await json_body(request))
+        return Json({"found": self._service.ids.abort(rid, self._service.engine.abort)})
 
     async def _translate(self, request: Request, translate: Callable[[dict[str, Any]], Translated]) -> Translated:
         """The admitted call, for which the task now holds room."""

@@ -45,6 +45,20 @@ def translate(body: dict[str, Any]) -> Translated:
     return Translated(call, _plain, _Cumulative() if checks.flag("stream", arguments.get("stream", False)) else None)
 
 
+def ids_of(call: EngineCall) -> list[str]:
+    """The engine refuses any `rid` that is not a string."""
+    rids = call.arguments.get("rid")
+    return [rid for rid in (rids if isinstance(rids, list) else [rids]) if isinstance(rid, str)]
+
+
+def id_to_abort(body: dict[str, Any]) -> str:
+    if (every := given(body, optional=("rid", "abort_all")).get("abort_all", False)) is not False:
+        raise checks.refuse("abort_all", every, "false. Abort each request by its rid")
+    if not isinstance(rid := body.get("rid"), str):
+        raise checks.refuse("rid", rid, "a string")
+    return rid
+
+
 def _plain(result: Any) -> Any:
     if isinstance(result, list):
         return list(map(_plain, result))

@@ -16,6 +16,7 @@ from jaxserve.service.job_queue import JobQueue
 from jaxserve.service.job_store import JobStore
 from jaxserve.service.metrics import Metrics
 from jaxserve.service.options import ServerOptions
+from jaxserve.service.request_ids import RequestIds
 from jaxserve.service.room import Room, this_call
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Service:
         self.ready, self.has_key = False, self._key is not None
         self.failure: asyncio.Future[str] = loop.create_future()
         self.draining: asyncio.Future[None] = loop.create_future()
-        self.live, self.metrics = Room(options.max_queued_requests), Metrics()
+        self.live, self.ids, self.metrics = Room(options.max_queued_requests), RequestIds(), Metrics()
         self.metrics.live.set_function(lambda: self.live.used)
         self._queue = None if options.jobs_dir is None else JobQueue(JobStore(options.jobs_dir))
         self._calls: set[asyncio.Task[Any]] = set()

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import json
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 import grpc
@@ -22,7 +22,6 @@ from jaxserve.sidecar.guard import Context, Guard
 from jaxserve.sidecar.status import StatusError
 from jaxserve.v1 import sidecar_pb2 as pb
 
-_ABORT_AGAIN_SECONDS = 0.02
 _BYTES_OF_A_PLACE = 8 << 20
 """A request counts as one more for each so many bytes. An image counts as one, for its pixels."""
 
@@ -30,8 +29,6 @@ _BYTES_OF_A_PLACE = 8 << 20
 class Inference:
     def __init__(self, service: Service, guard: Guard) -> None:
         self._service, self._limits, self._live, self._guard = service, service.limits, service.live, guard
-        self._running: dict[str, asyncio.Event] = {}
-        """By request id. Set once an abort cannot come too early: the engine has the request, or is done with it."""
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         await self._service.take_place(min(max(request.sampling_params.n, 1), self._limits.n))
@@ -92,14 +89,7 @@ class Inference:
         return responses.scores(await self._encode(requests.reranking(request, self._limits)))
 
     async def Abort(self, request: pb.AbortRequest, _: Context) -> pb.AbortResponse:
-        if (settled := self._running.get(request.request_id)) is None:
-            return pb.AbortResponse(found=False)
-        while self._running.get(request.request_id) is settled:  # It may still be with the tokenizer.
-            self._service.engine.abort(request.request_id)
-            if settled.is_set():
-                break
-            await asyncio.sleep(_ABORT_AGAIN_SECONDS)
-        return pb.AbortResponse(found=True)
+        return pb.AbortResponse(found=self._service.ids.abort(request.request_id, self._service.engine.abort))
 
     async def GetModelInfo(self, _: pb.GetModelInfoRequest, __: Context) -> pb.ModelInfo:
         info, tokenizer = self._service.engine.get_server_info(), self._service.engine.tokenizer
@@ -128,8 +118,9 @@ class Inference:
 
     async def _generate(self, call: EngineCall, **options: Any) -> AsyncGenerator[pb.GenerateResponse]:
         """Without `stream`, nothing here or in the engine runs for each token."""
-        rid = call.arguments["rid"]
-        with self._named(rid) as settled:
+        if (rid := call.arguments["rid"]) in self._service.ids:
+            raise StatusError(StatusCode.ALREADY_EXISTS, f"request_id {rid!r} belongs to a running request.")
+        with self._service.ids.holding(rid) as settled:
             answer = await getattr(self._service.engine, f"async_{call.method}")(**call.arguments, **options)
             settled.set()
             try:
@@ -139,16 +130,6 @@ class Inference:
             finally:
                 if call.arguments["stream"]:
                     answer.close()
-
-    @contextlib.contextmanager
-    def _named(self, rid: str) -> Iterator[asyncio.Event]:
-        if rid in self._running:
-            raise StatusError(StatusCode.ALREADY_EXISTS, f"request_id {rid!r} belongs to a running request.")
-        self._running[rid] = asyncio.Event()
-        try:
-            yield self._running[rid]
-        finally:
-            del self._running[rid]
 
     async def _encode(self, call: EngineCall) -> list[Any]:
         call = admit(call, self._limits, trusted=False)

@@ -47,6 +47,34 @@ def test_a_client_that_leaves_frees_its_request(web, stream):
     web.assert_becomes_idle()
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("over", ["http", "grpc"])
+def test_a_request_is_aborted_by_its_id(web, stream, over):
+    params = {"max_new_tokens": ENDLESS["max_tokens"], "ignore_eos": True}
+    body = {"text": ["a", "b"], "rid": ["one", "two"], "sampling_params": params, "stream": stream}
+    with ThreadPoolExecutor(1) as pool, Client(web.grpc_address, token=KEY) as client:
+
+        def abort(rid):
+            return (
+                client.abort(rid)
+                if over == "grpc"
+                else web.http.post("/abort_request", json={"rid": rid}).json()["found"]
+            )
+
+        running = pool.submit(web.http.post, "/generate", json=body)
+        eventually(lambda: web.info()["running_requests"] == 2)
+        assert "running request" in error_of(web.http.post("/generate", json={"text": "a", "rid": "two"}), 400)
+        assert [abort(rid) for rid in ("other", "one", "two")] == [False, True, True]
+        assert running.result().text.count('"cancelled"') == 2
+        web.assert_becomes_idle()
+        assert not abort("one")
+
+
+@pytest.mark.parametrize(("body", "cause"), [({}, "rid"), ({"rid": ["a"]}, "rid"), ({"abort_all": True}, "abort_all")])
+def test_an_abort_names_one_request(web, body, cause):
+    assert cause in error_of(web.http.post("/abort_request", json=body), 400)
+
+
 def test_a_full_queue_says_when_to_come_back(caller, gate):
     with serving(caller, max_queued_requests=2) as url, ThreadPoolExecutor(1) as pool:
         post = functools.partial(httpx2.post, f"{url}/v1/completions", timeout=120)
