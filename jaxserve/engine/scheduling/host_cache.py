@@ -20,11 +20,11 @@ class Block:
     """A kind of pages or, after the last of those, the snapshots."""
     keys: list[bytes]
     arrays: Any = None
-    """Set by the runner. They are freed with the block."""
+    """Their future, once the block is on its way. They are freed with it."""
 
 
 class Copy(NamedTuple):
-    """Before a step, those that leave the device are made first."""
+    """One that restores may write over the pages of one that leaves before the same step."""
 
     block: Block
     pages: Sequence[int]

@@ -52,7 +52,7 @@ HOST_ONLY = (
     *("engine/requests", "engine/scheduling", "engine/calls.py", "engine/readout", "engine/engine.py"),
     *("engine/generator.py", "engine/intake.py", "engine/preparer.py", "engine/prompts.py", "engine/scoring.py"),
     *("engine/request_methods.py", "engine/serving", "engine/worker.py"),
-    *("engine/encoder/worker.py", "engine/step/messages.py"),
+    *("engine/encoder/worker.py", "engine/step/messages.py", "engine/step/transfers.py"),
 )
 """Files and folders that no program is traced through, so that editing them keeps the programs.
 

@@ -14,20 +14,19 @@ from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.scheduling.host_cache import Copy
 from jaxserve.engine.speculation.drafter import Drafter
-from jaxserve.engine.step import buffers, offload, sampling, trunk, variants
+from jaxserve.engine.step import buffers, sampling, trunk, variants
 from jaxserve.engine.step.advance import Drawn, LogitHook, Rounds, advance, logits_of, loop
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.inputs import PromptInput, ScoreInput, StepInput, VariantInput
 from jaxserve.engine.step.program import Program
 from jaxserve.engine.step.state import PLAIN, DeviceState, PenaltyTables, Shapes, SteeringBank, Variant
+from jaxserve.engine.step.transfers import Transfers
 from jaxserve.engine.step.weights import ServedWeights
 from jaxserve.images.prompts import ImageProcessor
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.decoder import HEAD, Decoder
 from jaxserve.models.sites import LOGITS, Records
 from jaxserve.sharding.mesh import Layout
-
-_BLOCKS_AT_ONCE = 8
 
 
 class ScoreOutput(NamedTuple):
@@ -78,7 +77,7 @@ class Runner:
         self.looks_back = 0 if drafter is None else drafter.looks_back
         self._normalization = np.array([] if processor is None else [processor.scale, processor.offset], np.float32)
         self._ranks: Ranks = ()
-        self._block_types = functools.cache(functools.partial(offload.block_types, shapes))
+        self._transfers = Transfers(shapes)
 
     @property
     def released(self) -> bool:
@@ -114,20 +113,8 @@ class Runner:
         return self._queue_outputs(step, drawn)
 
     def copy_pages(self, copies: Sequence[Copy]) -> None:
-        """Only queues them, unless many blocks at once would take up the device's memory."""
-        moving: list[Any] = []
-        for block, pages, restores in copies:
-            types = self._block_types(block.pool)
-            padded = np.pad(np.array(pages, np.int32), (0, types[0].shape[0] - len(pages)))
-            if restores:
-                moving.append(jax.device_put(block.arrays, [like.sharding for like in types]))
-                self._queue(offload.SCATTER_PAGES, block.pool, padded, moving[-1])
-            else:
-                pinned = [like.sharding.with_memory_kind("pinned_host") for like in types]
-                block.arrays = jax.device_put(self._queue(offload.GATHER_PAGES, block.pool, padded), pinned)
-                moving.append(block.arrays)
-            if len(moving) > _BLOCKS_AT_ONCE:
-                jax.block_until_ready(moving.pop(0))
+        if copies:
+            self._transfers.make(copies, self._queue)
 
     def warm_up(self) -> None:
         """Compiles every program, and runs each trunk on padding: a GPU loads its kernels at the first launch."""
@@ -177,6 +164,7 @@ class Runner:
         self._buffers.clear()
 
     def close(self) -> None:
+        self._transfers.close()
         _delete(self.state)
         self._buffers.clear()
         self.weights.clear()
