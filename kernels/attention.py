@@ -18,7 +18,7 @@ from jaxserve.kernels.quantized import from_pool
 
 _PREFILL_TILE = 64
 _KEY_BLOCK = 128
-_NO_SCORE = -1e30  # Finite, so that a query which has seen no key yet gives zeros and not NaN.
+NO_SCORE = -1e30  # Finite, so that a query which has seen no key yet gives zeros and not NaN.
 
 
 class Partial(NamedTuple):
@@ -60,7 +60,7 @@ def dense_attention(
     last = queries if last_visible is None else last_visible[:, :, None]
     visible = present[:, None, :] & (keys <= last) & (keys >= first_visible(queries, window))
     visible = visible if selected is None else visible & selected
-    scores = jnp.where(visible[:, None, None], einsum32("bqhgd,bkhd->bhgqk", q, k) * scale, _NO_SCORE)
+    scores = jnp.where(visible[:, None, None], einsum32("bqhgd,bkhd->bhgqk", q, k) * scale, NO_SCORE)
     weights = jax.nn.softmax(scores)
     if sinks is not None:
         weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks[:, :, None, None])
@@ -109,9 +109,7 @@ def ragged_attention(q: Array, counts: Array, lengths: Array, keys: Keys, scale:
 
         return jax.lax.fori_loop(0, jnp.count_nonzero(tiles.size), one_tile, result)
 
-    result = Partial(
-        jnp.zeros((*q.shape[:-1], keys.value_dim), q.dtype), jnp.full(q.shape[:-1], _NO_SCORE, jnp.float32)
-    )
+    result = Partial(jnp.zeros((*q.shape[:-1], keys.value_dim), q.dtype), jnp.full(q.shape[:-1], NO_SCORE, jnp.float32))
     if tokens > 1:
         result = attend_rows(result, tallest, counts > 1)
     return Partial(*(array[:tokens] for array in attend_rows(result, 1, counts == 1)))
@@ -138,9 +136,9 @@ def _attend_tile(q: Array, tile: Tiles, end: Array, keys: Keys, scale: float) ->
         return new_top, total * decay + weights.sum(-1, keepdims=True), acc
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    top, total = (zeros + _NO_SCORE, zeros) if keys.sinks is None else (zeros + keys.sinks[:, None, :, None], zeros + 1)
+    top, total = (zeros + NO_SCORE, zeros) if keys.sinks is None else (zeros + keys.sinks[:, None, :, None], zeros + 1)
     start = (top, total, jnp.zeros((*q.shape[:-1], keys.value_dim), jnp.float32))
     top, total, acc = jax.lax.fori_loop(begin // _KEY_BLOCK, -(-end // _KEY_BLOCK), one_block, start)
     real = (token < tile.size) & (total != 0)
-    out, log_sum = jnp.where(real, acc / total, 0), jnp.where(real, (top + jnp.log(total)) / math.log(2), _NO_SCORE)
+    out, log_sum = jnp.where(real, acc / total, 0), jnp.where(real, (top + jnp.log(total)) / math.log(2), NO_SCORE)
     return Partial(out.astype(q.dtype).swapaxes(0, 1), log_sum[..., 0].swapaxes(0, 1))

@@ -4,11 +4,30 @@ The pool is `[pages, page_size, rank + rope_dim]`: each token's latent, then the
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxserve.kernels.attention import Keys, Partial, ragged_attention
+from jaxserve.kernels.attention import NO_SCORE, Keys, Partial, ragged_attention
+from jaxserve.kernels.matmul import precision_of
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import from_pool
+
+
+def by_head(
+    x: Float[Array, "tokens heads width"],
+    weight: Float[Array, "heads height rank"],
+    needed: Bool[Array, " tokens"] | None,
+    *,
+    rows: range,
+    backwards: bool,
+) -> Float[Array, "tokens heads outputs"]:
+    """From a latent to those `rows` of each head's matrix; or `backwards`, from the first values of `x` to a latent.
+
+    A version may leave anything for the tokens that are not `needed`.
+    """
+    own, precision = weight[:, rows.start : rows.stop], precision_of(x.dtype)
+    if backwards:
+        return jnp.einsum("thd,hdr->thr", x[..., : len(rows)], own, precision=precision)
+    return jnp.einsum("thr,hdr->thd", x, own, precision=precision)
 
 
 def absorbed_attention(
@@ -22,7 +41,8 @@ def absorbed_attention(
 ) -> Partial:
     """Attention straight over the cached latents, for queries that were multiplied by the key projection.
 
-    With `prefix_only`, over what was cached before this step; only then need a version fill in `log_sum`.
+    With `prefix_only`, over what was cached before this step. Only then need a version fill in `log_sum`; and a token
+    without a prefix may then have anything as its query and as its `out`.
     """
     rank = q_latent.shape[-1]
 
@@ -61,4 +81,5 @@ def expanded_attention(
     q = jnp.concatenate((q_plain, q_rope), axis=-1)[:, :, None]
     out, log_sum = ragged_attention(q, batch.counts, batch.counts, Keys(gather, kv.shape[-1] - plain_dim), scale)
     share = 1 / (1 + jnp.exp2(prefix.log_sum[..., None] - log_sum))
-    return (share * out[:, :, 0] + (1 - share) * prefix.out).astype(q.dtype)
+    earlier = jnp.where(prefix.log_sum[..., None] > NO_SCORE / 2, prefix.out, 0)
+    return (share * out[:, :, 0] + (1 - share) * earlier).astype(q.dtype)

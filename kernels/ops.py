@@ -108,7 +108,8 @@ OPS = {
         Op("store_latents", store.store_latents, _declines_odd_latents),
         # Grouped-query attention over pages.
         Op("paged_attention", attention.paged_attention, _declines_wide_pages),
-        # MLA on the cached latents, and on a step's own keys and values.
+        # MLA: the products to and from a latent, and attention on the cached ones and on a step's own keys and values.
+        Op("by_head", latent_attention.by_head),
         Op("absorbed_attention", latent_attention.absorbed_attention, _declines_odd_latents),
         Op("expanded_attention", latent_attention.expanded_attention, _declines_odd_latents),
         # Sparse MLA: the indexer's choice of tokens, and attention over those.

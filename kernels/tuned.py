@@ -25,6 +25,7 @@ from jaxserve.kernels.mosaic import gated_matmul, paged_prefill, streamed_matmul
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import Quantized, Weight
+from jaxserve.kernels.triton import by_head as triton_by_head
 from jaxserve.kernels.triton import delta as triton_delta
 from jaxserve.kernels.triton import experts as triton_experts
 from jaxserve.kernels.triton import fixed_order, latent_attention, quantized_matmul, routing
@@ -62,6 +63,11 @@ def paged_attention(
         long_rows = functools.partial(paged_prefill.paged_prefill, q, pool, batch, tile=tile, **options)
         tile = tuning.tile("paged_attention.decode", mosaic=False, **sizes)
     return triton_attention.paged_attention(q, pool, batch, window=window, tile=tile, long_rows=long_rows, **options)
+
+
+def by_head(x: Array, *arguments: Any, tuning: Tuning, **options: Any) -> Array:
+    tile = tuning.tile("by_head", value_bytes=x.dtype.itemsize, tokens=len(x))
+    return triton_by_head.by_head(x, *arguments, **options, tile=tile)
 
 
 def absorbed_attention(
@@ -227,9 +233,9 @@ def experts(
     adapters: Adapters | None = None,
     tuning: Tuning,
 ) -> Array:
-    """Triton, or Mosaic for very few or many rows. A single token skips the sort: each of its experts is a tile."""
+    """Triton, or Mosaic for few or many rows. A single token skips the sort: each of its experts is a tile."""
     matrices = [*(gate_up.weights if isinstance(gate_up, Sections) else [gate_up]), down]
-    pairs, plain = chosen.size // sets, not (biases or adapters)
+    pairs, plain = chosen.size // sets, not adapters
     streamed = plain and not isinstance(gate_up, Sections) and _streamed_matmul(x, pairs, matrices, tuning)
     tile_rows, matmul = streamed or choose_matmul(x, pairs, matrices, tuning, plain=plain)
     sort = one_tile_each if len(x) == 1 and tile_rows < mosaic_matmul.TILE_ROWS else triton_experts.sort_pairs
@@ -249,12 +255,25 @@ def _streamed_matmul(
 def choose_matmul(
     x: Array, pairs: int, matrices: list[Weight], tuning: Tuning, *, plain: bool = True
 ) -> tuple[int, Callable[..., Array]]:
-    """The height of a tile, and the grouped matmul for it. Mosaic needs it `plain`: with no biases or adapters."""
+    """The height of a tile, and the grouped matmul for it. Mosaic needs it `plain`: with no adapters.
+
+    A tile that `expands` is for so many rows that it pays to write quantized weights out as floats, matrix by matrix.
+    """
     packed = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
     declined = any(mosaic_matmul.declines(tuning.architecture, matrix) for matrix in matrices)
     mosaic = len(matrices) <= 2 and plain and not declined
     sizes = _product_sizes(x, (packed or matrices)[0], -(-pairs // len(matrices[0]))) | {"pairs": pairs}
-    tile = tuning.tile("experts.quantized" if packed else "experts", mosaic=mosaic, **sizes)
+    megabytes = x.dtype.itemsize * max(math.prod(matrix.shape) for matrix in matrices) // 10**6
+    tile = tuning.tile("experts.quantized" if packed else "experts", mosaic=mosaic, megabytes=megabytes, **sizes)
+    if tile.get("expands", False):
+        floats: Any = [jax.ShapeDtypeStruct(matrix.shape, x.dtype) for matrix in matrices]
+        tile_rows, of_floats = choose_matmul(x, pairs, floats, tuning, plain=plain)
+
+        def expanding(x: Array, weights: Any, *arguments: Any, **options: Any) -> Array:
+            x, weights = quantized.when_needed(x, weights)
+            return of_floats(x, quantized.as_floats(weights, x.dtype), *arguments, **options)
+
+        return tile_rows, expanding
     if "kernel" in tile:
         return mosaic_matmul.TILE_ROWS, functools.partial(mosaic_matmul.grouped_matmul, tile=tile)
 

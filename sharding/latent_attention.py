@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jaxserve.kernels.attention import Partial
 from jaxserve.kernels.ops import Ops
-from jaxserve.kernels.paged import PagedBatch, write_pool
+from jaxserve.kernels.paged import PagedBatch, spread, write_pool
 from jaxserve.kernels.store import Rotation
 from jaxserve.sharding.mesh import Layout, for_one_group
 
@@ -32,6 +32,17 @@ def store(
 
     run = layout.map(on_device, (_BY_HEADS, _WHOLE, _WHOLE, ()), [_BY_HEADS, *[_WHOLE] * 3])
     return run(q, pool, by_group, parameters)
+
+
+def by_head(layout: Layout, ops: Ops, x: Array, weight: Array, prefixes: PagedBatch | None, **options: Any) -> Array:
+    """With `prefixes`, only for the tokens of those rows that have one."""
+
+    def on_device(x: Array, weight: Array, prefixes: PagedBatch | None) -> Array:
+        x, batch = for_one_group(x, prefixes)
+        needed = None if batch is None else (batch.lengths > batch.counts)[spread(batch.counts, len(x))[0]]
+        return ops["by_head"](x, weight, needed, **options)[None]
+
+    return layout.map(on_device, (_BY_HEADS, ("heads",), _WHOLE), _BY_HEADS)(x, weight, prefixes)
 
 
 def absorbed(

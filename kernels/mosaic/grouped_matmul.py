@@ -37,7 +37,7 @@ class Ring(NamedTuple):
 
 def declines(architecture: str, weights: Weight) -> str | None:
     *_, n, k = weights.shape
-    if n % (_PANEL if weights.ndim == 4 else 2 * _PANEL) or k % (_STEP_BYTES // 2):
+    if n % _STORED or k % (_STEP_BYTES // 2):
         return f"weights of {n} x {k} are not whole panels"
     if not isinstance(weights, Quantized):
         return hopper.declines(architecture, weights.dtype)
@@ -50,7 +50,7 @@ def quantized_dense(x: Array, weight: Quantized, *, gate: Gate | None, tile: Map
     """One expert, which takes every row. `weight` is a matrix, or with a `gate` two."""
     rows = jnp.pad(x, ((0, -len(x) % TILE_ROWS), (0, 0)))
     experts = jnp.zeros(len(rows) // TILE_ROWS, jnp.int32)
-    return _multiply(rows, weight[None], experts, None, tile, band=8, gate=gate or SILU)[: len(x)]
+    return _multiply(rows, weight[None], None, experts, None, tile, band=8, gate=gate or SILU)[: len(x)]
 
 
 def grouped_matmul(
@@ -60,23 +60,32 @@ def grouped_matmul(
     *,
     gather: bool,
     gate: Gate = SILU,
-    bias: None = None,
+    bias: Array | None = None,
     tile: Mapping[str, int],
 ) -> Array:
-    """Experts with biases are left to Triton."""
-    return _multiply(x, weights, groups.tile_experts, groups.rows if gather else None, tile, band=1, gate=gate)
+    return _multiply(x, weights, bias, groups.tile_experts, groups.rows if gather else None, tile, band=1, gate=gate)
 
 
 def _multiply(
-    x: Array, weights: Weight, experts: Array, rows: Array | None, tile: Mapping[str, int], band: int, gate: Gate
+    x: Array,
+    weights: Weight,
+    bias: Array | None,
+    experts: Array,
+    rows: Array | None,
+    tile: Mapping[str, int],
+    band: int,
+    gate: Gate,
 ) -> Array:
-    """Jobs go through `band` tiles at a time, column by column, so that both operands stay in L2."""
+    """Jobs go through `band` tiles at a time, column by column, so that both operands stay in L2.
+
+    The last column may reach into weights that are not its own. What they give lies outside the result.
+    """
     *_, n, k = weights.shape
     gated, programs, fp8 = weights.ndim == 4, tile["programs"], isinstance(weights, Quantized)
     width, depth = _PANEL if gated else 2 * _PANEL, _STEP_BYTES // (1 if fp8 else 2)
-    columns, steps, group = n // width, k // depth, getattr(weights, "group", k)
+    columns, steps, group = pl.cdiv(n, width), k // depth, getattr(weights, "group", k)
 
-    def body(operands: Any, experts: Any, used: Any, out: Any, ring: Ring, staging: Any) -> None:
+    def body(operands: Any, bias: Any, experts: Any, used: Any, out: Any, ring: Ring, staging: Any) -> None:
         program, tiles = jax.lax.axis_index("program"), used[0]
         turns = jax.lax.div(tiles * columns - program + programs - 1, programs)
 
@@ -118,6 +127,9 @@ def _multiply(
                 run = _scaled_product if fp8 else product
                 left, right = run(ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step))
                 row_tile, column = job(turn)
+                if bias is not None:
+                    own = (bias.at[experts[row_tile], part, pl.ds(column * width, _PANEL)] for part in range(2))
+                    left, right = (y + _along(1, each) for y, each in zip((left, right), own, strict=True))
                 tokens = pl.ds(row_tile * TILE_ROWS + half * ROWS, ROWS)
                 for index, panel in enumerate([gate(left, right, hopper.sigmoid)] if gated else [left, right]):
                     for done in range(0, _PANEL, stored := staging.shape[-1]):
@@ -140,7 +152,8 @@ def _multiply(
     )
     scratch = (ring, hopper.shared((2, ROWS, _STORED if fp8 else _PANEL), x.dtype))
     run = hopper.kernel(body, jax.ShapeDtypeStruct((len(operands[0]), n), x.dtype), scratch, {"program": programs})
-    return run(operands, experts, jnp.sum(experts >= 0, dtype=jnp.int32)[None])
+    bias = None if bias is None else jnp.pad(bias, ((0, 0), (0, 0), (0, -n % width)))
+    return run(operands, bias, experts, jnp.sum(experts >= 0, dtype=jnp.int32)[None])
 
 
 def _operands(x: Array, weights: Weight, rows: Array | None) -> tuple[Array, ...]:
@@ -180,18 +193,22 @@ def product(ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array
     return y[:, :panel], y[:, panel:]
 
 
-def _scaled_product(ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
-    def along(axis: int, scales: Any) -> Array:
-        values = plgpu.load(scales, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
-        return jax.lax.broadcast_in_dim(values, (ROWS, _PANEL), (axis,))
+def _along(axis: int, numbers: Any) -> Array:
+    """One for each of a panel's tokens or outputs, in the shape of its sums."""
+    values = plgpu.load(numbers, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    return jax.lax.broadcast_in_dim(values.astype(jnp.float32), (ROWS, _PANEL), (axis,))
 
+
+def _scaled_product(ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
     def add_panel(stage: Array, panel: int, total: Array) -> Array:
         def multiply(acc: Any) -> Array:
             plgpu.wgmma(acc, ring.a.at[stage, tokens], ring.b.at[_panel(stage, panel)].transpose((1, 0)))
             return acc[...]
 
         y = pl.run_scoped(multiply, plgpu.ACC((ROWS, _PANEL), jnp.float32))
-        return total + y * along(0, ring.a_scales.at[stage, tokens]) * along(1, ring.b_scales.at[_panel(stage, panel)])
+        return total + y * _along(0, ring.a_scales.at[stage, tokens]) * _along(
+            1, ring.b_scales.at[_panel(stage, panel)]
+        )
 
     def one_step(step: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
         plgpu.barrier_wait(ring.filled.at[stage := stage_of(step)])

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 ROWS = 64
 """The height of one warpgroup's matrix instruction."""
+MULTIPROCESSORS = 132
 PAIRS = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 4), (16, 4), (8, 4), (1,))), warp_dims=(-7,), lane_dims=(-3, -2), vector_dim=-1
 )
@@ -85,6 +86,11 @@ def per_row(values: jax.Array, columns: int) -> jax.Array:
     return jax.lax.broadcast_in_dim(values, (ROWS, columns), (0,))
 
 
+def load_by_row(values: Any) -> jax.Array:
+    """One for each of a panel's rows, straight from global memory."""
+    return plgpu.load(values, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+
+
 def sigmoid(x: jax.Array) -> jax.Array:
     return 1 / (1 + jnp.exp(-x))
 
@@ -103,6 +109,28 @@ def as_halves(words: jax.Array, dtype: DTypeLike) -> jax.Array:
         return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
     return reinterpret(words)
+
+
+def multiply_add(values: jax.Array, factor: float, offsets: jax.Array) -> jax.Array:
+    """Of 16-bit floats, in one instruction. The compiler would make two."""
+    layout, name = plgpu.Layout.WGMMA, "bf16" if values.dtype == jnp.bfloat16 else "f16"
+    twice = int(np.array([factor] * 2, values.dtype).view(np.uint32)[0])
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout, layout), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, layout)
+    )
+    def fused(_: Any, values: Any, offsets: Any) -> Any:
+        word = mgpu.utils.dtype_to_ir_type(jnp.int32)
+
+        def of_pair(value: Any, offset: Any) -> Any:
+            operands = mgpu.utils.bitcast(value, word), mgpu.c(twice, word), mgpu.utils.bitcast(offset, word)
+            result = mgpu.utils.inline_ptx(f"fma.rn.{name}x2 $0, $1, $2, $3;", *operands, result_types=word)
+            return mgpu.utils.bitcast(result, value.type)
+
+        registers = np.frompyfunc(of_pair, 2, 1)(values.registers, offsets.registers)
+        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+
+    return fused(values, offsets)
 
 
 def wait_for_earlier_kernels() -> None:

@@ -1,8 +1,11 @@
 """Products of a few rows, whose time is that of reading the weights. See `jaxserve.kernels.matmul` and `experts`.
 
 The weights are the tensor cores' left operand, in panels of 64 outputs, so the right one can be as narrow as the batch.
-A block is one warpgroup. It streams one or two panels through a ring of stages, over all inputs or over a split of
-them. Splits fill the GPU when the outputs are few, and leave *parts* for the reader to add up.
+A block streams one or two panels through a ring of stages, over all inputs or over a split of them. Splits fill the GPU
+when the outputs are few, and leave *parts* for the reader to add up.
+
+A warpgroup takes about a microsecond to unpack a stage of quantized weights, most of it waiting. So a block may share
+its inputs among several, each with a ring of its own, and the first adds up their sums.
 
 A block asks for its first weights while the kernel before it still runs, so they must not be that kernel's result. It
 lets the next kernel start once its own last copy is under way, since before that they would only share the bandwidth.
@@ -23,7 +26,7 @@ from jaxserve.kernels.mosaic import hopper, unpack
 from jaxserve.kernels.mosaic.hopper import ROWS
 from jaxserve.kernels.quantized import Quantized, Weight
 
-_MOST_SPLITS, _LEAST_STAGES, _MOST_BYTES = 8, 3, 200 * 1024
+_MOST_SPLITS, _MOST_WARPGROUPS, _MOST_BYTES = 8, 4, 200 * 1024
 
 
 class _Plan(NamedTuple):
@@ -31,14 +34,21 @@ class _Plan(NamedTuple):
     depth: int
     """The inputs in a stage."""
     splits: int
+    warpgroups: int
     steps: int
     stages: int
+    """Both of one warpgroup."""
 
 
 class _Ring(NamedTuple):
     filled: Any
     weights: Any
     rows: Any
+
+
+class _Handover(NamedTuple):
+    stored: Any
+    sums: Any
 
 
 def declines(architecture: str, x: Array, weight: Weight) -> str | None:
@@ -55,7 +65,8 @@ def dense(
 
     Unless `in_parts`, which a gate cannot be, there is one part.
     """
-    return _multiply(x, weight, None, len(x), gate, tile if in_parts else {**tile, "blocks": 0}, routed_earlier=False)
+    tile = tile if in_parts else {**tile, "blocks": 0}
+    return _multiply(x, weight, None, None, len(x), gate, tile, routed_earlier=False)
 
 
 def grouped_matmul(
@@ -65,31 +76,41 @@ def grouped_matmul(
     *,
     gather: bool,
     gate: Gate = SILU,
-    bias: None = None,
+    bias: Array | None = None,
     tile: Mapping[str, int],
 ) -> Array:
     """A product that does not `gather` must follow one that does, which has then waited for the routing."""
     rows = x.at[groups.rows].get(mode="clip") if gather and len(x) > 1 else x
     height, own = len(groups.rows) // len(groups.tile_experts), gate if weights.ndim == 4 else None
-    return _multiply(rows, weights, groups.tile_experts, height, own, tile, routed_earlier=not gather)[0]
+    return _multiply(rows, weights, bias, groups.tile_experts, height, own, tile, routed_earlier=not gather)[0]
 
 
 def _plan(tiles: int, height: int, weight: Weight, gated: bool, tile: Mapping[str, int]) -> _Plan:
-    """About `blocks` blocks, whose rings together take `ring_kb` of shared memory. The next kernel gets the rest."""
+    """About `blocks` blocks and up to `warpgroups` warpgroups, whose rings together take `ring_kb` of shared memory.
+
+    The next kernel gets the rest of it.
+    """
     *_, n, k = weight.shape
     panels = 2 if gated or (tile["panels"] > 1 and n % (2 * ROWS) == 0) else 1
     bits = weight.format.bits if isinstance(weight, Quantized) else 16
     depth = 8 * unpack.STAGE_BYTES // bits if bits < 16 else tile["depth"]
     blocks, total = tiles * n // (ROWS if gated else panels * ROWS), pl.cdiv(k, depth)
-    steps = pl.cdiv(total, max(min(tile.get("blocks", 0) // blocks, _MOST_SPLITS), 1))
-    parts, stage_bytes = pl.cdiv(total, steps), depth * (panels * ROWS * bits // 8 + 2 * height)
-    wanted = max(1024 * tile["ring_kb"] // (blocks * parts * stage_bytes), _LEAST_STAGES)
-    return _Plan(panels, depth, parts, steps, min(wanted, steps, (_MOST_BYTES - 4 * height * ROWS) // stage_bytes))
+    span = pl.cdiv(total, max(min(tile.get("blocks", 0) // blocks, _MOST_SPLITS), 1))
+    parts, stage_bytes = pl.cdiv(total, span), depth * (panels * ROWS * bits // 8 + 2 * height)
+    sum_bytes = 4 * panels * ROWS * height
+    fitting = _MOST_BYTES // pl.cdiv(blocks * parts, hopper.MULTIPROCESSORS) // (2 * stage_bytes + sum_bytes)
+    most = min(tile.get("warpgroups", 0) // (blocks * parts), _MOST_WARPGROUPS, fitting)
+    warpgroups = max((count for count in range(1, most + 1) if span % count == 0 or parts == 1), default=1)
+    steps = pl.cdiv(span, warpgroups)
+    wanted = max(1024 * tile["ring_kb"] // (blocks * parts * warpgroups * stage_bytes), tile.get("stages", 3))
+    stages = min(wanted, steps, (_MOST_BYTES // warpgroups - sum_bytes) // stage_bytes)
+    return _Plan(panels, depth, parts, min(warpgroups, pl.cdiv(span, steps)), steps, stages)
 
 
 def _multiply(
     x: Array,
     weight: Weight,
+    bias: Array | None,
     experts: Array | None,
     rows: int,
     gate: Gate | None,
@@ -100,37 +121,42 @@ def _multiply(
     """Each tile of `rows` takes its expert's weights. A lone row of `x` serves every tile."""
     n = weight.shape[-2]
     tiles, height, gated = 1 if experts is None else len(experts), max(rows, 8), gate is not None
-    panels, depth, splits, steps, stages = _plan(tiles, height, weight, gated, tile)
+    panels, depth, splits, warpgroups, steps, stages = _plan(tiles, height, weight, gated, tile)
     width, packed = ROWS if gated else panels * ROWS, isinstance(weight, Quantized)
     count, dtype, lone = len(weight), x.dtype, len(x) == 1
 
-    def body(x: Any, matrix: Any, experts: Any, out: Any, ring: _Ring, staging: Any) -> None:
+    def body(x: Any, matrix: Any, bias: Any, experts: Any, out: Any, ring: _Ring, handover: Any, staging: Any) -> None:
         part, row_tile, column = map(jax.lax.axis_index, ("part", "tile", "column"))
+        group = jax.lax.axis_index("warpgroup") if warpgroups > 1 else 0
         if experts is not None and not routed_earlier:
             hopper.wait_for_earlier_kernels()
         expert = 0 if experts is None else experts[row_tile]
-        first = expert * (n << gated) + column * width
+        first, done = expert * (n << gated) + column * width, (part * warpgroups + group) * steps
         outputs = [pl.ds(first + panel * (n if gated else ROWS), ROWS) for panel in range(panels)]
+
+        def stage_of(step: Any) -> Any:
+            return group * stages + jax.lax.rem(step, stages)
 
         def copy_weights(step: Any, stage: Any) -> None:
             values, size = (matrix.values, unpack.STAGE_BYTES) if packed else (matrix, depth)
             for panel, own in enumerate(outputs):
-                source = values.at[own, pl.ds((part * steps + step) * size, size)]
+                source = values.at[own, pl.ds((done + step) * size, size)]
                 plgpu.copy_gmem_to_smem(source, ring.weights.at[stage, panel], ring.filled.at[stage])
 
         def copy_rows(step: Any, stage: Any) -> None:
-            own = pl.ds(row_tile * (0 if lone else height), height), pl.ds((part * steps + step) * depth, depth)
+            own = pl.ds(row_tile * (0 if lone else height), height), pl.ds((done + step) * depth, depth)
             plgpu.copy_gmem_to_smem(x.at[own], ring.rows.at[stage], ring.filled.at[stage])
 
-        def factors_of(step: Any) -> Any:
-            """Read a step ahead, since they come straight from global memory."""
-            return [unpack.factors(matrix, own, (part * steps + step) * depth) if packed else () for own in outputs]
-
         def add_up(*sums: Any) -> list[Array]:
-            def one_step(step: Array, factors: Any) -> Any:
-                stage, following = jax.lax.rem(step, stages), factors_of(step + 1)
+            pl.loop(0, stages)(lambda step: copy_weights(step, group * stages + step))
+            hopper.wait_for_earlier_kernels()
+            pl.loop(0, stages)(lambda step: copy_rows(step, group * stages + step))
+
+            @pl.loop(0, steps)
+            def _(step: Array) -> None:
+                factors = [unpack.factors(matrix, own, (done + step) * depth) if packed else [] for own in outputs]
                 pl.when(step == steps - stages)(hopper.start_next_kernel)
-                plgpu.barrier_wait(ring.filled.at[stage])
+                plgpu.barrier_wait(ring.filled.at[stage := stage_of(step)])
                 for panel, own in enumerate(sums):
                     held = ring.weights.at[stage, panel]
                     for inputs, left in unpack.runs(matrix, held, factors[panel], dtype) if packed else [(..., held)]:
@@ -144,18 +170,13 @@ def _multiply(
                     copy_weights(step + stages, stage)
                     copy_rows(step + stages, stage)
 
-                return following
-
-            pl.loop(0, stages)(lambda step: copy_weights(step, step))
-            factors = factors_of(0)
-            hopper.wait_for_earlier_kernels()
-            pl.loop(0, stages)(lambda step: copy_rows(step, step))
-            jax.lax.fori_loop(0, steps, one_step, factors)
             return [own[...] for own in sums]
 
-        def multiply() -> None:
-            results = pl.run_scoped(add_up, *[plgpu.ACC((ROWS, height), jnp.float32)] * panels)
-            for panel, result in enumerate(results if gate is None else [gate(results[0], results[1], hopper.sigmoid)]):
+        def store(sums: list[Array]) -> None:
+            if bias is not None:
+                columns = (hopper.load_by_row(bias.at[own]).astype(jnp.float32) for own in outputs)
+                sums = [own + hopper.per_row(column, height) for own, column in zip(sums, columns, strict=True)]
+            for panel, result in enumerate(sums if gate is None else [gate(sums[0], sums[1], hopper.sigmoid)]):
                 turned = plgpu.layout_cast(result.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
                 staging.at[panel].transpose((1, 0))[...] = turned
                 plgpu.commit_smem()
@@ -163,15 +184,46 @@ def _multiply(
                 plgpu.copy_smem_to_gmem(staging.at[panel], out.at[part, *place])
             plgpu.wait_smem_to_gmem(0)
 
+        def multiply() -> None:
+            sums = pl.run_scoped(add_up, *[plgpu.ACC((ROWS, height), jnp.float32)] * panels)
+            if warpgroups == 1:
+                store(sums)
+            else:
+                pl.when(group > 0)(lambda: _hand_over(handover, group - 1, sums))
+                pl.when(group == 0)(lambda: store(_with_the_others(handover, sums)))
+
         if experts is None:
             multiply()
         else:
             jax.lax.cond((expert >= 0) & (expert < count), multiply, hopper.wait_for_earlier_kernels)
 
-    held = unpack.stages((stages, panels)) if packed else hopper.shared((stages, panels, ROWS, depth), dtype)
-    filled = plgpu.Barrier(num_arrivals=panels + 1, num_barriers=stages)
-    ring = _Ring(filled, held, hopper.shared((stages, height, depth), dtype))
-    scratch = ring, hopper.shared((width // ROWS, height, ROWS), dtype)
-    grid = {"part": splits, "tile": tiles, "column": n // width}
-    run = hopper.kernel(body, jax.ShapeDtypeStruct((splits, tiles * rows, n), dtype), scratch, grid, warpgroups=1)
-    return run(x, jax.tree.map(lambda array: array.reshape(math.prod(array.shape[:-1]), -1), weight), experts)
+    slots = warpgroups * stages
+    held = unpack.stages((slots, panels)) if packed else hopper.shared((slots, panels, ROWS, depth), dtype)
+    filled = plgpu.Barrier(num_arrivals=panels + 1, num_barriers=slots)
+    ring, handover = _Ring(filled, held, hopper.shared((slots, height, depth), dtype)), None
+    if others := warpgroups - 1:
+        handover = _Handover(
+            plgpu.Barrier(num_arrivals=others), plgpu.SMEM((others, panels, ROWS, height), jnp.float32)
+        )
+    scratch = ring, handover, hopper.shared((width // ROWS, height, ROWS), dtype)
+    grid, result = {"part": splits, "tile": tiles, "column": n // width}, (splits, tiles * rows, n)
+    run = hopper.kernel(body, jax.ShapeDtypeStruct(result, dtype), scratch, grid, warpgroups=warpgroups)
+    matrix = jax.tree.map(lambda array: array.reshape(math.prod(array.shape[:-1]), -1), weight)
+    return run(x, matrix, None if bias is None else bias.ravel(), experts)
+
+
+def _hand_over(handover: _Handover, index: Array, sums: list[Array]) -> None:
+    for panel, own in enumerate(sums):
+        plgpu.store(handover.sums.at[index, panel], own, optimized=False)
+    plgpu.barrier_arrive(handover.stored)
+
+
+def _with_the_others(handover: _Handover, sums: list[Array]) -> list[Array]:
+    plgpu.barrier_wait(handover.stored)
+    for index in range(handover.sums.shape[0]):
+        theirs = (handover.sums.at[index, panel] for panel in range(len(sums)))
+        sums = [
+            own + plgpu.load(other, layout=plgpu.Layout.WGMMA, optimized=False)
+            for own, other in zip(sums, theirs, strict=True)
+        ]
+    return sums

@@ -46,6 +46,7 @@ def absorbed_attention_kernel(
     SCALE: tl.constexpr,
     PRECISION: tl.constexpr,
     SPLIT: tl.constexpr,
+    PREFIX_ONLY: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -79,7 +80,8 @@ def absorbed_attention_kernel(
         top, total, acc = accumulate(scores, latents, top, total, acc, SCALE, PRECISION)
 
     part_rows = (item_number(items, index) * (BLOCK_M // TILE_HEADS) + token) * HEADS + heads
-    store_result(out, partial, log_sums, rows, part_rows, real, splits, top, total, acc, RANK)
+    if (end > 0) | (not PREFIX_ONLY):
+        store_result(out, partial, log_sums, rows, part_rows, real, splits, top, total, acc, RANK)
     if not SPLIT:
         tl.store(log_sums + rows, top + tl.log2(tl.where(total == 0, 1.0, total)), real)
 
@@ -114,6 +116,7 @@ def absorbed_attention(
         SCALE=scale * math.log2(math.e),
         PRECISION=launch.precision_of(q_latent),
         SPLIT=shares > 0,
+        PREFIX_ONLY=prefix_only,
         TILE_HEADS=tile_heads,
         BLOCK_M=tile["block_m"],
         BLOCK_N=tile["block_n"],
@@ -160,7 +163,7 @@ def expanded_attention_kernel(
     # The running softmax starts where that of the prefix ended.
     top = tl.load(prefix_log_sums + rows, token < size, NO_SCORE)
     total = tl.full([BLOCK_M], 1.0, tl.float32)
-    acc = tl.load(prefix + rows[:, None] * VALUE + values, real, 0.0).to(tl.float32)
+    acc = tl.load(prefix + rows[:, None] * VALUE + values, (top > NO_SCORE / 2)[:, None], 0.0).to(tl.float32)
 
     unmasked = tl.maximum(position + 1, 0) // BLOCK_N * BLOCK_N
     for masked in tl.static_range(2):

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from jaxserve.kernels.attention import dense_attention
 from jaxserve.kernels.matmul import dense_by_head, precision_of
 from jaxserve.kernels.ops import Need
+from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import as_cached
 from jaxserve.kernels.store import latent_parts
 from jaxserve.models.config import Settings
@@ -79,6 +80,7 @@ class LatentAttention(nnx.Module):
         self.cache_spec: CacheSpecs = PagedSpec((entry,), (None,), fp8=c.fp8_cache)
         self.cache_scales = cache_scales(c.fp8_cache)
         self.needs = (
+            Need.of("by_head"),
             Need.of("absorbed_attention", rank=c.rank, rope_dim=c.rope_dim),
             Need.of("expanded_attention", plain_dim=c.plain_dim, rope_dim=c.rope_dim, value_dim=c.value_dim),
             *(() if c.fp8_cache else (Need.of("store_latents", rank=c.rank, rope_dim=c.rope_dim),)),
@@ -144,15 +146,14 @@ class LatentAttention(nnx.Module):
             ctx.layout, ctx.ops, q, pool, (entry, rotation, batch), (weight, scales), **options
         )
         # Absorbed: the key projection moves onto the queries, and the value projection onto the result.
-        q_latent = self._by_head(q_plain, slice(c.plain_dim), ctx, backwards=True)
+        expands = selected is None and not ctx.ops.deterministic and c.expands(q.shape[1], batch.counts.shape[1])
+        q_latent = self._by_head(q, ctx, batch if expands else None, backwards=True)
         absorbed = (ctx.layout, ctx.ops, self._scaled(q_latent), self._scaled(q_rope), pool)
         if selected is not None:
             mixed = self._scaled(sharded.sparse(*absorbed, selected, c.scale))
-            mixed = self._by_head(mixed, slice(c.plain_dim, None), ctx, backwards=False)
-            return self._output(mixed, pool, ctx)
-        expands = not ctx.ops.deterministic and c.expands(q.shape[1], batch.counts.shape[1])
+            return self._output(self._by_head(mixed, ctx, None, backwards=False), pool, ctx)
         cached = sharded.absorbed(*absorbed, batch, scale=c.scale, prefix_only=expands)
-        mixed = self._by_head(self._scaled(cached.out), slice(c.plain_dim, None), ctx, backwards=False)
+        mixed = self._by_head(self._scaled(cached.out), ctx, batch if expands else None, backwards=False)
         if expands:
             latent, k_rope = self._as_cached(latent), self._as_cached(k_rope)
             arguments = (q_plain, q_rope, self.kv_up(latent, ctx), k_rope, cached._replace(out=mixed), batch)
@@ -163,17 +164,25 @@ class LatentAttention(nnx.Module):
         result, parts = self.out.with_parts(ctx.at("heads", heads), ctx)
         return MixerOutput(result, pool, {}, parts)
 
-    def _by_head(self, x: Array, rows: slice, ctx: Context, *, backwards: bool) -> Array:
-        """Each head times its own `rows` of `kv_up` or of its transpose."""
+    def _by_head(self, whole: Array, ctx: Context, prefixes: PagedBatch | None, *, backwards: bool) -> Array:
+        """Latents times the values' rows of `kv_up`; or `backwards`, the queries' plain parts times the keys' rows."""
+        assert ctx.layout is not None
+        c, einsum = self.config, functools.partial(jnp.einsum, precision=precision_of(whole.dtype))
+        rows = slice(0, c.plain_dim) if backwards else slice(c.plain_dim, c.plain_dim + c.value_dim)
+        x = whole[..., rows] if backwards else whole
         if ctx.ops.deterministic:
             return self._by_head_in_order(x, rows, ctx, backwards=backwards)
-        einsum = functools.partial(jnp.einsum, precision=precision_of(x.dtype))
-
-        def plain(x: Array) -> Array:
-            return einsum("bthd,hdr->bthr" if backwards else "bthr,hdr->bthd", x, self.kv_up.weight[:, rows])
-
+        plain = functools.partial(
+            sharded.by_head,
+            ctx.layout,
+            ctx.ops,
+            weight=self.kv_up.weight[...],
+            prefixes=prefixes,
+            rows=range(rows.start, rows.stop),
+            backwards=backwards,
+        )
         if (low_rank := ctx.low_rank(self.kv_up.role)) is None:
-            return plain(x)
+            return plain(whole)
         a, b = low_rank.a, low_rank.b[:, rows]
         if backwards:
             y = plain(low_rank.stretched(x, ctx.lora_slots, rows))

@@ -64,8 +64,8 @@ class SparseAttention(LatentAttention):
         super().__init__(config, dtype)
         self.indexer = None if indexer is None else Indexer(indexer, config, dtype)
         self.cache_spec = (self.cache_spec, None if indexer is None else PagedSpec((indexer.dim,), (None,)))
-        stores = (need for need in self.needs if need.op == "store_latents")
-        self.needs = (Need.of("sparse_attention", rank=config.rank, rope_dim=config.rope_dim), *stores)
+        kept = (need for need in self.needs if need.op in ("store_latents", "by_head"))
+        self.needs = (Need.of("sparse_attention", rank=config.rank, rope_dim=config.rope_dim), *kept)
 
     def values_per_token(self, *, shares: int, groups: int) -> int:
         c = self.indexer and self.indexer.config

@@ -63,6 +63,7 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(hopper, "wait_for_earlier_kernels", lambda: None)
     monkeypatch.setattr(hopper, "start_next_kernel", lambda: None)
     monkeypatch.setattr(hopper, "as_halves", _as_halves)
+    monkeypatch.setattr(hopper, "multiply_add", lambda values, factor, offsets: values * factor + offsets)
     # The interpreter patches the language in place, and does not undo all of it.
     before = {
         scope: dict(vars(scope))

@@ -135,12 +135,14 @@ GATES = {
         ("triton", "gpt-oss", "mxfp4", 40),
         ("triton", "gelu", "floats", 9),
         ("mosaic", "gelu", "floats", 9),
+        ("mosaic", "gpt-oss", "mxfp4", 9),
+        ("streamed", "gpt-oss", "mxfp4", 5),
     ],
 )
 @pytest.mark.quick_for(kernel=["xla", "triton"])
 def test_other_gates_and_biases(kernel, gate, held, tokens, kernel_dtype, tuning):
     (dtype, tolerance), random, (ours, theirs) = kernel_dtype, np.random.default_rng(0), GATES[gate]
-    hidden, width = (256, 128) if kernel == "mosaic" else (96, 160)
+    hidden, width = {"mosaic": (320, 192), "streamed": (128, 64)}.get(kernel, (96, 160))
     shapes, chosen = ((3, 2, width, hidden), (3, hidden, width)), choices("spread", tokens, 3, random)
     if held == "mxfp4":
         (gate_up, both), (down, out) = (random_weight(random, "mxfp4", 32, *shape) for shape in shapes)
@@ -154,7 +156,10 @@ def test_other_gates_and_biases(kernel, gate, held, tokens, kernel_dtype, tuning
     halves = np.einsum("ti,tchoi->tcho", x.astype(float), both[chosen].astype(float)) + biases.gate_up[chosen]
     neurons = theirs(*torch.tensor(halves).unbind(2)).numpy()
     each = np.einsum("tco,tcio->tci", neurons, out[chosen].astype(float)) + biases.down[chosen]
-    ops = Ops(() if kernel == "xla" else OPS, tuning.with_tile("experts", **MOSAIC) if kernel == "mosaic" else tuning)
+    if kernel == "mosaic":
+        tuning = tuning.with_tile("experts", **MOSAIC).with_tile("experts.quantized", expands=True)
+    few = {"kernel": "mosaic", "rows": 8, "panels": 2, "ring_kb": 1} if kernel == "streamed" else {}
+    ops = Ops(() if kernel == "xla" else OPS, tuning.with_tile("experts.few", **few))
     op = jax.jit(functools.partial(ops["experts"], gate=ours))
     got = op(x, gate_up, down, chosen, shares, biases=biases if gate == "gpt-oss" else None)
     assert relative_error(got, (each * shares[..., None]).sum(1)) < tolerance

@@ -14,7 +14,7 @@ from tests.kernels.batches import BATCHES, abstract_batch, paged_batch
 from tests.kernels.harness import lower_for_hopper, relative_error
 
 SCALE = 0.07
-OPS = ("absorbed_attention", "expanded_attention")
+OPS = ("by_head", "absorbed_attention", "expanded_attention")
 MOSAIC = {"kernel": "mosaic", "programs": 8}
 
 
@@ -25,6 +25,20 @@ def attend(q, k, v, first_position, end=None):
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=SCALE)
     log_sum = (q @ k.mT * SCALE).masked_fill(~mask, -torch.inf).logsumexp(-1) / np.log(2)
     return out.transpose(0, 1).numpy(), log_sum.T.numpy()
+
+
+@pytest.mark.parametrize("tuned", [(), OPS], ids=["reference", "kernel"])
+@pytest.mark.parametrize(("tokens", "rank"), [(3, 512), (300, 40)])
+def test_products_by_head(tokens, rank, tuned, kernel_dtype, tuning):
+    (dtype, tolerance), random, op = kernel_dtype, np.random.default_rng(0), Ops(tuned, tuning)["by_head"]
+    shapes = ((tokens, 3, 40), (tokens, 3, rank), (3, 72, rank))
+    q, latents, weight = arrays = [random.normal(size=shape).astype(dtype) for shape in shapes]
+    needed = np.isin(np.arange(tokens), [0, 2, 299])
+    to_latent = jax.jit(functools.partial(op, rows=range(24), backwards=True))(q, weight, None)
+    back = jax.jit(functools.partial(op, rows=range(24, 72), backwards=False))(latents, weight, needed)
+    q, latents, weight = (array.astype(np.float64) for array in arrays)
+    assert relative_error(to_latent, np.einsum("thd,hdr->thr", q[..., :24], weight[:, :24])) < tolerance
+    assert relative_error(back[needed], np.einsum("thr,hdr->thd", latents[needed], weight[:, 24:])) < tolerance
 
 
 def check_absorbed(ops, name, heads, rank, page_size, prefix_only, dtype, tolerance):
@@ -41,7 +55,8 @@ def check_absorbed(ops, name, heads, rank, page_size, prefix_only, dtype, tolera
             want[rows], log_sums[rows] = attend(
                 q[rows].swapaxes(0, 1), entries[None], entries[None, :, :rank], len(entries) - new, end
             )
-    assert relative_error(got.out, want) < tolerance
+    undefined = prefix_only & (log_sums[..., None] == -1e4)
+    assert relative_error(np.where(undefined, 0, got.out), want) < tolerance
     if prefix_only:
         np.testing.assert_allclose(np.maximum(got.log_sum, -1e4), log_sums, atol=1e-3)
 
@@ -99,7 +114,8 @@ def check_expanded(ops, name, dtype, tolerance, plain=128, value=128):
     tokens = len(batch.addresses)
     q = random.normal(size=(tokens, heads, plain + 64)).astype(dtype)
     new_entries = np.full((tokens, heads * both + 64), np.nan)
-    (want, prefix), log_sums = np.zeros((2, tokens, heads, value)), np.full((tokens, heads), -1e30)
+    want, log_sums = np.zeros((tokens, heads, value)), np.full((tokens, heads), -1e30)
+    prefix = np.full(want.shape, np.nan)
     for start, new, entries in contexts:
         rows, cached = slice(start, start + new), len(entries) - new
         kv = entries[:, :-64].reshape(-1, heads, both).swapaxes(0, 1)

@@ -24,7 +24,7 @@ def weight_of(kind, dtype, random, *shape):
     if kind == "floats":
         weight = (random.normal(size=shape) * shape[-1] ** -0.5).astype(dtype)
         return weight, weight.astype(np.float64)
-    return random_weight(random, kind.split()[0], shape[-1] if "by row" in kind else 128, *shape)
+    return random_weight(random, kind.split()[0], {"fp8 by row": shape[-1], "mxfp4": 32}.get(kind, 128), *shape)
 
 
 def op_for(kind, ops):
@@ -40,10 +40,16 @@ def op_for(kind, ops):
         ("fp8 by row", 3, 192, {}, 1),
         ("uint4", 1, 1152, {}, 1),
         ("uint4", 64, 512, {"blocks": 4}, 2),
+        ("mxfp4", 8, 320, {}, 1),
+        ("uint4", 2, 1280, {"warpgroups": 8, "stages": 2}, 1),
+        ("fp8", 24, 896, {"blocks": 4, "warpgroups": 8, "stages": 2}, 2),
     ],
-    ids=["a ring that wraps", "a last stage cut short", "uneven splits", "a scale a row", "half a stage", "many rows"],
+    ids=[
+        *("a ring that wraps", "a last stage cut short", "uneven splits", "a scale a row", "half a stage", "many rows"),
+        *("mxfp4", "three warpgroups", "warpgroups in splits"),
+    ],
 )
-@pytest.mark.quick_for(rows=[16, 64])
+@pytest.mark.quick_for(rows=[16, 2])
 def test_a_product_in_parts(kind, rows, inputs, tile, parts, kernel_dtype, tuning):
     (dtype, tolerance), random = kernel_dtype, np.random.default_rng(0)
     x, (weight, floats) = (
@@ -60,8 +66,8 @@ def test_a_product_in_parts(kind, rows, inputs, tile, parts, kernel_dtype, tunin
 @pytest.mark.quick_for(kind=["floats"])
 def test_a_gated_product(kind, kernel_dtype, tuning):
     (dtype, tolerance), random = kernel_dtype, np.random.default_rng(0)
-    x, (weight, floats) = random.normal(size=(1, 8, 256)).astype(dtype), weight_of(kind, dtype, random, 2, 128, 256)
-    op = op_for(kind, Ops(OPS, tuning.with_tile("dense.few", **TILE, blocks=8)))
+    x, (weight, floats) = random.normal(size=(1, 8, 512)).astype(dtype), weight_of(kind, dtype, random, 2, 128, 512)
+    op = op_for(kind, Ops(OPS, tuning.with_tile("dense.few", **TILE, blocks=8, warpgroups=4)))
     gate, up = torch.tensor(x.astype(np.float64) @ floats.mT)
     want = torch.nn.functional.gelu(gate, approximate="tanh") * up
     assert relative_error(jax.jit(functools.partial(op, gate=TANH_GELU))(x, weight)[0], want) < tolerance
