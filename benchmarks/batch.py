@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from benchmarks import runners
-from benchmarks.report import print_table
-from benchmarks.shapes import SHAPES
-from benchmarks.workloads import Generate, Timer, offline
+from benchmarks.common import runners
+from benchmarks.common.report import print_table
+from benchmarks.common.shapes import SHAPES
+from benchmarks.common.workloads import Generate, Timer, offline
 from jaxserve.jobs.runner import Summary, run_job
 
 

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import jaxserve
-from benchmarks import runners
-from benchmarks.report import print_table
-from benchmarks.workloads import Timer, decode
+from benchmarks.common import runners
+from benchmarks.common.report import print_table
+from benchmarks.common.workloads import Timer, decode
 
 
 def main() -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import jaxserve
+from benchmarks.common.report import print_table
+from benchmarks.common.runners import dummy_engine
+from benchmarks.common.shapes import SHAPES
 from benchmarks.engine import in_own_process
-from benchmarks.report import print_table
-from benchmarks.runners import dummy_engine
-from benchmarks.shapes import SHAPES
 
 _COPIES = 4
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.limits import FLOPS_PER_SECOND
-from benchmarks.report import print_table
-from benchmarks.runners import dummy_engine
+from benchmarks.common.limits import FLOPS_PER_SECOND
+from benchmarks.common.report import print_table
+from benchmarks.common.runners import dummy_engine
 
 type Config = dict[str, Any]
 type Work = Callable[[], object]

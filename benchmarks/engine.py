@@ -24,11 +24,11 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks import runners, streams
-from benchmarks.limits import Costs
-from benchmarks.report import print_table
-from benchmarks.shapes import SHAPES
-from benchmarks.workloads import Timer, further_workloads, workloads
+from benchmarks.common import runners, streams
+from benchmarks.common.limits import Costs
+from benchmarks.common.report import print_table
+from benchmarks.common.shapes import SHAPES
+from benchmarks.common.workloads import Timer, further_workloads, workloads
 
 _COLD_ROWS = ("start", "warmup", "pause")
 _LOAD = 0.8
@@ -143,7 +143,7 @@ def measure_sglang(names: list[str], rate: float, arguments: argparse.Namespace)
     job |= {name: getattr(arguments, name) for name in ("shape", "shrink", "runs")}
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "job.json")).write_text(json.dumps(job))
-        subprocess.run([*shlex.split(python), "-m", "benchmarks.sglang_peer", file], check=False)
+        subprocess.run([*shlex.split(python), "-m", "benchmarks.common.sglang_peer", file], check=False)
         result = json.loads(file.read_text())
     return result.get("version", "failed"), result.get("figures", {})
 

@@ -7,11 +7,11 @@ import time
 
 import numpy as np
 
-from benchmarks import runners
+from benchmarks.common import runners
+from benchmarks.common.report import print_table
+from benchmarks.common.shapes import SHAPES
+from benchmarks.common.workloads import Timer, offline
 from benchmarks.engine import in_own_process, steady
-from benchmarks.report import print_table
-from benchmarks.shapes import SHAPES
-from benchmarks.workloads import Timer, offline
 
 
 def restored(arguments: argparse.Namespace) -> tuple[float, float, float]:

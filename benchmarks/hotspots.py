@@ -9,10 +9,10 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import runners
-from benchmarks.report import print_table
-from benchmarks.shapes import SHAPES
-from benchmarks.workloads import Timer
+from benchmarks.common import runners
+from benchmarks.common.report import print_table
+from benchmarks.common.shapes import SHAPES
+from benchmarks.common.workloads import Timer
 
 
 def print_hotspots(work: Callable[[], object], steps: int, top: int = 25) -> None:

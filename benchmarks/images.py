@@ -7,9 +7,9 @@ import time
 import numpy as np
 import PIL.Image
 
-from benchmarks.report import print_table
-from benchmarks.runners import dummy_engine
-from benchmarks.shapes import SHAPES
+from benchmarks.common.report import print_table
+from benchmarks.common.runners import dummy_engine
+from benchmarks.common.shapes import SHAPES
 
 _TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import torch
 
-from benchmarks import kernel_peers as peers
-from benchmarks.kernel_cases import (
+from benchmarks.common import kernel_peers as peers
+from benchmarks.common.kernel_cases import (
     LAUNCHES,
     AbsorbedCase,
     AttentionCase,
@@ -23,7 +23,7 @@ from benchmarks.kernel_cases import (
     microseconds,
     time_launches,
 )
-from benchmarks.report import figure, print_table
+from benchmarks.common.report import figure, print_table
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuning import Tuning
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.shapes import SHAPES, config_folder
+from benchmarks.common.shapes import SHAPES, config_folder
 from jaxserve.checkpoint.export.safetensors_writer import write_safetensors
 from jaxserve.checkpoint.io.lazy import LazyTensor
 from jaxserve.checkpoint.load import Checkpoint

@@ -17,9 +17,9 @@ import torch
 import transformers
 
 import jaxserve
-from benchmarks.formats import FORMATS, write_quantized
-from benchmarks.gguf_writer import write_gguf
-from benchmarks.report import print_table
+from benchmarks.common.formats import FORMATS, write_quantized
+from benchmarks.common.gguf_writer import write_gguf
+from benchmarks.common.report import print_table
 from jaxserve.checkpoint.open import open_source, open_tensors
 
 GGUF_TYPES = ("Q8_0", "Q4_0")

@@ -15,10 +15,10 @@ import numpy as np
 import optax
 
 import jaxserve
+from benchmarks.common.runners import dummy_engine, engine_generate
+from benchmarks.common.shapes import SHAPES, config_folder
+from benchmarks.common.workloads import Timer, decode
 from benchmarks.engine import in_own_process, steady
-from benchmarks.runners import dummy_engine, engine_generate
-from benchmarks.shapes import SHAPES, config_folder
-from benchmarks.workloads import Timer, decode
 
 RANK, BATCH = 16, 64
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 import jaxserve
+from benchmarks.common.report import print_table
+from benchmarks.common.runners import engine_generate
+from benchmarks.common.shapes import SHAPES, config_folder
+from benchmarks.common.workloads import Timer, workloads
 from benchmarks.engine import in_own_process
-from benchmarks.report import print_table
-from benchmarks.runners import engine_generate
-from benchmarks.shapes import SHAPES, config_folder
-from benchmarks.workloads import Timer, workloads
 
 _ROWS = ("decode-1", "decode-64", "offline")
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1, "float16": 0.02}

@@ -11,12 +11,12 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from benchmarks import runners
-from benchmarks.http_client import stream_all
-from benchmarks.report import print_table
-from benchmarks.shapes import SHAPES
+from benchmarks.common import runners
+from benchmarks.common.http_client import stream_all
+from benchmarks.common.report import print_table
+from benchmarks.common.shapes import SHAPES
+from benchmarks.common.workloads import Timer, offline
 from benchmarks.sidecar import running
-from benchmarks.workloads import Timer, offline
 from jaxserve.serve.options import HttpOptions
 from jaxserve.serve.server import HttpServer
 

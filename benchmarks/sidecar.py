@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from benchmarks import runners
-from benchmarks.report import print_table
-from benchmarks.shapes import SHAPES
-from benchmarks.workloads import Generate, Timer, offline
+from benchmarks.common import runners
+from benchmarks.common.report import print_table
+from benchmarks.common.shapes import SHAPES
+from benchmarks.common.workloads import Generate, Timer, offline
 from jaxserve.client import Client, request
 from jaxserve.service.options import ServerOptions
 from jaxserve.service.service import Front, Service

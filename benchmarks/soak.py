@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import psutil
 
-from benchmarks.report import print_table
-from benchmarks.runners import dummy_engine
-from benchmarks.shapes import SHAPES
+from benchmarks.common.report import print_table
+from benchmarks.common.runners import dummy_engine
+from benchmarks.common.shapes import SHAPES
 from jaxserve.engine.worker import TRIM_AFTER
 
 SAMPLING = [

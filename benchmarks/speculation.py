@@ -13,10 +13,10 @@ from unittest import mock
 import numpy as np
 
 import jaxserve
-from benchmarks import runners
+from benchmarks.common import runners
+from benchmarks.common.report import print_table
+from benchmarks.common.shapes import SHAPES, config_folder, dflash_for, eagle3_for
 from benchmarks.engine import in_own_process, steady
-from benchmarks.report import print_table
-from benchmarks.shapes import SHAPES, config_folder, dflash_for, eagle3_for
 from jaxserve.engine.scheduling.depths import DepthChooser
 
 PASSAGE = (

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
-from benchmarks.kernel_cases import (
+from benchmarks.common.kernel_cases import (
     AbsorbedCase,
     AttentionCase,
     ExpandedCase,
@@ -25,7 +25,7 @@ from benchmarks.kernel_cases import (
     limit_microseconds,
     time_launches,
 )
-from benchmarks.report import print_table
+from benchmarks.common.report import print_table
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuning import TUNING_FILE, Tuning
 

@@ -10,19 +10,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels import (
-    attention,
-    bidirectional,
-    delta,
-    experts,
-    fixed_order,
-    latent_attention,
-    matmul,
-    quantized,
-    routing,
-    sparse,
-    store,
-)
+from jaxserve.kernels import delta, experts, fixed_order, matmul, quantized, routing, store
+from jaxserve.kernels.attention import bidirectional, causal, latent, sparse
 from jaxserve.kernels.tuning import Tuning
 
 logger = logging.getLogger(__name__)
@@ -107,11 +96,11 @@ OPS = {
         Op("store_heads", store.store_heads),
         Op("store_latents", store.store_latents, _declines_odd_latents),
         # Grouped-query attention over pages.
-        Op("paged_attention", attention.paged_attention, _declines_wide_pages),
+        Op("paged_attention", causal.paged_attention, _declines_wide_pages),
         # MLA: the products to and from a latent, and attention on the cached ones and on a step's own keys and values.
-        Op("by_head", latent_attention.by_head),
-        Op("absorbed_attention", latent_attention.absorbed_attention, _declines_odd_latents),
-        Op("expanded_attention", latent_attention.expanded_attention, _declines_odd_latents),
+        Op("by_head", latent.by_head),
+        Op("absorbed_attention", latent.absorbed_attention, _declines_odd_latents),
+        Op("expanded_attention", latent.expanded_attention, _declines_odd_latents),
         # Sparse MLA: the indexer's choice of tokens, and attention over those.
         Op("select_tokens", sparse.select_tokens, _declines_odd_indexers),
         Op("sparse_attention", sparse.sparse_attention, _declines_odd_latents),

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxserve.kernels import quantized, store
-from jaxserve.kernels.attention import Partial
-from jaxserve.kernels.bidirectional import cudnn_accepts
+from jaxserve.kernels.attention.bidirectional import cudnn_accepts
+from jaxserve.kernels.attention.causal import Partial
 from jaxserve.kernels.experts import SILU, Adapters, Biases, Gate, Sections, one_tile_each, run_experts
 from jaxserve.kernels.matmul import dense_op, finished
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtyping import Array
 
-from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.attention.causal import Partial
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import PagedBatch, spread, write_pool
 from jaxserve.kernels.store import Rotation

@@ -27,7 +27,7 @@ import pytest
 import transformers
 
 import jaxserve
-from benchmarks.gguf_writer import byte_pair_keys, write_gguf
+from benchmarks.common.gguf_writer import byte_pair_keys, write_gguf
 from benchmarks.plot import throughputs
 from jaxserve import cli, client
 from jaxserve.api.options import FIXED_OPTIONS, REASONING_PARSERS, TOOL_CALL_PARSERS, EngineOptions

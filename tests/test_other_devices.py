@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import pytest
 from jax.interpreters import partial_eval
 
-from benchmarks.shapes import SHAPES, config_folder
+from benchmarks.common.shapes import SHAPES, config_folder
 from jaxserve.api.options import EngineOptions
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.engine.memory_plan import fit_model, open_draft
 from jaxserve.engine.step.catalogue import to_warm_up
-from jaxserve.engine.step.state import Shapes
-from jaxserve.engine.step.trunk import TRUNK
-from jaxserve.engine.step.variants import ENCODE_IMAGES
+from jaxserve.engine.step.programs.state import Shapes
+from jaxserve.engine.step.programs.trunk import TRUNK
+from jaxserve.engine.step.programs.variants import ENCODE_IMAGES
 from jaxserve.kernels import triton as triton_kernels
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuning import Tuning

@@ -25,7 +25,7 @@ from jaxserve.engine.serving.replicas import Replicas
 from jaxserve.engine.serving.updates import Updates
 from jaxserve.engine.startup import Started
 from jaxserve.engine.step.inputs import Packer
-from jaxserve.engine.step.offload import host_cache
+from jaxserve.engine.step.programs.offload import host_cache
 from jaxserve.engine.step.runner import Runner
 from jaxserve.engine.worker import Worker
 from jaxserve.errors import EngineError, InvalidArgumentError

@@ -31,7 +31,7 @@ from jaxserve.engine.requests.captures import CapturedSites, CapturedStates, Per
 from jaxserve.engine.requests.collector import Collector
 from jaxserve.engine.requests.request import LogprobOptions, Request
 from jaxserve.engine.requests.steering import Steering
-from jaxserve.engine.step.sampling import MAX_TOP_LOGPROBS, pack_settings
+from jaxserve.engine.step.programs.sampling import MAX_TOP_LOGPROBS, pack_settings
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.images.prompts import images_per_prompt
 from jaxserve.models.layers.decoder import Decoder

@@ -19,8 +19,8 @@ from jaxserve.engine.limits import Limits, gpu_share
 from jaxserve.engine.memory_plan import fit_model, open_draft, refit
 from jaxserve.engine.speculation.model import ModelDrafter
 from jaxserve.engine.step.catalogue import CompiledPrograms
+from jaxserve.engine.step.programs.state import Shapes
 from jaxserve.engine.step.runner import Runner
-from jaxserve.engine.step.state import Shapes
 from jaxserve.errors import CheckpointError, InvalidArgumentError, gigabytes
 from jaxserve.images.prompts import ImageProcessor
 from jaxserve.kernels.ops import choose_ops

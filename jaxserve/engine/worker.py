@@ -22,8 +22,8 @@ from jaxserve.engine.scheduling.pacing import Pacer
 from jaxserve.engine.step.inputs import PackedStep, Packer
 from jaxserve.engine.step.messages import STOP, WARM_UP, Messenger
 from jaxserve.engine.step.outputs import QueuedStep
+from jaxserve.engine.step.programs.sampling import NOT_FINITE
 from jaxserve.engine.step.runner import Runner
-from jaxserve.engine.step.sampling import NOT_FINITE
 from jaxserve.errors import EngineError, InvalidArgumentError, JaxserveError
 from jaxserve.models.sites import LOGITS
 from jaxserve.sharding.devices import trim_heap

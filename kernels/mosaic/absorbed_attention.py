@@ -1,4 +1,4 @@
-"""Absorbed MLA on TMA copies and the tensor cores. See `jaxserve.kernels.latent_attention`.
+"""Absorbed MLA on TMA copies and the tensor cores. See `jaxserve.kernels.attention.latent`.
 
 A block takes one work item of one token, and 64 heads. Their 64 x 512 results do not fit one warpgroup's registers, so
 two hold half of the columns each. The third computes the scores, and hands their weights over through shared memory
@@ -17,12 +17,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.attention.causal import Partial
+from jaxserve.kernels.attention.work_plan import plan_work, result_types
 from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.mosaic.hopper import ROWS, iota, per_row, zero_rows
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton.splits import merge_splits
-from jaxserve.kernels.work_plan import plan_work, result_types
 
 _KEYS, _ROPE, _STAGES = 64, 64, 2
 

@@ -76,7 +76,7 @@ def paged_prefill(
     sinks: Float[Array, "kv_heads group"] | None = None,
     tile: Mapping[str, int],
 ) -> Float[Array, "tokens kv_heads group dim"]:
-    """`jaxserve.kernels.attention.paged_attention` for the `chosen` rows. All other tokens give zeros."""
+    """`jaxserve.kernels.attention.causal.paged_attention` for the `chosen` rows. All other tokens give zeros."""
     tokens, kv_heads, group, dim = q.shape
     heads, page_size = kv_heads * group, pool.shape[1]
     jobs = tokens // _TILE * heads

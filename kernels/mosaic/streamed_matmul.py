@@ -212,7 +212,7 @@ def _multiply(
     return run(x, matrix, None if bias is None else bias.ravel(), experts)
 
 
-def _hand_over(handover: _Handover, index: Array, sums: list[Array]) -> None:
+def _hand_over(handover: _Handover, index: Array | int, sums: list[Array]) -> None:
     for panel, own in enumerate(sums):
         plgpu.store(handover.sums.at[index, panel], own, optimized=False)
     plgpu.barrier_arrive(handover.stored)

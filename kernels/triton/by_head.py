@@ -1,4 +1,4 @@
-"""Each head's inputs times a part of its own matrix. See `jaxserve.kernels.latent_attention.by_head`.
+"""Each head's inputs times a part of its own matrix. See `jaxserve.kernels.attention.latent.by_head`.
 
 cuBLAS would need that part as an array of its own, and gives the result with the heads first. Both cost a copy.
 """

@@ -1,4 +1,4 @@
-"""Both forms of MLA. See `jaxserve.kernels.latent_attention`.
+"""Both forms of MLA. See `jaxserve.kernels.attention.latent`.
 
 In the absorbed form all heads read the same keys, so a tile's rows are (token, head) pairs, and a block of latents
 serves as both keys and values.
@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from jaxtyping import Array
 
-from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.attention.causal import Partial
+from jaxserve.kernels.attention.work_plan import plan_work, result_types
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import launch
 from jaxserve.kernels.triton.splits import (
@@ -25,7 +26,6 @@ from jaxserve.kernels.triton.splits import (
     store_result,
 )
 from jaxserve.kernels.triton.unpack import from_pool
-from jaxserve.kernels.work_plan import plan_work, result_types
 
 
 @triton.jit

@@ -80,7 +80,7 @@ def packed_attention(
     reach: int | None = None,
     bias: Float[Array, "heads offsets"] | None = None,
 ) -> Float[Array, "tokens heads dim"]:
-    """The same function as `jaxserve.kernels.bidirectional.packed_attention`."""
+    """The same function as `jaxserve.kernels.attention.bidirectional.packed_attention`."""
     tokens, heads, dim = q.shape
     # One more row takes the padding tokens. It has no keys, so the kernel writes zeros for it.
     counts = jnp.append(lengths, tokens - lengths.sum())

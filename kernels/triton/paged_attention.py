@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.attention.work_plan import plan_work, result_types
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import launch
 from jaxserve.kernels.triton.splits import (
@@ -24,7 +25,6 @@ from jaxserve.kernels.triton.splits import (
     store_result,
 )
 from jaxserve.kernels.triton.unpack import from_pool
-from jaxserve.kernels.work_plan import plan_work, result_types
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def paged_attention(
     tile: Mapping[str, int],
     long_rows: Callable[[Array], Array] | None = None,
 ) -> Float[Array, "tokens kv_heads group dim"]:
-    """The same function as `jaxserve.kernels.attention.paged_attention`.
+    """The same function as `jaxserve.kernels.attention.causal.paged_attention`.
 
     `long_rows(chosen)` is another kernel, for the rows of more than one tile. This one fills in the rest of its result.
     """

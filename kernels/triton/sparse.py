@@ -1,4 +1,4 @@
-"""Sparse MLA: the indexer's scores, the choice among them, and attention over those. See `jaxserve.kernels.sparse`.
+"""Sparse MLA: the indexer's scores, its choice, and attention over that. See `jaxserve.kernels.attention.sparse`.
 
 Each token has its own keys, so a program takes one token, and the rows of its products are that token's heads.
 """
@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from jaxtyping import Array
 
+from jaxserve.kernels.attention.sparse import NONE, contexts
 from jaxserve.kernels.paged import PagedBatch
-from jaxserve.kernels.sparse import NONE, contexts
 from jaxserve.kernels.triton import launch
 from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows
 from jaxserve.kernels.triton.unpack import from_pool

@@ -5,8 +5,8 @@ import triton.language as tl
 from jaxtyping import Array, Float
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from jaxserve.kernels.attention.work_plan import Plan
 from jaxserve.kernels.triton import launch
-from jaxserve.kernels.work_plan import Plan
 
 NO_SCORE = tl.constexpr(-1e30)
 """Where a running maximum starts. Finite, so that a query which has seen no key gives zeros and not NaN."""

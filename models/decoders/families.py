@@ -13,9 +13,9 @@ from jaxserve.models.decoders.llama import Llama
 from jaxserve.models.decoders.minimax import MiniMaxM2
 from jaxserve.models.decoders.mistral import Ministral3, Mistral, Mistral3Text, Mixtral
 from jaxserve.models.decoders.phi3 import Phi3
-from jaxserve.models.decoders.qwen import Qwen2, Qwen3, Qwen3Moe
-from jaxserve.models.decoders.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe, Qwen35MoeWithImages, Qwen35WithImages
-from jaxserve.models.decoders.qwen_vl import Qwen3Vl, Qwen3VlMoe
+from jaxserve.models.decoders.qwen.hybrid import Qwen3Next, Qwen35, Qwen35Moe, Qwen35MoeWithImages, Qwen35WithImages
+from jaxserve.models.decoders.qwen.images import Qwen3Vl, Qwen3VlMoe
+from jaxserve.models.decoders.qwen.plain import Qwen2, Qwen3, Qwen3Moe
 from jaxserve.models.decoders.smolvlm import SmolVlm
 from jaxserve.models.layers.decoder import Decoder
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxserve.api.options import MAX_DRAFTS
 from jaxserve.errors import CheckpointError
 from jaxserve.models.config import Settings
-from jaxserve.models.decoders.qwen import Qwen3
+from jaxserve.models.decoders.qwen.plain import Qwen3
 from jaxserve.models.drafts.base import BARE_NAMES, Draft, check_fit
 from jaxserve.models.layers.attention import Attention, layer_windows
 from jaxserve.models.layers.context import Context

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels.bidirectional import all_offsets, by_offset, full_attention
+from jaxserve.kernels.attention.bidirectional import all_offsets, by_offset, full_attention
 from jaxserve.kernels.matmul import einsum32
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import spread

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxserve.kernels.attention import dense_attention
+from jaxserve.kernels.attention.causal import dense_attention
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import as_cached
 from jaxserve.kernels.store import Norm, rms_norm

@@ -14,7 +14,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxserve.kernels.attention import dense_attention
+from jaxserve.kernels.attention.causal import dense_attention
 from jaxserve.kernels.matmul import dense_by_head, precision_of
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.paged import PagedBatch

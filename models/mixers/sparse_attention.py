@@ -7,8 +7,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.attention.sparse import dense_selection
 from jaxserve.kernels.ops import Need
-from jaxserve.kernels.sparse import dense_selection
 from jaxserve.kernels.store import Rotation
 from jaxserve.models.config import Settings
 from jaxserve.models.layers.context import Context

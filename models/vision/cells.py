@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
 from jaxserve.images.prompts import ImageShapes
-from jaxserve.kernels.bidirectional import full_attention
+from jaxserve.kernels.attention.bidirectional import full_attention
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import spread
 from jaxserve.kernels.store import Rotation

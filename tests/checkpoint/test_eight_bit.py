@@ -14,7 +14,7 @@ from flax import nnx
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import jaxserve
-from benchmarks.shapes import SHAPES, config_folder
+from benchmarks.common.shapes import SHAPES, config_folder
 from jaxserve import convert
 from jaxserve.models.layers.linear import Linear
 from tests.fixtures import (

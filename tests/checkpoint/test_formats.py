@@ -15,7 +15,7 @@ import torch
 
 import jaxserve
 from benchmarks import quantization
-from benchmarks.formats import FORMATS, gptq, write_quantized
+from benchmarks.common.formats import FORMATS, gptq, write_quantized
 from jaxserve.kernels.experts import Sections
 from jaxserve.kernels.ops import Ops
 from tests.checkpoint.test_eight_bit import BLOCK, FP8, IDS, change_tensors, logits_of, oracle_of, pack

@@ -13,7 +13,7 @@ import transformers
 from flax import nnx
 
 import jaxserve
-from benchmarks.gguf_writer import write_gguf
+from benchmarks.common.gguf_writer import write_gguf
 from jaxserve import convert
 from jaxserve.checkpoint.gguf.config import read_config
 from jaxserve.checkpoint.gguf.header import Metadata, read_headers

@@ -11,7 +11,7 @@ import tokenizers
 import transformers
 
 import jaxserve
-from benchmarks.gguf_writer import byte_pair_keys, write_gguf
+from benchmarks.common.gguf_writer import byte_pair_keys, write_gguf
 from jaxserve.checkpoint.open import open_source
 from jaxserve.checkpoint.tokenizer.pre_tokenizers import SPLITS
 from jaxserve.checkpoint.tokenizer.tokenizer import Tokenizer

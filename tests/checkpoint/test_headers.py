@@ -11,7 +11,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from benchmarks.gguf_writer import write_gguf
+from benchmarks.common.gguf_writer import write_gguf
 from jaxserve.checkpoint.gguf import source as gguf_source
 from jaxserve.checkpoint.gguf.header import read_headers
 from jaxserve.checkpoint.io.lazy import read_whole

@@ -14,8 +14,8 @@ import torch
 import transformers
 
 import jaxserve
-from benchmarks import formats
-from benchmarks.gguf_writer import write_gguf
+from benchmarks.common import formats
+from benchmarks.common.gguf_writer import write_gguf
 from jaxserve import convert
 from tests.combinations import plan
 from tests.fixtures import TINY, cpu_engine, save_llama

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import jaxserve
 from jaxserve.engine import limits
 from jaxserve.engine.step.catalogue import CompiledPrograms
+from jaxserve.engine.step.programs.trunk import TRUNK
 from jaxserve.engine.step.runner import Runner
-from jaxserve.engine.step.trunk import TRUNK
 from tests.compiling import deepest_drafts
 
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxserve
-from benchmarks.shapes import SHAPES
+from benchmarks.common.shapes import SHAPES
 from jaxserve.api.options import EngineOptions
 from jaxserve.engine.limits import plan_limits
-from jaxserve.engine.step.sampling import pack_settings
+from jaxserve.engine.step.programs.sampling import pack_settings
 from jaxserve.models.config import Settings
 from jaxserve.models.registry import build_model
 from jaxserve.sharding.devices import DeviceMemory

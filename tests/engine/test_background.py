@@ -6,8 +6,9 @@ import time
 import pytest
 
 from jaxserve.engine import limits
-from jaxserve.engine.step import catalogue, sampling, trunk
+from jaxserve.engine.step import catalogue
 from jaxserve.engine.step.catalogue import CompiledPrograms
+from jaxserve.engine.step.programs import sampling, trunk
 from jaxserve.engine.step.runner import Runner
 from tests.fixtures import assert_follows_oracle, cpu_engine, greedy, random_prompts
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxserve.engine.step import compile_cache
-from jaxserve.engine.step.sampling import LOGITS
-from jaxserve.engine.step.trunk import TRUNK
+from jaxserve.engine.step.programs.sampling import LOGITS
+from jaxserve.engine.step.programs.trunk import TRUNK
 from tests.compiling import jax_setting
 from tests.fixtures import CRAMPED, cpu_engine, edit_json, greedy, random_prompts
 

@@ -52,7 +52,7 @@ def test_a_small_one_keeps_to_its_size_under_random_traffic(tiny):
 
 
 def test_a_copy_that_is_slower_than_computing_is_not_made(tiny, monkeypatch):
-    monkeypatch.setattr("jaxserve.engine.step.offload._CPU_FLOPS", 10**6)
+    monkeypatch.setattr("jaxserve.engine.step.programs.offload._CPU_FLOPS", 10**6)
     monkeypatch.setattr(HostCache, "restore", None)
     with cpu_engine(tiny[0], **OPTIONS) as engine:
         hits(engine, tiny[1], PROMPTS)
@@ -75,7 +75,7 @@ def test_what_cannot_work_is_refused(options, message, tiny):
 
 @pytest.mark.gpu
 def test_on_the_gpu_a_restored_prefix_gives_the_same_logprobs(tiny, monkeypatch):
-    monkeypatch.setattr("jaxserve.engine.step.offload._ACCELERATOR_FLOPS", 10)
+    monkeypatch.setattr("jaxserve.engine.step.programs.offload._ACCELERATOR_FLOPS", 10)
     with cpu_engine(tiny[0], **OPTIONS, device="cuda", dtype="float32") as engine:
         hits(engine, tiny[1], PROMPTS)
         assert min(hits(engine, tiny[1], PROMPTS)) > 20

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import jaxserve
-from benchmarks import formats
+from benchmarks.common import formats
 from tests.engine.test_speculation import NGRAM, script  # noqa: F401
 from tests.fixtures import (
     CRAMPED,

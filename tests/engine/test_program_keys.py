@@ -41,7 +41,7 @@ def test_only_an_edit_of_device_code_changes_the_key(tmp_path, monkeypatch):
     monkeypatch.setattr(jaxserve, "__file__", str(package / "__init__.py"))
     assert {key_after_editing(name) for name in ("cli.py", "sidecar/server.py")} == {compile_cache._installation()}
     edited = ["models/layers/norm.py", "kernels/paged.py", "sharding/mesh.py", "engine/limits.py", "engine/new.py"]
-    edited += ["engine/step/trunk.py", "engine/speculation/ngram.py", "engine/encoder/runner.py"]
+    edited += ["engine/step/programs/trunk.py", "engine/speculation/ngram.py", "engine/encoder/runner.py"]
     assert len({compile_cache._installation(), *map(key_after_editing, edited)}) == 1 + len(edited)
 
 

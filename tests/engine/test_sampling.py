@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from jaxserve.api.sampling_params import SamplingParams
-from jaxserve.engine.step import sampling
+from jaxserve.engine.step.programs import sampling
 from tests.fixtures import ALL_LOGPROBS, CRAMPED, cpu_engine, greedy, oracle_logits, oracle_logprobs, random_prompts
 
 FILTERS = [

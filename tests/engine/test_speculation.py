@@ -12,7 +12,8 @@ import pytest
 import jaxserve
 from jaxserve.engine.scheduling.depths import DepthChooser
 from jaxserve.engine.speculation.ngram import NGramDrafter
-from jaxserve.engine.step import buffers, sampling
+from jaxserve.engine.step import buffers
+from jaxserve.engine.step.programs import sampling
 from jaxserve.engine.step.runner import Runner
 from tests.compiling import always_looping
 from tests.fixtures import (

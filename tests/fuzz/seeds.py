@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from benchmarks.gguf_writer import write_gguf
+from benchmarks.common.gguf_writer import write_gguf
 from tests.fixtures import randomized
 from tests.fuzz.targets import FORMATS
 from tests.models import derived

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from jaxserve.kernels import bidirectional, tuned
+from jaxserve.kernels import tuned
+from jaxserve.kernels.attention import bidirectional
 from jaxserve.kernels.ops import Need, Ops
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.harness import relative_error

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.attention.causal import Partial
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.batches import BATCHES, abstract_batch, paged_batch

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from jaxserve.kernels import attention
+from jaxserve.kernels.attention import causal
+from jaxserve.kernels.attention.work_plan import plan_work
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuned import paged_attention
 from jaxserve.kernels.tuning import Tuning
-from jaxserve.kernels.work_plan import plan_work
 from tests.kernels.batches import BATCHES, abstract_batch, paged_batch
 from tests.kernels.harness import lower_for_hopper, relative_error
 
@@ -68,7 +68,7 @@ def test_attention_within_images(case, tuned, kernel_dtype, tuning):
 @pytest.mark.quick_for(case=CASES[len(BATCHES) :: 2])
 def test_reference_matches_pytorch(case):
     arguments, want = problem(*case, jnp.float32)
-    got = jax.jit(functools.partial(attention.paged_attention, scale=SCALE, window=case[-1]))(*arguments)
+    got = jax.jit(functools.partial(causal.paged_attention, scale=SCALE, window=case[-1]))(*arguments)
     assert relative_error(got, want) < 1e-5
 
 

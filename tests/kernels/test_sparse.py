@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import scipy.special
 
-from jaxserve.kernels import sparse, tuned
+from jaxserve.kernels import tuned
+from jaxserve.kernels.attention import sparse
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.triton import sparse as triton_sparse
 from jaxserve.kernels.tuning import Tuning

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from flax import nnx
 
-from benchmarks.shapes import SHAPES, config_folder
+from benchmarks.common.shapes import SHAPES, config_folder
 from jaxserve.checkpoint.drafts import DraftCheckpoint, _is_copy
 from jaxserve.checkpoint.io import streaming
 from jaxserve.checkpoint.io.safetensors import read_header

@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 import jaxserve
-from benchmarks.shapes import SHAPES
+from benchmarks.common.shapes import SHAPES
 from jaxserve.models.config import Settings
 from jaxserve.models.registry import build_model
 from tests.fixtures import CRAMPED, cpu_engine, greedy

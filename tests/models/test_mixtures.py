@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import jaxserve
-from benchmarks.shapes import SHAPES
+from benchmarks.common.shapes import SHAPES
 from jaxserve.models.config import Settings
 from jaxserve.models.registry import build_model
 from tests.fixtures import (

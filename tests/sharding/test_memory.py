@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import jaxserve
-from benchmarks.shapes import SHAPES
+from benchmarks.common.shapes import SHAPES
 from jaxserve.checkpoint.io.stored import StoredTensor
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.engine import startup

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.shapes import SHAPES
+from benchmarks.common.shapes import SHAPES
 from jaxserve.checkpoint.load import Checkpoint
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.scheduling.pages import PoolKind
-from jaxserve.engine.step import sampling, trunk
-from jaxserve.engine.step.state import Shapes
+from jaxserve.engine.step.programs import sampling, trunk
+from jaxserve.engine.step.programs.state import Shapes
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuning import Tuning
 from jaxserve.models.layers.context import Context

@@ -17,8 +17,8 @@ from jaxserve.checkpoint.mapping.cache_scales import read_scale_file
 from jaxserve.checkpoint.overrides import parse_overrides
 from jaxserve.checkpoint.sentence_files import Declared, read_for_decoder
 from jaxserve.engine.adapters import Adapters, Loaded
+from jaxserve.engine.step.programs.state import bytes_each
 from jaxserve.engine.step.runner import Runner
-from jaxserve.engine.step.state import bytes_each
 from jaxserve.engine.step.weights import Parked
 from jaxserve.errors import CheckpointError, EngineError, InvalidArgumentError, JaxserveError, gigabytes
 from jaxserve.models.determinism import check_adapter_has_fixed_order

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from jaxserve.engine.adapters import Adapters, Loaded, Ranks, widest_ranks
+from jaxserve.engine.step.programs.variants import IMAGES_AT_ONCE
 from jaxserve.images.prompts import ImageShapes, ImageSpan
-
-IMAGES_AT_ONCE = 64
 
 
 class LruSlots[K: Hashable](OrderedDict[K, int]):

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxserve.engine.step.program import Recycled
-from jaxserve.engine.step.state import Shapes
+from jaxserve.engine.step.programs.program import Recycled
+from jaxserve.engine.step.programs.state import Shapes
 
 
 class BufferPool:

@@ -19,10 +19,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from jaxserve.engine.step import drafting, offload, sampling, trunk, variants
 from jaxserve.engine.step.compile_cache import CompileCache
-from jaxserve.engine.step.program import Program
-from jaxserve.engine.step.state import PLAIN, Shapes, Variant
+from jaxserve.engine.step.programs import drafting, offload, sampling, trunk, variants
+from jaxserve.engine.step.programs.program import Program
+from jaxserve.engine.step.programs.state import PLAIN, Shapes, Variant
 from jaxserve.sharding.mesh import Layout
 
 logger = logging.getLogger(__name__)

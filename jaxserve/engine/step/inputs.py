@@ -16,10 +16,10 @@ from jaxserve.engine.requests.collector import Collector
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.pacing import Kind
 from jaxserve.engine.scheduling.scheduler import Batch, Row
-from jaxserve.engine.step import drafting, sampling, trunk
-from jaxserve.engine.step.advance import LogitHook, Rounds, Switches, loop
 from jaxserve.engine.step.banks import AdapterSlots, ImageBatch, ImageRows, LoraInput
 from jaxserve.engine.step.catalogue import CompiledPrograms
+from jaxserve.engine.step.programs import drafting, sampling, trunk
+from jaxserve.engine.step.programs.advance import LogitHook, Rounds, Switches, loop
 from jaxserve.models.layers.decoder import HEAD
 from jaxserve.models.sites import LOGITS
 from jaxserve.text.grammars import Constraint

@@ -12,8 +12,8 @@ from jaxserve.engine.requests.collector import Collector, Scores
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.scheduling.pacing import Kind
 from jaxserve.engine.scheduling.scheduler import Batch, Row
-from jaxserve.engine.step.drafting import REJECTED
 from jaxserve.engine.step.inputs import PackedStep, Scored
+from jaxserve.engine.step.programs.drafting import REJECTED
 from jaxserve.engine.step.runner import ScoreOutput, StepOutput
 
 

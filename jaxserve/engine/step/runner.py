@@ -14,12 +14,13 @@ from jaxserve.engine.hooks import LoadedHooks
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.scheduling.host_cache import Copy
 from jaxserve.engine.speculation.drafter import Drafter
-from jaxserve.engine.step import buffers, sampling, trunk, variants
-from jaxserve.engine.step.advance import Drawn, LogitHook, Rounds, advance, logits_of, loop
+from jaxserve.engine.step import buffers
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.inputs import PromptInput, ScoreInput, StepInput, VariantInput
-from jaxserve.engine.step.program import Program
-from jaxserve.engine.step.state import PLAIN, DeviceState, PenaltyTables, Shapes, SteeringBank, Variant
+from jaxserve.engine.step.programs import sampling, trunk, variants
+from jaxserve.engine.step.programs.advance import Drawn, LogitHook, Rounds, advance, logits_of, loop
+from jaxserve.engine.step.programs.program import Program
+from jaxserve.engine.step.programs.state import PLAIN, DeviceState, PenaltyTables, Shapes, SteeringBank, Variant
 from jaxserve.engine.step.transfers import Transfers
 from jaxserve.engine.step.weights import ServedWeights
 from jaxserve.images.prompts import ImageProcessor

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from jaxserve.engine.scheduling.host_cache import Copy
-from jaxserve.engine.step import offload
-from jaxserve.engine.step.state import Shapes
+from jaxserve.engine.step.programs import offload
+from jaxserve.engine.step.programs.state import Shapes
 
 _MOST_LEAVING, _MOST_ARRIVING = 12, 3
 """Blocks on their way, which take the device's memory. A step of a long prompt evicts several."""

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxserve.engine.step.state import Shapes
+from jaxserve.engine.step.programs.state import Shapes
 from jaxserve.errors import EngineError
 from jaxserve.models.classifier import DecoderClassifier
 from jaxserve.models.layers.decoder import OwnWeights

@@ -12,7 +12,7 @@ from pathlib import Path
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from benchmarks.gguf_writer import byte_pair_keys
+from benchmarks.common.gguf_writer import byte_pair_keys
 from jaxserve.checkpoint.tokenizer.pre_tokenizers import SPLITS
 from tests.checkpoint.test_gguf_text import STORED, write_vocabulary
 from tests.checkpoint.test_sentencepiece import trained

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from benchmarks.limits import Costs
+from benchmarks.common.limits import Costs
 
 
 class Generate(Protocol):

@@ -5,9 +5,9 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks import runners, streams
-from benchmarks.shapes import SHAPES, config_folder
-from benchmarks.workloads import Timer, further_workloads, workloads
+from benchmarks.common import runners, streams
+from benchmarks.common.shapes import SHAPES, config_folder
+from benchmarks.common.workloads import Timer, further_workloads, workloads
 
 _GRAPHS = {
     "cuda_graph_bs_decode": [1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256],

@@ -6,7 +6,7 @@ from typing import Self
 from jax.typing import DTypeLike
 
 from jaxserve.models.config import Settings
-from jaxserve.models.decoders.qwen import Qwen3, Qwen3Moe
+from jaxserve.models.decoders.qwen.plain import Qwen3, Qwen3Moe
 from jaxserve.models.layers.attention import AttentionConfig
 from jaxserve.models.vision.qwen import TOWER_NAMES, QwenImageEncoder, with_grid_axes
 

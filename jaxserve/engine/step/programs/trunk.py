@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.engine.limits import Limits
-from jaxserve.engine.step.program import (
+from jaxserve.engine.step.programs.program import (
     BY_GROUP,
     EVERYWHERE,
     Program,
@@ -25,9 +25,9 @@ from jaxserve.engine.step.program import (
     row_buckets,
     token_buckets,
 )
-from jaxserve.engine.step.sampling import SETTINGS_WIDTH, controls_type
-from jaxserve.engine.step.state import DeviceState, Drafts, Shapes
-from jaxserve.engine.step.variants import VariantArrays
+from jaxserve.engine.step.programs.sampling import SETTINGS_WIDTH, controls_type
+from jaxserve.engine.step.programs.state import DeviceState, Drafts, Shapes
+from jaxserve.engine.step.programs.variants import VariantArrays
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.paged import SPARE_PAGE, PagedBatch, spread
 from jaxserve.kernels.states import EMPTY, MOST_SAVES, SPARE_STATE, StateBatch

@@ -14,10 +14,10 @@ from jaxtyping import Array
 
 from jaxserve.engine.adapters import Loaded
 from jaxserve.engine.hooks import LoadedHooks
-from jaxserve.engine.step import drafting, sampling, trunk
-from jaxserve.engine.step.program import EVERYWHERE, Program, Recycled, TraceContext
-from jaxserve.engine.step.state import PLAIN, DeviceState, Shapes, Variant
-from jaxserve.engine.step.variants import HOOK_LOGITS, OWN_LOGITS, VariantArrays
+from jaxserve.engine.step.programs import drafting, sampling, trunk
+from jaxserve.engine.step.programs.program import EVERYWHERE, Program, Recycled, TraceContext
+from jaxserve.engine.step.programs.state import PLAIN, DeviceState, Shapes, Variant
+from jaxserve.engine.step.programs.variants import HOOK_LOGITS, OWN_LOGITS, VariantArrays
 from jaxserve.models.layers.decoder import HEAD
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.api.sampling_params import SamplingParams
-from jaxserve.engine.step.program import (
+from jaxserve.engine.step.programs.program import (
     BY_GROUP,
     EVERYWHERE,
     Program,
@@ -24,7 +24,7 @@ from jaxserve.engine.step.program import (
     row_buckets,
     set_slot,
 )
-from jaxserve.engine.step.state import DeviceState, Drafts, PenaltyTables, Shapes
+from jaxserve.engine.step.programs.state import DeviceState, Drafts, PenaltyTables, Shapes
 
 NOT_FINITE = -1
 """Drawn for a row whose logits hold NaN or infinity."""

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.limits import BYTES_PER_SECOND, FLOPS_PER_SECOND
+from benchmarks.common.limits import BYTES_PER_SECOND, FLOPS_PER_SECOND
 from jaxserve.checkpoint.mapping.weights import random_values
-from jaxserve.kernels.attention import Partial
+from jaxserve.kernels.attention.causal import Partial
 from jaxserve.kernels.delta import DeltaWeights
 from jaxserve.kernels.experts import SILU, sort_pairs
 from jaxserve.kernels.ops import Ops

@@ -6,7 +6,7 @@ The pool is `[pages, page_size, rank + rope_dim]`: each token's latent, then the
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxserve.kernels.attention import NO_SCORE, Keys, Partial, ragged_attention
+from jaxserve.kernels.attention.causal import NO_SCORE, Keys, Partial, ragged_attention
 from jaxserve.kernels.matmul import precision_of
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import from_pool

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from benchmarks.shapes import config_folder
-from benchmarks.workloads import Generate
+from benchmarks.common.shapes import config_folder
+from benchmarks.common.workloads import Generate
 
 
 def dummy_engine(config: dict[str, Any], **options: Any) -> Any:

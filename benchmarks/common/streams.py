@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import offline_lengths
+from benchmarks.common.workloads import offline_lengths
 
 ARRIVAL_ROWS = [
     f"{wait}, {rank}" for wait in ("first token", "between tokens") for rank in ("median", "99th percentile")

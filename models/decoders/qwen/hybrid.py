@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.kernels.routing import Routing
 from jaxserve.models.config import Settings
-from jaxserve.models.decoders.qwen import has_experts
+from jaxserve.models.decoders.qwen.plain import has_experts
 from jaxserve.models.layers.attention import FULL, Attention, AttentionConfig
 from jaxserve.models.layers.contracts import FeedForward
 from jaxserve.models.layers.decoder import DecoderConfig, DecoderLayer, DecoderWithNextN, LayerMaker

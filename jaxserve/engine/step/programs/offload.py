@@ -9,8 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from jaxserve.engine.scheduling.host_cache import BlockSize, HostCache
-from jaxserve.engine.step.program import Program, TraceContext
-from jaxserve.engine.step.state import DeviceState, Shapes
+from jaxserve.engine.step.programs.program import Program, TraceContext
+from jaxserve.engine.step.programs.state import DeviceState, Shapes
 from jaxserve.errors import InvalidArgumentError, gigabytes
 from jaxserve.models.layers.contracts import PagedSpec
 from jaxserve.models.layers.linear import Linear

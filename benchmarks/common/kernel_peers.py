@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from benchmarks.kernel_cases import PAGE_SIZE, AttentionCase, GatedCase, MatmulCase
+from benchmarks.common.kernel_cases import PAGE_SIZE, AttentionCase, GatedCase, MatmulCase
 
 
 def _random(*shape: int) -> torch.Tensor:

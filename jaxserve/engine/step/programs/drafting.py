@@ -17,10 +17,17 @@ from jaxtyping import Array, Int
 from jaxserve.api.options import MAX_DRAFTS
 from jaxserve.engine.limits import Limits
 from jaxserve.engine.speculation.drafter import Chain
-from jaxserve.engine.step import sampling, trunk
-from jaxserve.engine.step.program import EVERYWHERE, Program, Recycled, TraceContext, row_buckets, token_buckets
-from jaxserve.engine.step.sampling import Controls
-from jaxserve.engine.step.state import DeviceState, Shapes
+from jaxserve.engine.step.programs import sampling, trunk
+from jaxserve.engine.step.programs.program import (
+    EVERYWHERE,
+    Program,
+    Recycled,
+    TraceContext,
+    row_buckets,
+    token_buckets,
+)
+from jaxserve.engine.step.programs.sampling import Controls
+from jaxserve.engine.step.programs.state import DeviceState, Shapes
 from jaxserve.kernels.paged import spread
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.contracts import CacheArrays, CacheSpecs, CacheViews

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jaxserve.engine.limits import Limits
-from jaxserve.engine.step.state import PLAIN, DeviceState, Shapes, Variant
+from jaxserve.engine.step.programs.state import PLAIN, DeviceState, Shapes, Variant
 from jaxserve.jax_internals import keep_unused_arguments
 from jaxserve.kernels.ops import Ops
 from jaxserve.sharding.mesh import Layout

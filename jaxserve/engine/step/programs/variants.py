@@ -16,15 +16,16 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from jaxserve.engine.adapters import Loaded
 from jaxserve.engine.hooks import HookCode, step_taps
-from jaxserve.engine.step.banks import IMAGES_AT_ONCE
-from jaxserve.engine.step.program import Program, TraceContext, set_slot
-from jaxserve.engine.step.state import PLAIN, DeviceState, Shapes, SteeringBank, Variant
+from jaxserve.engine.step.programs.program import Program, TraceContext, set_slot
+from jaxserve.engine.step.programs.state import PLAIN, DeviceState, Shapes, SteeringBank, Variant
 from jaxserve.kernels.ops import Ops
 from jaxserve.models.layers.decoder import EMBED, HEAD, Decoder, Path
 from jaxserve.models.layers.edits import Edits, LayerLora, LowRank
 from jaxserve.models.layers.image_encoder import Grids, ImageEncoder
 from jaxserve.models.layers.params import parameters
 from jaxserve.models.sites import LOGITS
+
+IMAGES_AT_ONCE = 64
 
 
 class VariantArrays(NamedTuple):

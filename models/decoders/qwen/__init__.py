@@ -1,0 +1,1 @@
+"""Qwen's families: plain, hybrid, and those that read images."""
