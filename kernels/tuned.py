@@ -17,7 +17,7 @@ from jaxtyping import Array
 from jaxserve.kernels import quantized, store
 from jaxserve.kernels.attention.bidirectional import cudnn_accepts
 from jaxserve.kernels.attention.causal import Partial
-from jaxserve.kernels.experts import SILU, Adapters, Biases, Gate, Sections, one_tile_each, run_experts
+from jaxserve.kernels.experts import SILU, Adapters, Biases, Gate, Groups, Sections, one_tile_each, run_experts
 from jaxserve.kernels.matmul import dense_op, finished
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import add_norm as mosaic_norm
@@ -163,7 +163,7 @@ def _of_few_rows(
 ) -> Array | None:
     """The product by the kernel that streams its weights, or None where another has to run or is faster.
 
-    On an H100, others are faster for one row, and as fast for up to 16 rows of FP8.
+    On an H100, others are faster for one row, unless it has 4 bits, and cuBLAS is as fast from 96 rows on.
     """
     rows, outputs = x.reshape(math.prod(x.shape[:2]), -1), outputs[gate is not None :]
     matrix = jax.tree.map(lambda array: array.reshape(*[2] * (gate is not None), math.prod(outputs), -1), weight)
@@ -240,7 +240,9 @@ def experts(
     tile_rows, matmul = streamed or choose_matmul(x, pairs, matrices, tuning, plain=plain)
     sort = one_tile_each if len(x) == 1 and tile_rows < mosaic_matmul.TILE_ROWS else triton_experts.sort_pairs
     groups = sort(chosen, len(down), tile_rows)
-    return run_experts(x, gate_up, down, groups, weights, matmul, gate=gate, biases=biases, adapters=adapters)
+    y = run_experts(x, gate_up, down, groups, weights, matmul, gate=gate, biases=biases, adapters=adapters)
+    # Joined with a norm that reads it, the sum over the choices would be made from a stored copy of each.
+    return jax.lax.optimization_barrier(y) if tile_rows >= mosaic_matmul.TILE_ROWS else y
 
 
 def _streamed_matmul(
@@ -250,6 +252,13 @@ def _streamed_matmul(
     sizes = {"value_bytes": x.dtype.itemsize, "pairs": pairs, "rows_each": -(-pairs // len(matrices[0]))}
     tile = tuning.tile("experts.few", mosaic=takes, bits=_bits(matrices[0]), **sizes)
     return (tile["rows"], functools.partial(streamed_matmul.grouped_matmul, tile=tile)) if "kernel" in tile else None
+
+
+def _of_tall_tiles(x: Array, weights: Weight, groups: Groups, *, gather: bool, **options: Any) -> Array:
+    """Rows that meet FP8 weights are gathered only once they are quantized."""
+    if gather and not isinstance(weights, Quantized):
+        x, gather = triton_experts.sorted_rows(x, groups), False
+    return mosaic_matmul.grouped_matmul(x, weights, groups, gather=gather, **options)
 
 
 def choose_matmul(
@@ -275,7 +284,7 @@ def choose_matmul(
 
         return tile_rows, expanding
     if "kernel" in tile:
-        return mosaic_matmul.TILE_ROWS, functools.partial(mosaic_matmul.grouped_matmul, tile=tile)
+        return mosaic_matmul.TILE_ROWS, functools.partial(_of_tall_tiles, tile=tile)
 
     def matmul(x: Array, weights: Any, *arguments: Any, **options: Any) -> Array:
         if isinstance(weights, Quantized):

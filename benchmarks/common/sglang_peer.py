@@ -4,6 +4,7 @@ import json
 import statistics
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common import runners, streams
 from benchmarks.common.shapes import SHAPES, config_folder
@@ -16,13 +17,43 @@ _GRAPHS = {
 """Its default lists are longer, and take minutes to capture."""
 
 
+def as_it_reads(config: dict[str, Any]) -> dict[str, Any]:
+    """SGLang renames Gemma 4's head sizes itself only in a multimodal config, which needs a processor's files."""
+    if "global_head_dim" in config:
+        local, whole = config["head_dim"], config["global_head_dim"]
+        config = config | {"swa_head_dim": local, "swa_v_head_dim": local, "head_dim": whole, "v_head_dim": whole}
+        config["swa_num_key_value_heads"] = config["num_key_value_heads"]
+        config["num_key_value_heads"] = config["num_global_key_value_heads"]
+    return config | {"torch_dtype": "bfloat16"}
+
+
+def use_weights_of_the_usual_size() -> None:
+    """SGLang's dummy values are all near 0.001. Norms and layers that scale by those can leave one token like another,
+    and a mixture then reads a few experts.
+    """
+    import torch
+    from sglang.srt.model_loader import loader
+
+    tiny = loader.initialize_dummy_weights
+
+    def usual(model: Any) -> None:
+        tiny(model)
+        for name, tensor in model.state_dict().items():
+            if tensor.ndim > 1 and tensor.dtype == torch.bfloat16 and name.endswith("weight"):
+                tensor.normal_(0, tensor.shape[-1] ** -0.5)
+            elif name.endswith(("norm.weight", "_1.weight", "_2.weight", ".scale", "expert_scale", "layer_scalar")):
+                tensor.fill_(1)
+
+    loader.initialize_dummy_weights = usual
+
+
 def main(file: Path) -> None:
     """The file says what to measure, and gets the figures."""
     import sglang
 
     job, figures = json.loads(file.read_text()), {}
     config, shrink = SHAPES[job["shape"]], job["shrink"]
-    with config_folder(config | {"torch_dtype": "bfloat16"}) as folder:
+    with config_folder(as_it_reads(config)) as folder:
         settings = {"load_format": "dummy", "skip_tokenizer_init": True, "max_running_requests": 256, **_GRAPHS}
         engine = sglang.Engine(model_path=folder, **settings | job["options"])
         try:
@@ -42,3 +73,5 @@ def main(file: Path) -> None:
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+elif __name__ == "__mp_main__":  # One of the processes that SGLang starts.
+    use_weights_of_the_usual_size()

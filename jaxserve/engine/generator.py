@@ -71,9 +71,10 @@ class Generator:
         options, limits, groups = self._options, self._limits, runner.layout.groups
         kinds = [PoolKind(count, window and window + runner.looks_back) for count, window in limits.kinds]
         pages, rules = (kinds, limits.page_size), (not options.disable_radix_cache, runner.looks_ahead)
-        host = (
-            host_cache(runner.shapes, 1e9 * options.hicache_size / options.replicas) if options.hicache_size else None
-        )
+        room = 1e9 * (options.hicache_size or 0) / options.replicas
+        host = host_cache(runner.shapes, room) if room else None
+        if room and runner.layout.devices[0].platform != "cpu":
+            runner.transfers.reserve(room)
         caches = [
             PageCache(*pages, *rules, host)
             if limits.snapshots is None

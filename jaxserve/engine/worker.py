@@ -169,7 +169,7 @@ class Worker:
         self._commands.put(lambda: setattr(self, "_stopping", True))
         # A finalizer may call this on a thread that the worker waits for. And once a host is lost, the worker may be in
         # a collective that will never end.
-        waits = not threading.current_thread().name.startswith(("jaxserve-worker", "jaxserve-compile", "jaxserve-copy"))
+        waits = not threading.current_thread().name.startswith(("jaxserve-worker", "jaxserve-compile"))
         while waits and self._thread.is_alive() and not self._host_lost:
             self._thread.join(0.1)
 

@@ -170,7 +170,7 @@ def _multiply(
                     copy_weights(step + stages, stage)
                     copy_rows(step + stages, stage)
 
-            return [own[...] for own in sums]
+            return [unpack.finished(matrix, own[...], dtype) if packed else own[...] for own in sums]
 
         def store(sums: list[Array]) -> None:
             if bias is not None:

@@ -19,6 +19,7 @@ from jaxserve.kernels.quantized import Quantized
 
 STAGE_BYTES = 128
 """Of each of a panel's rows."""
+_LATER = 2.0**48
 _TWICE = 0x1001
 """Times a byte, this has the lower code at bit 0 and the upper one at bit 16."""
 
@@ -41,7 +42,14 @@ def _mxfp4(pairs: Array, dtype: DTypeLike, exponents: Array) -> Array:
     signs = words * (_TWICE << 12) & -0x7FFF8000
     tiny = hopper.as_halves(words * (_TWICE << info.nmant - 1) & 0x00070007 << info.nmant - 1 | signs, dtype)
     scales = jax.lax.bitcast_convert_type(exponents.astype(jnp.int32) * (1 << 23), jnp.float32)
+    if dtype == jnp.bfloat16:  # Its range is wide enough to share the factor between the scales and the sums.
+        return tiny * hopper.per_row((scales * (2.0**126 / _LATER)).astype(dtype), tiny.shape[1])
     return tiny * 2.0 ** (info.maxexp - 2) * hopper.per_row(scales.astype(dtype), tiny.shape[1])
+
+
+def finished(matrix: Quantized, sums: Array, dtype: DTypeLike) -> Array:
+    """With any factor that unpacking has left out."""
+    return sums * _LATER if (matrix.format.name, dtype) == ("mxfp4", jnp.bfloat16) else sums
 
 
 _FORMATS: dict[str, tuple[Callable[..., Array], int]] = {

@@ -39,8 +39,9 @@ def route_kernel(
     if SIGMOID:
         scores = 1 / (1 + tl.exp(-x))
     else:
-        scores = tl.exp(x - tl.max(x))
-        scores /= tl.sum(scores)
+        top = tl.max(x)
+        total = tl.sum(tl.exp(x - top))
+        scores = tl.exp(x - top) / total
     ranks = tl.where(real, scores + tl.load(bias + expert, real, 0.0) if BIASED else scores, float("-inf"))
 
     if TOP_GROUPS < GROUPS:
@@ -54,13 +55,18 @@ def route_kernel(
 
     slot = tl.arange(0, BLOCK_K)
     ids = GROUPS * GROUP_SIZE + slot - TOP_K
-    shares = tl.zeros([BLOCK_K], tl.float32)
+    # As integers in the same order, whose maximum over a warp is one instruction.
+    bits = ranks.to(tl.int32, bitcast=True)
+    keys = tl.where(real, bits ^ (bits >> 31 & 0x7FFFFFFF), -(2**31))
     for k in tl.static_range(TOP_K):
-        best = tl.min(tl.where(real & (ranks == tl.max(ranks)), expert, GROUPS * GROUP_SIZE - 1))
-        taken = real & (expert == best)
+        best = tl.min(tl.where(real & (keys == tl.max(keys)), expert, GROUPS * GROUP_SIZE - 1))
         ids = tl.where(slot == k, best, ids)
-        shares = tl.where(slot == k, tl.sum(tl.where(taken, scores, 0.0)), shares)
-        ranks = tl.where(taken, float("-inf"), ranks)
+        keys = tl.where(expert == best, -(2**31), keys)
+    own = tl.load(logits + token * (GROUPS * GROUP_SIZE) + ids, slot < TOP_K, float("-inf"))
+    if SIGMOID:  # noqa: SIM108
+        shares = 1 / (1 + tl.exp(-own))
+    else:
+        shares = tl.exp(own - top) / total
     if NORMALIZE:
         shares /= tl.sum(shares) + 1e-20
 

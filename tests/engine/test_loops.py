@@ -64,3 +64,13 @@ def test_a_dispatch_stays_short(milliseconds, device_waited, want):
         now += steps * milliseconds / 1000 + (turn == 12)  # One long pause changes nothing.
         pacer.count(Kind(16), steps, now, device_waited=device_waited)
     assert (pacer.steps(Kind(16)), pacer.steps(Kind(64))) == (want, 1)
+
+
+@pytest.mark.parametrize(("device", "host", "want"), [(3.3, 5, 2), (1.65, 4, 4), (3.3, 2, 1)])
+def test_a_slow_host_settles_on_a_dispatch_that_keeps_the_device_busy(device, host, want):
+    pacer, now, taken = Pacer(), 0, []
+    for _ in range(80):
+        taken.append(steps := pacer.steps(Kind(1)))
+        now += max(steps * device, host) / 1000
+        pacer.count(Kind(1), steps, now, device_waited=host > steps * device)
+    assert set(taken[30:]) == {want}

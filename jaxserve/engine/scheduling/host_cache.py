@@ -20,7 +20,7 @@ class Block:
     """A kind of pages or, after the last of those, the snapshots."""
     keys: list[bytes]
     arrays: Any = None
-    """Their future, once the block is on its way. They are freed with it."""
+    """Set once the block is on its way. They are freed with it."""
 
 
 class Copy(NamedTuple):

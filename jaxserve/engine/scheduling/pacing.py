@@ -10,6 +10,8 @@ STEPS = (2, 4, 8)
 """Each is a program of its own."""
 LONGEST = 0.006
 """Seconds of a dispatch. A new request waits for the rest of one and for the whole of the next."""
+LONGEST_FOR_A_SLOW_HOST = 0.009
+"""The same, where shorter dispatches leave the device waiting. The host needs up to 5 ms for one of a deep model."""
 _KEPT = 7
 
 
@@ -25,13 +27,17 @@ class Pacer:
     def __init__(self, most_drafts: int = 0) -> None:
         self.depths = DepthChooser(most_drafts)
         self._seconds: defaultdict[Kind, deque[float]] = defaultdict(lambda: deque(maxlen=_KEPT))
+        self._waited: defaultdict[tuple[Kind, int], deque[bool]] = defaultdict(lambda: deque(maxlen=_KEPT))
         self._last_read, self._last_kind = 0.0, Kind(0)
 
     def steps(self, kind: Kind) -> int:
         if len(seconds := self._seconds[kind]) < _KEPT:
             return 1
         each = statistics.median(seconds)
-        return max((steps for steps in STEPS if steps * each <= LONGEST), default=1)
+        steps = max((steps for steps in STEPS if steps * each <= LONGEST), default=1)
+        starved, still_starved = (sum(self._waited[kind, count]) > _KEPT / 2 for count in (steps, 2 * steps))
+        helps = starved and not still_starved and 2 * steps in STEPS
+        return 2 * steps if helps and 2 * steps * each <= LONGEST_FOR_A_SLOW_HOST else steps
 
     def count(self, kind: Kind | None, steps: int, now: float, *, device_waited: bool) -> None:
         """A dispatch has been read. Its `kind` is None unless it only decoded, and had been queued behind another.
@@ -41,5 +47,6 @@ class Pacer:
         if kind == self._last_kind:
             seconds = (now - self._last_read) / steps
             self._seconds[kind].append(seconds / (1 + device_waited))
+            self._waited[kind, steps].append(device_waited)
             self.depths.count_time(*kind, seconds)
         self._last_read, self._last_kind = now, kind or Kind(0)

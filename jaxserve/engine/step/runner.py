@@ -78,7 +78,7 @@ class Runner:
         self.looks_back = 0 if drafter is None else drafter.looks_back
         self._normalization = np.array([] if processor is None else [processor.scale, processor.offset], np.float32)
         self._ranks: Ranks = ()
-        self._transfers = Transfers(shapes)
+        self.transfers = Transfers(shapes)
 
     @property
     def released(self) -> bool:
@@ -115,7 +115,7 @@ class Runner:
 
     def copy_pages(self, copies: Sequence[Copy]) -> None:
         if copies:
-            self._transfers.make(copies, self._queue)
+            self.transfers.make(copies, self._queue)
 
     def warm_up(self) -> None:
         """Compiles every program, and runs each trunk on padding: a GPU loads its kernels at the first launch."""
@@ -165,7 +165,7 @@ class Runner:
         self._buffers.clear()
 
     def close(self) -> None:
-        self._transfers.close()
+        self.transfers.clear()
         _delete(self.state)
         self._buffers.clear()
         self.weights.clear()
