@@ -95,7 +95,7 @@ def sorted_rows_kernel(
 
 
 def sorted_rows(x: Array, groups: Groups) -> Array:
-    """`x[groups.rows]` in the tiles that are used, at twice the speed of XLA's gather. A tile has a multiple of 8."""
+    """`x[groups.rows]`, but only in the tiles that are used. Their height must be a multiple of 8."""
     count, width = len(groups.rows), x.shape[1]
     return launch.launch(
         sorted_rows_kernel,
