@@ -19,7 +19,7 @@ def throughputs(page: str) -> dict[str, dict[int, float]]:
     for row in rows:
         if match := re.fullmatch(r"Decode, batch (\d+)", row[0]):
             for name, curve in curves.items():
-                if milliseconds := row[header.index(name)].removesuffix(" ms"):
+                if milliseconds := row[header.index(name)].rstrip(" ms†"):
                     curve[int(match[1])] = 1e3 * int(match[1]) / float(milliseconds)
     return curves
 
