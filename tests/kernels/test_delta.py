@@ -113,6 +113,6 @@ def test_the_kernels_compile_at_qwens_sizes(capability, dtype, compile_for):
     pools = like((99, 16, 3, 128, 128), jnp.float32), like((99, 6, 16, channels + 6), dtype)
     batch = StateBatch(*[like((rows,), jnp.int32)] * 3, *[like((rows, 4), jnp.int32)] * 2)
     op = functools.partial(tuned.delta_net, tuning=Tuning.for_architecture(f"sm_{capability}"))
-    step, tile = compile_for(capability, op, like((8192, 16, channels + 6), dtype), weights, *pools, batch)
+    step, *by_tiles = compile_for(capability, op, like((8192, 16, channels + 6), dtype), weights, *pools, batch)
     assert "mma" not in step.asm["ptx"]
-    assert ("mma" in tile.asm["ptx"]) == (dtype != jnp.float32)
+    assert ["mma" in kernel.asm["ptx"] for kernel in by_tiles] == [dtype != jnp.float32] * 2
