@@ -117,6 +117,9 @@ OPS = {
         # A mixture's scores, group limits and top k; and its grouped products, with the activation between them.
         Op("route", routing.route),
         Op("experts", experts.experts, _declines_quantized),
+        # Over whole sequences, with gradients.
+        Op("sequence_attention", causal.sequence_attention),
+        Op("sequence_experts", experts.experts),
         # In deterministic mode, every other product and sum. No layer calls them: `Ops.pinned` puts them in.
         Op("fixed_product", fixed_order.fixed_product),
         Op("fixed_sum", fixed_order.fixed_sum),
@@ -135,6 +138,7 @@ class Need(NamedTuple):
         return cls(op, tuple(shape.items()))
 
 
+FOR_GRADIENTS = ("sequence_attention", "sequence_experts")
 _FIXED = (Need.of("fixed_product"), Need.of("fixed_sum"))
 
 
@@ -205,6 +209,17 @@ def choose_ops(needs: Iterable[Need], device: jax.Device, backend: str = "auto",
         if backend == "auto" and device.platform == "gpu":
             logger.warning("%s runs on its much slower XLA version: %s.", op, reason)
     return Ops(tuple(sorted({need.op for need in needs} - declined.keys())), tuning, deterministic)
+
+
+def ops_for_gradients(weight: jax.Array) -> Ops:
+    """For a model with this weight, traced or not. XLA cannot split a kernel, so they need it on one device."""
+    mesh = jax.typeof(weight).sharding.mesh
+    if mesh.size != 1 or mesh.abstract_device is None:
+        return Ops()
+    device = jax.local_devices(backend=mesh.abstract_device.platform)[0]
+    if device_declines(device) or _kernel_declines(Need.of(FOR_GRADIENTS[0])):
+        return Ops()
+    return Ops(FOR_GRADIENTS, Tuning.for_device(device))
 
 
 def device_declines(device: jax.Device) -> str | None:

@@ -14,7 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxserve.kernels import experts as plain_experts
 from jaxserve.kernels import quantized, store
+from jaxserve.kernels.attention import causal
 from jaxserve.kernels.attention.bidirectional import cudnn_accepts
 from jaxserve.kernels.attention.causal import Partial
 from jaxserve.kernels.experts import SILU, Adapters, Biases, Gate, Groups, Sections, one_tile_each, run_experts
@@ -33,6 +35,8 @@ from jaxserve.kernels.triton import packed_attention as triton_packed
 from jaxserve.kernels.triton import paged_attention as triton_attention
 from jaxserve.kernels.triton import sparse as triton_sparse
 from jaxserve.kernels.triton import store as triton_store
+from jaxserve.kernels.triton.gradients import attention as trained_attention
+from jaxserve.kernels.triton.gradients import experts as trained_experts
 from jaxserve.kernels.tuning import Tuning
 
 
@@ -136,6 +140,27 @@ def full_attention(q: Array, k: Array, v: Array, *, scale: float, tuning: Tuning
     q, k, v = (array.reshape(-1, heads, dim) for array in (q, k, v))
     out = packed_attention(q, k, v, jnp.full(batch, tokens, jnp.int32), scale=scale, tuning=tuning)
     return out.reshape(batch, tokens, heads, dim)
+
+
+def sequence_attention(
+    q: Array, k: Array, v: Array, positions: Array, present: Array, *, tuning: Tuning, **options: Any
+) -> Array:
+    """An empty tile leaves it to XLA: short sequences, float32, and heads that are too wide."""
+    sizes = {"value_bytes": q.dtype.itemsize, "tokens": q.shape[1], "head_dim": max(q.shape[-1], v.shape[-1])}
+    if tile := tuning.tile("sequence_attention", **sizes):
+        return trained_attention.sequence_attention(q, k, v, present, **options, tile=tile)
+    return causal.sequence_attention(q, k, v, positions, present, **options)
+
+
+def sequence_experts(
+    x: Array, gate_up: Any, down: Any, chosen: Array, weights: Array, sets: int = 1, *, tuning: Tuning, **options: Any
+) -> Array:
+    sizes = {"value_bytes": x.dtype.itemsize, "tokens": len(x), "rows_each": chosen.size // len(down)}
+    if not (tile := tuning.tile("sequence_experts", **sizes)):
+        return plain_experts.experts(x, gate_up, down, chosen, weights, sets, **options)
+    groups = plain_experts.sort_pairs(chosen, len(down), tile["block_m"])
+    matmul = functools.partial(trained_experts.grouped_matmul, tile=tile)
+    return run_experts(x, gate_up, down, groups, weights, matmul, **{"gate": SILU, "biases": None} | options)
 
 
 def add_norm(stream: Array, parts: Array, norm: store.Norm, *, tuning: Tuning) -> tuple[Array, Array]:

@@ -68,7 +68,9 @@ def mix_experts(
             adapters = Adapters(tuple(adapted[:2]), tuple(adapted[2:]), tokens.slots) if is_adapted else None
             sets = 1 if layout is None else layout.shares("experts")
             arguments = (tokens.rows, gate_up, down, tokens.chosen, tokens.gains, sets)
-            return ops["experts"](*arguments, gate=gate, biases=biases, adapters=adapters)
+            return ops["sequence_experts" if layout is None else "experts"](
+                *arguments, gate=gate, biases=biases, adapters=adapters
+            )
 
         tokens = Tokens(rows, chosen, gains, None if slots is None else slots.ravel())
         y = experts(tokens) if layout is None else through_experts(layout, tokens, len(down), experts, ops.ragged)

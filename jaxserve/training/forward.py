@@ -15,7 +15,7 @@ from jaxserve.api import checks
 from jaxserve.checkpoint.lora.adapters import Adapter, arrange, sites_of
 from jaxserve.checkpoint.lora.own_weights import split
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels.ops import Ops
+from jaxserve.kernels.ops import Ops, ops_for_gradients
 from jaxserve.models.classifier import DecoderClassifier
 from jaxserve.models.determinism import check_adapter_has_fixed_order
 from jaxserve.models.encoders.base import EncoderModel
@@ -62,6 +62,7 @@ def forward(
     hooks: Mapping[str, Hook] | None = None,
     routed_experts: ArrayLike | None = None,
     deterministic: bool = False,
+    kernel_backend: str = "auto",
     return_hidden_states: bool = False,
     return_attentions: bool = False,
     return_routed_experts: bool = False,
@@ -78,7 +79,8 @@ def forward(
 
     `steering` adds a vector to each hidden state that it names, at `steering_positions` or everywhere. `capture` and
     `hooks` name some of `model.sites`. `routed_experts` replays a rollout's routing, and `deterministic` gives the
-    bits of `enable_deterministic_inference`. With `capture`, any of the `return_` options, or a hook that returns
+    bits of `enable_deterministic_inference`. On a GPU, long inputs take kernels that have only a first gradient, unless
+    `kernel_backend` is "xla". With `capture`, any of the `return_` options, or a hook that returns
     something, the result is an `Outputs`.
     """
     for_decoders: dict[str, Any] = {"input_embeds": input_embeds, "pixel_values": pixel_values, "lora": lora}
@@ -90,6 +92,7 @@ def forward(
     if return_routed_experts and not getattr(model, "experts_per_token", 0):
         raise InvalidArgumentError("return_routed_experts needs a model with experts, and this one is dense.")
     if isinstance(model, EncoderModel):
+        checked_backend(kernel_backend)
         _refuse_unused("a decoder", **for_decoders, capture=capture, hooks=hooks, deterministic=deterministic or None)
         logits, states, ctx = model.forward(checked_ids("input_ids", input_ids, 2**31), attention_mask, token_type_ids)
         attentions = model.attention_weights(states, ctx) if return_attentions else []
@@ -97,6 +100,7 @@ def forward(
         _refuse_unused("an encoder", token_type_ids=token_type_ids)
         model, for_decoders["lora"] = _adapted(model, lora, deterministic)
         for_decoders["taps"] = taps = _taps(model, hooks, capture)
+        for_decoders["kernel_backend"] = kernel_backend
         for_decoders["served"] = served = _served(model, deterministic)
         output, ctx = run_decoder(
             model, input_ids, attention_mask=attention_mask, captures_attention=return_attentions, **for_decoders
@@ -127,7 +131,7 @@ def token_logprobs(model: Decoder, input_ids: ArrayLike, **options: Any) -> Floa
     activations nor all logits are ever held.
     """
     known: tuple[str, ...] = ("attention_mask", "lora", "steering", "steering_positions", "hooks", "routed_experts")
-    known += ("pixel_values", "image_grid_thw", "image_position_ids", "deterministic")
+    known += ("pixel_values", "image_grid_thw", "image_position_ids", "deterministic", "kernel_backend")
     for name in options.keys() - known:
         raise InvalidArgumentError(f"token_logprobs does not take {name}. It takes {', '.join(known)}.")
     model, options["lora"] = _adapted(model, options.get("lora"), options.get("deterministic"))
@@ -180,6 +184,7 @@ def run_decoder(
     captures_attention: bool = False,
     remat: bool = False,
     served: Ops | None = None,
+    kernel_backend: str = "auto",
 ) -> tuple[StackOutput, Context]:
     """`forward`, up to the final hidden states. `served` are the ops of the deterministic mode."""
     if not isinstance(model, Decoder):
@@ -211,7 +216,8 @@ def run_decoder(
         images = embed_with_images(model, input_ids, jnp.asarray(pixel_values), layouts)
         x, input_ids = images.embeds, images.ids
     present = checked_mask("attention_mask", attention_mask, x.shape[:2])
-    ctx = padded_context(present, captures_attention=captures_attention, remat=remat)
+    ops = Ops() if checked_backend(kernel_backend) == "xla" else ops_for_gradients(model.embed.weight[...])
+    ctx = padded_context(present, ops=ops, captures_attention=captures_attention, remat=remat)
     ctx = ctx if images is None else images.placed(ctx)
     steer, added = _steerer(model, steering, steering_positions, ctx), () if images is None else images.added
     if served:
@@ -220,6 +226,12 @@ def run_decoder(
     layers = None if lora is None else arrange(model, lora, sites_of(model))
     edits = Edits(layers, steer, added, taps, None if routed_experts is None else _routing(model, routed_experts, ctx))
     return model(x, ctx, edits=edits, ids=None if input_ids is None else jnp.asarray(input_ids)), ctx
+
+
+def checked_backend(name: object) -> object:
+    if name not in ("auto", "xla"):
+        raise checks.refuse("kernel_backend", name, "'auto' or 'xla'")
+    return name
 
 
 def checked_mask(name: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> Bool[Array, "batch length"]:
@@ -270,7 +282,7 @@ def _taps(model: Any, hooks: Any, capture: Any) -> Taps:
 
 def _routing(model: Decoder, given: ArrayLike, ctx: Context) -> Int[Array, "batch length layers top_k"]:
     """A rollout has none for its last token, which then takes its own."""
-    experts, (batch, length) = jnp.asarray(given), ctx.present.shape
+    experts, (batch, length) = given if isinstance(given, jax.core.Tracer) else np.asarray(given), ctx.present.shape
     if not model.experts_per_token:
         raise InvalidArgumentError("routed_experts needs a model with experts, and this one is dense.")
     each = (len(model.layers), model.experts_per_token)

@@ -6,7 +6,7 @@ A head's *sink* is one more score in each of its softmaxes, which is not scaled 
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +67,11 @@ def dense_attention(
     weights = weights.astype(v.dtype)
     v = jnp.where(present[:, :, None, None], v, 0)
     return einsum32("bhgqk,bkhd->bqhgd", weights, v).astype(q.dtype), weights.reshape(len(q), -1, *visible.shape[1:])
+
+
+def sequence_attention(q: Array, k: Array, v: Array, positions: Array, present: Array, **options: Any) -> Array:
+    """`dense_attention` without its weights, where the positions count the tokens that are present."""
+    return dense_attention(q, k, v, positions, present, **options)[0]
 
 
 def paged_attention(

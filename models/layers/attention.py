@@ -96,6 +96,22 @@ def layer_windows(config: Settings, window: int | None, slides: list[bool]) -> l
     return [window if kind == SLIDING else None for kind in kinds]
 
 
+def attend_within_sequences(
+    q: Array,
+    k: Array,
+    v: Array,
+    ctx: Context,
+    last_visible: Array | None,
+    selected: Array | None = None,
+    **options: Any,
+) -> tuple[Array, Captures]:
+    """Without a cache. The op takes only a plain causal mask, and gives no weights."""
+    if last_visible is None and selected is None and not ctx.captures_attention:
+        return ctx.ops["sequence_attention"](q, k, v, ctx.positions, ctx.present, **options), {}
+    mixed, weights = dense_attention(q, k, v, ctx.positions, ctx.present, last_visible, selected=selected, **options)
+    return mixed, {"attention_weights": weights} if ctx.captures_attention else {}
+
+
 class Attention(nnx.Module):
     def __init__(self, config: AttentionConfig, dtype: DTypeLike) -> None:
         self.config = config
@@ -167,9 +183,7 @@ class Attention(nnx.Module):
                 entries = (k, v) if scales is None else (as_cached(k, scales[0]), as_cached(v, scales[1]))
             q, updated = rotation.of(qkv[:, :, :, : config.group], interleaved), None
             (k, v), last_visible = entries, None if config.always_causal else ctx.last_visible
-            mixed, weights = dense_attention(q, k, v, ctx.positions, ctx.present, last_visible, sinks=sinks, **options)
-            if ctx.captures_attention:
-                captures["attention_weights"] = weights
+            mixed, captures = attend_within_sequences(q, k, v, ctx, last_visible, sinks=sinks, **options)
         if config.lends:
             captures["lent"] = Lent(entries, scales)
         if gates is not None:

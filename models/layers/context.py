@@ -20,7 +20,7 @@ from jaxserve.sharding.mesh import Layout
 class Context:
     """With a cache, `batch` is the data-parallel groups and `tokens` a ragged run of requests.
 
-    Without one, each row of the batch is one padded sequence, and the ops are the differentiable references.
+    Without one, each row of the batch is one padded sequence, and the ops are differentiable.
     """
 
     positions: Int[Array, "batch tokens"]

@@ -14,13 +14,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxserve.kernels.attention.causal import dense_attention
 from jaxserve.kernels.matmul import dense_by_head, precision_of
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import as_cached
 from jaxserve.kernels.store import latent_parts
 from jaxserve.models.config import Settings
+from jaxserve.models.layers.attention import attend_within_sequences
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.contracts import CacheSpecs, MixerOutput, PagedSpec, PagedView
 from jaxserve.models.layers.edits import own_slot, slot_by_slot
@@ -137,9 +137,8 @@ class LatentAttention(nnx.Module):
             k_plain, v = jnp.split(self.kv_up(latent, ctx), [c.plain_dim], axis=-1)
             k = jnp.concatenate((k_plain, jnp.broadcast_to(k_rope[:, :, None], q_rope.shape)), axis=-1)
             q = jnp.concatenate((q_plain, q_rope), axis=-1)[:, :, :, None]
-            mixed, weights = dense_attention(q, k, v, ctx.positions, ctx.present, scale=c.scale, selected=selected)
-            result = self.out(ctx.at("heads", mixed[:, :, :, 0]), ctx)
-            return MixerOutput(result, None, {"attention_weights": weights} if ctx.captures_attention else {})
+            mixed, captures = attend_within_sequences(q, k, v, ctx, None, selected, scale=c.scale)
+            return MixerOutput(self.out(ctx.at("heads", mixed[:, :, :, 0]), ctx), None, captures)
 
         (pool, batch), scales = cache, None if self.cache_scales is None else self.cache_scales[...]
         q_rope, latent, k_rope, pool = sharded.store(

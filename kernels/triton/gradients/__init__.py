@@ -1,0 +1,1 @@
+"""Kernels for `forward`, each with one for its gradient."""
