@@ -97,6 +97,8 @@ def tuning():
 def compile_for(monkeypatch):
     """`compile_for(90, function, *types)` builds every kernel that `function` launches, and returns them."""
 
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")  # The assembler still checks a kernel, in a fraction of the time.
+
     def build(capability, function, *arguments):
         built = []
 

@@ -257,14 +257,16 @@ def test_attention_compiles_for_an_fp8_cache(compile_for, capability):
 
 @pytest.mark.parametrize("tokens", [1, 4096])
 @pytest.mark.slow
-def test_gpt_oss_experts_compile(compile_for, tokens):
-    """No tile divides their 2,880 columns."""
-    op = Ops(OPS, Tuning.for_architecture("sm_90"))["experts"]
+def test_gpt_oss_experts_compile(compile_for, tokens, monkeypatch):
+    """No tile divides their 2,880 columns. Hopper takes Mosaic for both products, and Ampere Triton."""
     weights = (abstract_weight("mxfp4", 32, 2, 2880, 2880), abstract_weight("mxfp4", 32, 2880, 2880))
     choices = (*types((tokens, 4), dtype=jnp.int32), *types((tokens, 4), dtype=jnp.float32))
-    kernels = compile_for(
-        90,
-        lambda biases, *rest: op(*rest, gate=Gate(1.702, shift=1.0, limit=7.0), biases=biases),
-        *(Biases(*types((32, 2, 2880), (32, 2880))), *types((tokens, 2880)), *weights, *choices),
-    )
-    assert ["mma" in kernel.asm["ptx"] for kernel in kernels if "quantized_matmul" in kernel.name] == [tokens > 1] * 2
+    arguments = (Biases(*types((32, 2, 2880), (32, 2880))), *types((tokens, 2880)), *weights, *choices)
+
+    def on(architecture):
+        op = Ops(OPS, Tuning.for_architecture(architecture))["experts"]
+        return lambda biases, *rest: op(*rest, gate=Gate(1.702, shift=1.0, limit=7.0), biases=biases)
+
+    kernels = compile_for(80, on("sm_80"), *arguments)
+    assert ["mma" in kernel.asm["ptx"] for kernel in kernels if "quantized_matmul" in kernel.name] == [True] * 2
+    assert lower_for_hopper(monkeypatch, on("sm_90"), *arguments).count("@mosaic_gpu") == 2
