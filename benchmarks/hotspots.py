@@ -2,12 +2,12 @@
 
 import argparse
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 
-import jax
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.common import runners
 from benchmarks.common.report import print_table
@@ -16,26 +16,25 @@ from benchmarks.common.workloads import Timer
 
 
 def print_hotspots(work: Callable[[], object], steps: int, top: int = 25) -> None:
-    """Profiles `work`, and prints times divided by `steps`."""
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            work()
-        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    planes = [plane for plane in profile.planes if "GPU" in plane.name] or profile.planes
-    events = [event for plane in planes for line in plane.lines if "XLA " not in line.name for event in line.events]
-    times: Counter[str] = Counter()
-    counts: Counter[str] = Counter()
-    for event in events:
-        name = re.sub(r"[_.]\d+$", "", event.name)[:70]
-        times[name] += event.duration_ns / 1e3 / steps
+    """Profiles `work`, and prints times divided by `steps`. A kernel that starts early is not charged for its wait.
+
+    PyTorch's profiler sees every kernel of the process. JAX's own cannot start with CUDA 13.0's CUPTI.
+    """
+    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+        work()
+    on_device = (event for event in profiled.profiler.kineto_results.events() if event.device_type() == DeviceType.CUDA)
+    events = sorted((event.start_ns(), event.duration_ns(), event.name()) for event in on_device)
+    times, counts, reached = Counter[str](), Counter[str](), 0
+    for start, duration, whole_name in events:
+        name = re.sub(r"[_.]+\d+$", "", whole_name)[:70]
+        times[name] += max(start + duration - max(start, reached), 0)
         counts[name] += 1
-    span = (max(event.end_ns for event in events) - min(event.start_ns for event in events)) / 1e3 / steps
-    rows = [[name, time, counts[name] / steps, time * steps / counts[name]] for name, time in times.most_common(top)]
+        reached = max(reached, start + duration)
+    each = 1e3 * steps
+    rows = [[name, ns / each, counts[name] / steps, ns / 1e3 / counts[name]] for name, ns in times.most_common(top)]
     rows += [
-        ["all kernels", times.total(), counts.total() / steps, None],
-        ["first start to last end", span, None, None],
+        ["all kernels", times.total() / each, counts.total() / steps, None],
+        ["first start to last end", (reached - events[0][0]) / each, None, None],
     ]
     print_table(["Kernel", "µs a step", "Launches a step", "µs each"], rows)
 
@@ -46,6 +45,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, nargs="*", default=[1, 64], help="Decode batches to profile.")
     parser.add_argument("--prompt", type=int, default=1024)
     arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("it needs an NVIDIA GPU, and a PyTorch that sees it")
     with runners.dummy_engine(SHAPES[arguments.shape]) as engine:
         profile_engine(engine, arguments.batch, arguments.prompt)
 

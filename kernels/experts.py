@@ -164,8 +164,8 @@ def run_experts(
     weights: Array,
     matmul: Callable[..., Array],
     *,
-    gate: Gate,
-    biases: Biases | None,
+    gate: Gate = SILU,
+    biases: Biases | None = None,
     adapters: Adapters | None = None,
 ) -> Array:
     added = adapters and _adapted(x, adapters.gate_up, adapters.slots, groups, matmul, gather=True)

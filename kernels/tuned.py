@@ -147,7 +147,7 @@ def sequence_attention(
 ) -> Array:
     """An empty tile leaves it to XLA: short sequences, float32, and heads that are too wide."""
     sizes = {"value_bytes": q.dtype.itemsize, "tokens": q.shape[1], "head_dim": max(q.shape[-1], v.shape[-1])}
-    if tile := tuning.tile("sequence_attention", **sizes):
+    if tile := tuning.tile("sequence_attention", mosaic=False, **sizes):
         return trained_attention.sequence_attention(q, k, v, present, **options, tile=tile)
     return causal.sequence_attention(q, k, v, positions, present, **options)
 
@@ -156,11 +156,11 @@ def sequence_experts(
     x: Array, gate_up: Any, down: Any, chosen: Array, weights: Array, sets: int = 1, *, tuning: Tuning, **options: Any
 ) -> Array:
     sizes = {"value_bytes": x.dtype.itemsize, "tokens": len(x), "rows_each": chosen.size // len(down)}
-    if not (tile := tuning.tile("sequence_experts", **sizes)):
+    if not (tile := tuning.tile("sequence_experts", mosaic=False, **sizes)):
         return plain_experts.experts(x, gate_up, down, chosen, weights, sets, **options)
     groups = plain_experts.sort_pairs(chosen, len(down), tile["block_m"])
     matmul = functools.partial(trained_experts.grouped_matmul, tile=tile)
-    return run_experts(x, gate_up, down, groups, weights, matmul, **{"gate": SILU, "biases": None} | options)
+    return run_experts(x, gate_up, down, groups, weights, matmul, **options)
 
 
 def add_norm(stream: Array, parts: Array, norm: store.Norm, *, tuning: Tuning) -> tuple[Array, Array]:

@@ -301,7 +301,7 @@ def delta_net(
                 *(jax.ShapeDtypeStruct((tokens, heads, *entry), narrow) for entry in entries),
                 jax.ShapeDtypeStruct((tokens, heads, group), jnp.float32),
             ),
-            **constants(tile) | {"grid": (most, heads), "warps": tile["prepare_warps"]},
+            **dict(constants(tile), grid=(most, heads), warps=tile["prepare_warps"]),
             TAPS=history + 1,
             LEVELS=size.bit_length() - 1,
             PRECISION=precision,

@@ -41,6 +41,13 @@ def test_prefixes_come_back_after_the_devices_cache_has_turned_over(name, option
         assert engine.get_server_info()["host_cache_bytes"] == 0 and hits(engine, oracle, PROMPTS[:1]) == [0]
 
 
+def test_pages_are_saved_before_a_prefix_of_many_blocks_takes_their_place(tiny, monkeypatch):
+    monkeypatch.setattr("jaxserve.engine.step.programs.offload._BLOCK_PAGES", 1)
+    first, second = random_prompts([57, 58])
+    with cpu_engine(tiny[0], **OPTIONS) as engine:
+        assert [hits(engine, tiny[1], [prompt]) for prompt in (first, second) * 2] == [[0], [0], [56], [56]]
+
+
 def test_a_small_one_keeps_to_its_size_under_random_traffic(tiny):
     random, found = np.random.default_rng(0), []
     with cpu_engine(tiny[0], **OPTIONS | {"hicache_size": 4e-5}) as engine:
