@@ -294,6 +294,7 @@ def delta_net(
         # What is prepared is near 1, so it needs bfloat16's range less than float16's three more bits.
         narrow = jnp.float16 if x.dtype.itemsize == 2 else x.dtype
         entries = ((2, key), (group, value), (group, 2, size))
+        by_tile: dict[str, Any] = constants(tile) | {"grid": (most, heads), "warps": tile["prepare_warps"]}
         prepared = launch.launch(
             delta_prepare_kernel,
             (*inputs, tiles),
@@ -301,7 +302,7 @@ def delta_net(
                 *(jax.ShapeDtypeStruct((tokens, heads, *entry), narrow) for entry in entries),
                 jax.ShapeDtypeStruct((tokens, heads, group), jnp.float32),
             ),
-            **dict(constants(tile), grid=(most, heads), warps=tile["prepare_warps"]),
+            **by_tile,
             TAPS=history + 1,
             LEVELS=size.bit_length() - 1,
             PRECISION=precision,
