@@ -96,6 +96,7 @@ def test_a_terminal_is_told_that_it_waits_for_the_compiler(command, monkeypatch)
     assert (code, out, err.count("Compiling for this model")) == (0, " four\n", 1)
 
 
+@pytest.mark.slow
 def test_defaults_come_from_the_checkpoint(command, smol_copy):
     def ids(*flags):
         out = command("--raw", "--prompt", P, "--json", "--max-new-tokens", "6", *flags)[1]

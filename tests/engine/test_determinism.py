@@ -63,7 +63,7 @@ def trained_bits(model, prompt, result, **options):
     ("name", "dtype"),
     [("llama", "bfloat16"), ("deepseek v3", "float32"), ("GptOss", "float16")],
 )
-@pytest.mark.quick_for(name=["llama"])
+@pytest.mark.slow
 @pytest.mark.optimized  # It is the optimizations that change bits.
 def test_bits_are_the_same_alone_in_a_crowd_with_drafts_and_in_training(name, dtype, device, tmp_path):
     oracle, options = VARIANTS[name](tmp_path), ON | {"dtype": dtype, "device": device}

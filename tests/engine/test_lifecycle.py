@@ -170,6 +170,7 @@ def test_shutdown_aborts_what_runs_and_refuses_more(engine, gate):
         engine.generate(None, greedy(1), [1])
 
 
+@pytest.mark.slow
 def test_memory_and_threads_come_back(tiny):
     def use(shut_down):
         engine = cpu_engine(tiny[0], **CRAMPED)
@@ -189,6 +190,7 @@ def test_memory_and_threads_come_back(tiny):
 
 @pytest.mark.parametrize("kind", ["decoder", "encoder"])
 @pytest.mark.quick_for(kind=["encoder"])
+@pytest.mark.slow
 def test_compiled_programs_are_freed_at_shutdown(kind, tiny, tmp_path, monkeypatch):
     """On a CPU each holds hundreds of memory maps, and a process that reaches the system's limit crashes."""
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")  # A program from the disk never enters JAX's own caches.

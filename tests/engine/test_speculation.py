@@ -90,6 +90,7 @@ def test_any_draft_gives_what_no_draft_gives(tiny, engine, script):
     assert rates["always"] == 1 and 1.5 < rates["sometimes"] < 3 < rates["never"] <= 4
 
 
+@pytest.mark.slow
 def test_rounds_in_a_loop_and_at_changing_depths_give_what_no_draft_gives(tiny, engine, script, monkeypatch):
     prompts, settings = random_prompts([5, 9]), {"max_new_tokens": 60, "seed": 3, "frequency_penalty": 1}
     plain = engine.generate(None, settings, prompts, return_logprob=True)
