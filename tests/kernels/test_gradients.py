@@ -105,6 +105,31 @@ def test_a_models_gradient_goes_through_them(family, kernel_dtype, tuning, tmp_p
     assert fused != plain and fused < max(1.5 * plain, tolerance)
 
 
+@pytest.mark.parametrize(
+    ("length", "loading", "backend", "fused"),
+    [
+        (1024, {}, "auto", True),
+        (1024, {}, "xla", False),
+        (200, {}, "auto", False),
+        (1024, {"dtype": "float32"}, "auto", False),
+        (1024, {"tp_size": 2}, "auto", False),
+    ],
+    ids=str,
+)
+def test_long_16_bit_inputs_on_one_gpu_take_them(length, loading, backend, fused, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxserve.kernels.ops.device_declines", lambda _: None)
+    monkeypatch.setattr(Tuning, "for_device", lambda _: Tuning.for_architecture("sm_90"))
+    VARIANTS["Mixtral"](tmp_path)
+    model, ids = (
+        jaxserve.load_model(tmp_path, device="cpu", **{"dtype": "bfloat16"} | loading),
+        np.ones((1, length), int),
+    )
+    traced = str(jax.make_jaxpr(lambda model: jaxserve.token_logprobs(model, ids, kernel_backend=backend))(model))
+    assert [name in traced for name in ("sequence_attention_kernel", "grouped_matmul_kernel")] == [fused] * 2
+    with pytest.raises(jaxserve.InvalidArgumentError, match="kernel_backend"):
+        jaxserve.forward(model, ids, kernel_backend="tuned")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "dims"), [(90, (128, 128)), (90, (192, 128)), (80, (256, 256))], ids=str)
 def test_they_compile_at_published_widths(capability, dims, compile_for):
