@@ -115,16 +115,18 @@ def dense_delta(
 
 
 def delta_net(
-    x: Float[Array, "tokens heads channels"],
+    mixed: Float[Array, "tokens heads mixed"],
+    rates: Float[Array, "tokens heads 2*group"],
     weights: DeltaWeights,
     matrices: Float[Array, "states heads group key value"],
     tails: Float[Array, "states history+drafts heads channels"],
     batch: StateBatch,
 ) -> tuple[Float[Array, "tokens heads group value"], Array, Array]:
-    """Over a ragged batch. Returns the result and both pools.
+    """Over a ragged batch, whose channels come in two parts. Returns the result and both pools.
 
     Rows no longer than a round of drafts take one tile, all side by side. The others run one after another.
     """
+    x = jnp.concatenate((mixed, rates), axis=2)
     tokens, history, key = len(x), weights.history, matrices.shape[3]
     drafts, line = tails.shape[1] - history, Timeline.of(x, tails, batch, history)
 

@@ -112,9 +112,12 @@ def sparse_attention(q_latent: Array, *arguments: Any, scale: float, tuning: Tun
     return triton_sparse.sparse_attention(q_latent, *arguments, scale=scale, tile=tile)
 
 
-def delta_net(x: Array, weights: Any, matrices: Array, *arguments: Any, tuning: Tuning) -> tuple[Array, Array, Array]:
-    tile = tuning.tile("delta_net.tile", value_bytes=x.dtype.itemsize, key_dim=matrices.shape[3])
-    return triton_delta.delta_net(x, weights, matrices, *arguments, step=tuning.tile("delta_net.step"), tile=tile)
+def delta_net(
+    mixed: Array, rates: Array, weights: Any, matrices: Array, *arguments: Any, tuning: Tuning
+) -> tuple[Array, Array, Array]:
+    step = tuning.tile("delta_net.step", tokens=len(mixed))
+    tile = tuning.tile("delta_net.tile", value_bytes=mixed.dtype.itemsize, key_dim=matrices.shape[3])
+    return triton_delta.delta_net(mixed, rates, weights, matrices, *arguments, step=step, tile=tile)
 
 
 def packed_attention(

@@ -11,7 +11,7 @@ from jaxserve.sharding.mesh import Layout, for_one_group
 def advance_states(
     layout: Layout,
     ops: Ops,
-    x: Float[Array, "groups tokens heads channels"],
+    inputs: tuple[Float[Array, "groups tokens heads mixed"], Float[Array, "groups tokens heads rates"]],
     weights: DeltaWeights,
     matrices: Float[Array, "groups*states heads group key value"],
     tails: Float[Array, "groups*states tokens heads channels"],
@@ -19,11 +19,11 @@ def advance_states(
 ) -> tuple[Array, Array, Array]:
     """Returns the result and both pools."""
 
-    def on_device(x: Array, weights: DeltaWeights, matrices: Array, tails: Array, batch: StateBatch) -> tuple:
-        x, batch = for_one_group(x, batch)
-        result, matrices, tails = ops["delta_net"](x, weights, matrices, tails, batch)
+    def on_device(inputs: tuple, weights: DeltaWeights, matrices: Array, tails: Array, batch: StateBatch) -> tuple:
+        inputs, batch = for_one_group(inputs, batch)
+        result, matrices, tails = ops["delta_net"](*inputs, weights, matrices, tails, batch)
         return result[None], matrices, tails
 
     second, third = ("groups", "heads"), ("groups", None, "heads")
     run = layout.map(on_device, (third, ("heads",), second, third, ("groups",)), [third, second, third])
-    return run(x, weights, matrices, tails, batch)
+    return run(inputs, weights, matrices, tails, batch)

@@ -280,13 +280,13 @@ class DeltaCase:
         weights = DeltaWeights(random_array(16, 640, 4, std=0.5), rates, rates)
         return (
             [jax.tree.map(jnp.copy, pools) for _ in range(LAUNCHES)],
-            random_array(self.requests * self.new, 16, 646),
+            [random_array(self.requests * self.new, 16, width) for width in (640, 6)],
             weights,
             batch,
         )
 
-    def call(self, ops: Ops, pools: Any, x: jax.Array, weights: DeltaWeights, batch: StateBatch) -> Any:
-        result, *updated = ops["delta_net"](x, weights, *pools, batch)
+    def call(self, ops: Ops, pools: Any, inputs: Any, weights: DeltaWeights, batch: StateBatch) -> Any:
+        result, *updated = ops["delta_net"](*inputs, weights, *pools, batch)
         return tuple(updated), result
 
     @property

@@ -1,13 +1,14 @@
 """The gated delta net, from its convolution to its state. See `jaxserve.kernels.delta`.
 
-One launch steps through the short rows token by token. The long ones go by tiles, in two more. The first does all that
-needs no state, for every tile at once. The second then takes a row's tiles in order, with three products between one
-state and the next.
+One launch steps through the short rows token by token. The long ones go by tiles, in three more. Two do all that needs
+no state, for every tile at once. The third then takes a row's tiles in order, with three products between one state
+and the next. A last launch writes the tails, which the others only read.
 
 A program that has a state takes one row and some columns of one value head, which stay in its registers to the row's
 end.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -18,34 +19,53 @@ from jaxtyping import Array
 
 from jaxserve.kernels.delta import NORM_EPS, DeltaWeights
 from jaxserve.kernels.paged import spread
-from jaxserve.kernels.states import StateBatch, Timeline
+from jaxserve.kernels.states import StateBatch
 from jaxserve.kernels.triton import launch
 
 _EPS = tl.constexpr(NORM_EPS)
-_FIELDS = tl.constexpr(7)
-"""Of a row's plan, before its stops and their targets: its `Timeline`, its source, its first token in the step, and
-where its time 0 lies among the prepared tokens."""
+_STEPPED_AT_ONCE, _SCANNED_AT_ONCE, _TAIL_VALUES = 64, 8, 2048
+_FIELDS = tl.constexpr(5)
+"""Of a row's plan, before its stops and their targets: its source, its replays, the time of its end, its first token in
+the step, and where its time 0 lies among the prepared tokens. Times are those of a `Timeline`."""
 
 
 @triton.jit
 def _line(plan):
-    return tl.load(plan), tl.load(plan + 1), tl.load(plan + 2), tl.load(plan + 3)
+    source = tl.load(plan + tl.zeros((1, 1), tl.int32)).to(tl.int64)
+    return source, tl.load(plan + 1), tl.load(plan + 2), tl.load(plan + 3).to(tl.int64)
 
 
 @triton.jit
-def _inputs(table, line, times, channels, live, STRIDE: tl.constexpr):
-    """`Timeline.at`, for a column of times and a row of channels."""
-    tail, own, replays, end = line
-    index = (times + tl.where(times < replays, tail, own)).to(tl.int64)
-    return tl.load(table + index * STRIDE + channels, live & (times < end), 0.0).to(tl.float32)
+def _tile(plans, tile, STOPS: tl.constexpr):
+    return plans + tl.load(tile) * (_FIELDS + 2 * STOPS), tl.load(tile + 1), tl.load(tile + 2)
 
 
 @triton.jit
-def _convolved(table, taps, line, times, channels, live, STRIDE: tl.constexpr, TAPS: tl.constexpr):
+def _inputs(x, tails, line, times, head, channels, live, SIZES: tl.constexpr, RATES: tl.constexpr, PAST: tl.constexpr):
+    """`Timeline.at`, for a column of times and a row of the channels of `x`, which is `mixed` or else `RATES`.
+
+    Without `PAST` no time may lie in the tail, whose entries are not aligned for wide loads.
+    """
+    HEADS: tl.constexpr = SIZES[0]
+    MIXED: tl.constexpr = 2 * SIZES[2] + SIZES[1] * SIZES[3]
+    WIDTH: tl.constexpr = 2 * SIZES[1] if RATES else MIXED
+    source, replays, end, first = line
+    places, live = x + ((first + times - replays) * HEADS + head) * WIDTH + channels, live & (times < end)
+    if PAST:
+        entries = (source * SIZES[5] + SIZES[4] - 1 + times) * HEADS + head
+        places = tl.where(times < replays, tails + entries * (MIXED + 2 * SIZES[1]) + RATES * MIXED + channels, places)
+        live &= (times >= replays) | (source >= 0)
+    return tl.load(places, live, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _convolved(mixed, tails, taps, line, times, head, channels, live, SIZES: tl.constexpr, PAST: tl.constexpr):
+    TAPS: tl.constexpr = SIZES[4]
+    taps += (head * (2 * SIZES[2] + SIZES[1] * SIZES[3]) + channels) * TAPS
     total = tl.zeros((times.shape[0], channels.shape[1]), tl.float32)
     for tap in tl.static_range(TAPS):
-        weight = tl.load(taps + channels * TAPS + tap, live, 0.0).to(tl.float32)
-        total += _inputs(table, line, times + (tap + 1 - TAPS), channels, live, STRIDE) * weight
+        inputs = _inputs(mixed, tails, line, times + (tap + 1 - TAPS), head, channels, live, SIZES, False, PAST)
+        total += inputs * tl.load(taps + tap, live, 0.0).to(tl.float32)
     return total * tl.sigmoid(total)
 
 
@@ -55,187 +75,199 @@ def _unit(x):
 
 
 @triton.jit
-def _strength_and_decay(table, line, times, gate, rate, bias, GROUP: tl.constexpr, STRIDE: tl.constexpr):
+def _strength_and_decay(rates, tails, log_rates, rate_biases, line, times, head, member, SIZES: tl.constexpr):
     """Both are 0 past the line's end, so that such a token does not count."""
-    live = times < line[3]
-    strength = tl.sigmoid(_inputs(table, line, times, gate, live, STRIDE))
-    raw = _inputs(table, line, times, gate + GROUP, live, STRIDE) + bias
-    decay = -rate * (tl.maximum(raw, 0.0) + tl.log(1 + tl.exp(-tl.abs(raw))))
+    live, own = times < line[2], head * SIZES[1] + member
+    strength = tl.sigmoid(_inputs(rates, tails, line, times, head, member, live, SIZES, True, True))
+    raw = _inputs(rates, tails, line, times, head, SIZES[1] + member, live, SIZES, True, True)
+    raw += tl.load(rate_biases + own)
+    decay = -tl.exp(tl.load(log_rates + own)) * (tl.maximum(raw, 0.0) + tl.log(1 + tl.exp(-tl.abs(raw))))
     return tl.where(live, strength, 0.0), tl.where(live, decay, 0.0)
 
 
 @triton.jit
 def delta_step_kernel(
-    table,
+    mixed,
+    rates,
+    tails,
     taps,
     log_rates,
     rate_biases,
     plans,
+    count,
     matrices,
     out,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
+    SIZES: tl.constexpr,
     STOPS: tl.constexpr,
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
-    TAPS: tl.constexpr,
-    SHORT: tl.constexpr,
+    TURNS: tl.constexpr,
 ):
-    MIXED: tl.constexpr = 2 * KEY + GROUP * VALUE
-    STRIDE: tl.constexpr = HEADS * (MIXED + 2 * GROUP)
-    plan = plans + tl.program_id(2) * (_FIELDS + 2 * STOPS)
-    line = _line(plan)
-    count = line[3] - line[2]
-    if (count > 0) & (count <= SHORT):
-        head, member = tl.program_id(1) // GROUP, tl.program_id(1) % GROUP
-        table, taps = table + head * (MIXED + 2 * GROUP), taps + head * (MIXED * TAPS)
+    """`SIZES` are the key heads, their group, the sizes of a key and a value, the taps, and a tail's tokens."""
+    VALUE_HEADS: tl.constexpr = SIZES[0] * SIZES[1]
+    KEY: tl.constexpr = SIZES[2]
+    VALUE: tl.constexpr = SIZES[3]
+    for row in range(tl.program_id(2), tl.load(count) if TURNS else tl.num_programs(2), tl.num_programs(2)):
+        plan = plans + row * (_FIELDS + 2 * STOPS)
+        line = _line(plan)
+        source, replays, _, first = line
+        head, member = tl.program_id(1) // SIZES[1], tl.program_id(1) % SIZES[1]
         keys = tl.arange(0, BLOCK_KEY)[None, :]
         values = tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)[None, :]
         cells = matrices + (tl.program_id(1) * KEY + tl.trans(keys)) * VALUE + values
-        inside, one = (tl.trans(keys) < KEY) & (values < VALUE), tl.zeros((1, 1), tl.int32)
-        source, first = tl.load(plan + 4 + one), tl.load(plan + 5)
-        state = tl.load(cells + source.to(tl.int64) * (HEADS * GROUP * KEY * VALUE), inside & (source >= 0), 0.0)
-        rate, bias = tl.exp(tl.load(log_rates + tl.program_id(1))), tl.load(rate_biases + tl.program_id(1))
-        time = 0
+        inside, time = (tl.trans(keys) < KEY) & (values < VALUE), 0
+        state = tl.load(cells + source * (VALUE_HEADS * KEY * VALUE), inside & (source >= 0), 0.0)
         for index in range(STOPS):
             stop, target = tl.load(plan + _FIELDS + index), tl.load(plan + _FIELDS + STOPS + index)
             while time < stop:
-                now, channels = time + one, 2 * KEY + member * VALUE + values
-                q = _unit(_convolved(table, taps, line, now, keys, keys < KEY, STRIDE, TAPS)) * KEY**-0.5
-                k = _unit(_convolved(table, taps, line, now, KEY + keys, keys < KEY, STRIDE, TAPS))
-                v = _convolved(table, taps, line, now, channels, values < VALUE, STRIDE, TAPS)
-                strength, decay = _strength_and_decay(table, line, now, one + MIXED + member, rate, bias, GROUP, STRIDE)
-                state *= tl.exp(decay)
-                state += tl.trans(k) * (strength * (v - tl.sum(state * tl.trans(k), 0, keep_dims=True)))
-                places = ((first + now - line[2]).to(tl.int64) * (HEADS * GROUP) + tl.program_id(1)) * VALUE + values
-                tl.store(
-                    out + places, tl.sum(state * tl.trans(q), 0, keep_dims=True), (now >= line[2]) & (values < VALUE)
+                now, channels = time + tl.zeros((1, 1), tl.int32), 2 * KEY + member * VALUE + values
+                q = _convolved(mixed, tails, taps, line, now, head, keys, keys < KEY, SIZES, True)
+                k = _convolved(mixed, tails, taps, line, now, head, KEY + keys, keys < KEY, SIZES, True)
+                v = _convolved(mixed, tails, taps, line, now, head, channels, values < VALUE, SIZES, True)
+                strength, decay = _strength_and_decay(
+                    rates, tails, log_rates, rate_biases, line, now, head, member, SIZES
                 )
+                # Sums over one row leave vectors that Triton moves to the state's layout, and not the reverse.
+                q, k = tl.sum(_unit(q), 0)[:, None] * KEY**-0.5, tl.sum(_unit(k), 0)[:, None]
+                state *= tl.exp(tl.sum(decay))
+                state += k * (tl.sum(strength) * (tl.sum(v, 0) - tl.sum(state * k, 0)))[None, :]
+                places = ((first + now - replays) * VALUE_HEADS + tl.program_id(1)) * VALUE + values
+                tl.store(out + places, tl.sum(state * q, 0, keep_dims=True), (now >= replays) & (values < VALUE))
                 time += 1
             if target > 0:
-                tl.store(cells + target.to(tl.int64) * (HEADS * GROUP * KEY * VALUE), state, inside)
+                tl.store(cells + target.to(tl.int64) * (VALUE_HEADS * KEY * VALUE), state, inside)
+
+
+@triton.jit
+def delta_convolve_kernel(
+    mixed,
+    tails,
+    taps,
+    plans,
+    tiles,
+    count,
+    out,
+    SIZES: tl.constexpr,
+    STOPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    """A tile's queries, its keys, or the values of one head, `ROWS` tokens at a time."""
+    KEY: tl.constexpr = SIZES[2]
+    VALUE: tl.constexpr = SIZES[3]
+    part, head, lanes = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
+    channels = tl.minimum(part, 2) * KEY + tl.maximum(part - 2, 0) * VALUE + lanes
+    live = lanes < tl.where(part < 2, KEY, VALUE)
+    for tile in range(tl.program_id(2), tl.load(count), tl.num_programs(2)):
+        plan, begin, stop = _tile(plans, tiles + 3 * tile, STOPS)
+        line, origin = _line(plan), tl.load(plan + 4).to(tl.int64)
+        for time in range(begin, tl.minimum(begin + SIZE, stop), ROWS):
+            times = time + tl.arange(0, ROWS)[:, None]
+            if time < line[1] + SIZES[4] - 1:
+                y = _convolved(mixed, tails, taps, line, times, head, channels, live, SIZES, True)
+            else:
+                y = _convolved(mixed, tails, taps, line, times, head, channels, live, SIZES, False)
+            if part < 2:
+                y = _unit(y) * tl.where(part == 0, KEY**-0.5, 1.0)
+            places = ((origin + times) * SIZES[0] + head) * (2 * KEY + SIZES[1] * VALUE) + channels
+            tl.store(out + places, y.to(out.dtype.element_ty), live & (times < stop))
 
 
 @triton.jit
 def delta_prepare_kernel(
-    table,
-    taps,
+    convolved,
+    rates,
+    tails,
     log_rates,
     rate_biases,
     plans,
     tiles,
-    queries_and_keys,
-    all_values,
+    count,
     squares,
     totals,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
+    SIZES: tl.constexpr,
     STOPS: tl.constexpr,
     BLOCK_KEY: tl.constexpr,
-    BLOCK_VALUE: tl.constexpr,
-    TAPS: tl.constexpr,
     LEVELS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """For a tile of 2 ** LEVELS tokens and a key head: the inputs, the running decays, and two squares for each value
-    head. The first turns errors into updates, and the second updates into results. The reference's `_tile` has both.
+    """For a tile of 2 ** LEVELS tokens and a value head: the running decays, and two squares.
+
+    The first turns errors into updates, and the second updates into results. The reference's `_tile` has both.
     """
-    MIXED: tl.constexpr = 2 * KEY + GROUP * VALUE
-    STRIDE: tl.constexpr = HEADS * (MIXED + 2 * GROUP)
+    KEY: tl.constexpr = SIZES[2]
     SIZE: tl.constexpr = 1 << LEVELS
     DTYPE: tl.constexpr = squares.dtype.element_ty
-    head, tile = tl.program_id(1), tiles + tl.program_id(0) * 3
-    plan, begin, stop = plans + tl.load(tile) * (_FIELDS + 2 * STOPS), tl.load(tile + 1), tl.load(tile + 2)
-    if begin < stop:
-        whole = _line(plan)
-        line, rows, columns = (
-            (whole[0], whole[1], whole[2], stop),
-            tl.arange(0, SIZE)[:, None],
-            tl.arange(0, SIZE)[None, :],
-        )
-        table, taps = table + head * (MIXED + 2 * GROUP), taps + head * (MIXED * TAPS)
-        times, keys = begin + rows, tl.arange(0, BLOCK_KEY)[None, :]
-        places, live = (tl.load(plan + 6) + times).to(tl.int64) * HEADS + head, times < stop
-        q = (_unit(_convolved(table, taps, line, times, keys, keys < KEY, STRIDE, TAPS)) * KEY**-0.5).to(DTYPE)
-        tl.store(queries_and_keys + places * (2 * KEY) + keys, q, live & (keys < KEY))
-        k = _unit(_convolved(table, taps, line, times, KEY + keys, keys < KEY, STRIDE, TAPS)).to(DTYPE)
-        tl.store(queries_and_keys + places * (2 * KEY) + KEY + keys, k, live & (keys < KEY))
+    head, member = tl.program_id(0) // SIZES[1], tl.program_id(0) % SIZES[1]
+    for tile in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
+        plan, begin, stop = _tile(plans, tiles + 3 * tile, STOPS)
+        rows, columns, keys = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :], tl.arange(0, BLOCK_KEY)[None, :]
+        whole, times = _line(plan), begin + rows
+        places, live = (tl.load(plan + 4) + times).to(tl.int64) * SIZES[0] + head, times < stop
+        pair, own = convolved + places * (2 * KEY + SIZES[1] * SIZES[3]) + keys, places * SIZES[1] + member
+        q, k = tl.load(pair, live & (keys < KEY), 0.0), tl.load(pair + KEY, live & (keys < KEY), 0.0)
+        line = whole[0], whole[1], stop, whole[3]
+        strength, decay = _strength_and_decay(rates, tails, log_rates, rate_biases, line, times, head, member, SIZES)
+        total = tl.cumsum(decay, 0)
+        tl.store(totals + own, total, live)
+        fading = tl.exp(tl.where(rows >= columns, total - tl.trans(total), float("-inf")))
         scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-        products = tl.dot(k, tl.trans(k), input_precision=PRECISION)
-        for member in range(GROUP):
-            own, gate = places * GROUP + member, tl.zeros((1, 1), tl.int32) + MIXED + member
-            for done in range(0, VALUE, BLOCK_VALUE):
-                values = done + tl.arange(0, BLOCK_VALUE)[None, :]
-                v = _convolved(
-                    table, taps, line, times, 2 * KEY + member * VALUE + values, values < VALUE, STRIDE, TAPS
-                )
-                tl.store(all_values + own * VALUE + values, v.to(DTYPE), live & (values < VALUE))
-            rate, bias = (
-                tl.exp(tl.load(log_rates + head * GROUP + member)),
-                tl.load(rate_biases + head * GROUP + member),
+        tl.store(squares + own * (2 * SIZE) + SIZE + columns, (scores * fading).to(DTYPE), live)
+        overlaps = tl.where(rows > columns, tl.dot(k, tl.trans(k), input_precision=PRECISION) * fading * strength, 0.0)
+        inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -overlaps, 0.0))
+        negated = (-overlaps).to(DTYPE)
+        for level in range(1, LEVELS):
+            blocks = inverse.to(DTYPE)
+            corners = tl.where(
+                ((rows ^ columns) >> level) == 1, tl.dot(blocks, negated, input_precision=PRECISION), 0.0
             )
-            strength, decay = _strength_and_decay(table, line, times, gate, rate, bias, GROUP, STRIDE)
-            total = tl.sum(tl.where(rows >= columns, tl.trans(decay), 0.0), 1, keep_dims=True)
-            fading = tl.exp(tl.where(rows >= columns, total - tl.trans(total), float("-inf")))
-            tl.store(totals + own, total, live)
-            tl.store(squares + own * (2 * SIZE) + SIZE + columns, (scores * fading).to(DTYPE), live)
-            overlaps = tl.where(rows > columns, products * fading * strength, 0.0)
-            inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -overlaps, 0.0))
-            for level in range(1, LEVELS):
-                corners = tl.where(((rows ^ columns) >> level) == 1, overlaps, 0.0)
-                inverse -= tl.dot(
-                    tl.dot(inverse, corners, input_precision=PRECISION), inverse, input_precision=PRECISION
-                )
-            tl.store(squares + own * (2 * SIZE) + columns, (inverse * tl.trans(strength)).to(DTYPE), live)
+            inverse = tl.dot(corners.to(DTYPE), blocks, inverse, input_precision=PRECISION)
+        tl.store(squares + own * (2 * SIZE) + columns, (inverse * tl.trans(strength)).to(DTYPE), live)
 
 
 @triton.jit
 def delta_scan_kernel(
-    queries_and_keys,
-    all_values,
+    convolved,
     squares,
     totals,
     plans,
+    count,
     matrices,
     out,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
+    SIZES: tl.constexpr,
     STOPS: tl.constexpr,
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
-    SHORT: tl.constexpr,
     SIZE: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
     """All is transposed, so that what depends on the state is always the left operand, and stays in registers."""
-    plan = plans + tl.program_id(2) * (_FIELDS + 2 * STOPS)
+    VALUE_HEADS: tl.constexpr = SIZES[0] * SIZES[1]
+    KEY: tl.constexpr = SIZES[2]
+    VALUE: tl.constexpr = SIZES[3]
+    MIXED: tl.constexpr = 2 * KEY + SIZES[1] * VALUE
     DTYPE: tl.constexpr = squares.dtype.element_ty
-    replays, head = tl.load(plan + 2), tl.program_id(1)
-    if tl.load(plan + 3) - replays > SHORT:
+    for row in range(tl.program_id(2), tl.load(count), tl.num_programs(2)):
+        head, plan = tl.program_id(1), plans + row * (_FIELDS + 2 * STOPS)
+        source, replays, _, first = _line(plan)
         keys, tokens = tl.arange(0, BLOCK_KEY)[None, :], tl.arange(0, SIZE)
         values = tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)[:, None]
         cells, inside = matrices + (head * KEY + keys) * VALUE + values, (keys < KEY) & (values < VALUE)
-        source = tl.load(plan + 4 + tl.zeros((1, 1), tl.int32))
-        first, origin = tl.load(plan + 5), tl.load(plan + 6).to(tl.int64)
-        state = tl.load(cells + source.to(tl.int64) * (HEADS * GROUP * KEY * VALUE), inside & (source >= 0), 0.0)
+        origin, channels = tl.load(plan + 4).to(tl.int64), 2 * KEY + head % SIZES[1] * VALUE + values
+        state = tl.load(cells + source * (VALUE_HEADS * KEY * VALUE), inside & (source >= 0), 0.0)
         reached = 0
         for index in range(STOPS):
             stop, target = tl.load(plan + _FIELDS + index), tl.load(plan + _FIELDS + STOPS + index)
             for time in tl.range(reached, stop, SIZE, num_stages=STAGES):
                 times = time + tokens
-                own, live = (origin + times) * (HEADS * GROUP) + head, times < stop
-                pair = queries_and_keys + ((origin + times) * HEADS + head // GROUP)[:, None] * (2 * KEY) + keys
+                own, live = (origin + times) * VALUE_HEADS + head, times < stop
+                entries = convolved + ((origin + times) * SIZES[0] + head // SIZES[1]) * MIXED
                 square = squares + own[:, None] * (2 * SIZE) + tokens[None, :]
-                q = tl.load(pair, live[:, None] & (keys < KEY), 0.0)
-                k = tl.load(pair + KEY, live[:, None] & (keys < KEY), 0.0)
-                v = tl.load(all_values + own[None, :] * VALUE + values, live[None, :] & (values < VALUE), 0.0)
+                q = tl.load(entries[:, None] + keys, live[:, None] & (keys < KEY), 0.0)
+                k = tl.load(entries[:, None] + KEY + keys, live[:, None] & (keys < KEY), 0.0)
+                v = tl.load(entries[None, :] + channels, live[None, :] & (values < VALUE), 0.0)
                 total = tl.load(totals + own, live, 0.0)[None, :]
                 at_end, left, narrow = tl.min(total), tl.exp(total), state.to(DTYPE)
 
@@ -246,22 +278,63 @@ def delta_scan_kernel(
                 result = tl.dot(updates.to(DTYPE), tl.trans(to_results), result, input_precision=PRECISION)
                 remaining = (updates * tl.exp(at_end - total)).to(DTYPE)
                 state = tl.dot(remaining, k, state * tl.exp(at_end), input_precision=PRECISION)
-                places = ((first + times - replays).to(tl.int64) * (HEADS * GROUP) + head)[None, :] * VALUE + values
+                places = ((first + times - replays) * VALUE_HEADS + head)[None, :] * VALUE + values
                 tl.store(out + places, result, (live & (times >= replays))[None, :] & (values < VALUE))
             reached = stop
             if target > 0:
-                tl.store(cells + target.to(tl.int64) * (HEADS * GROUP * KEY * VALUE), state, inside)
+                tl.store(cells + target.to(tl.int64) * (VALUE_HEADS * KEY * VALUE), state, inside)
 
 
-def _cut_into_tiles(stops: Array, size: int, most: int) -> Array:
-    """Each tile's row, its first time, and the stop that it may not pass. An unused one begins at or after that."""
+@triton.jit
+def delta_tails_kernel(
+    mixed,
+    rates,
+    plans,
+    tails,
+    out,
+    SIZES: tl.constexpr,
+    STOPS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    """`Timeline.written`, for some channels of a row and a key head. It also zeroes the results of the padding."""
+    MIXED: tl.constexpr = 2 * SIZES[2] + SIZES[1] * SIZES[3]
+    VALUES: tl.constexpr = SIZES[1] * SIZES[3]
+    WIDTH: tl.constexpr = _FIELDS + 2 * STOPS
+    head, plan, rows = tl.program_id(1), plans + tl.program_id(2) * WIDTH, tl.num_programs(2)
+    line, channels = _line(plan), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    index, within = tl.arange(0, ROWS)[:, None] // SIZES[5], tl.arange(0, ROWS)[:, None] % SIZES[5]
+    targets = tl.load(plan + _FIELDS + STOPS + index, index < STOPS, 0).to(tl.int64)
+    times = tl.load(plan + _FIELDS + index, index < STOPS, 0) + within + 1 - SIZES[4]
+    live = (targets > 0) & (channels < MIXED + 2 * SIZES[1])
+    entries = _inputs(mixed, tails, line, times, head, channels, live & (channels < MIXED), SIZES, False, True)
+    entries += _inputs(rates, tails, line, times, head, channels - MIXED, live & (channels >= MIXED), SIZES, True, True)
+    _, replays, end, first = _line(plans + (rows - 1) * WIDTH)
+    tl.debug_barrier()  # A row usually writes over the tail that it has just read.
+    places = ((targets * SIZES[5] + within) * SIZES[0] + head) * (MIXED + 2 * SIZES[1]) + channels
+    tl.store(tails + places, entries, live)
+    for token in range(first + end - replays + tl.program_id(2), TOKENS, rows):
+        tl.store(out + (token * SIZES[0] + head) * VALUES + channels, 0.0, channels < VALUES)
+
+
+def _cut_into_tiles(stops: Array, size: int, most: int) -> tuple[Array, Array]:
+    """Each tile's row, its first time, and the stop that it may not pass; and how many there are."""
     begins = jnp.pad(stops[:, :-1], ((0, 0), (1, 0))).ravel()
-    stretch, index = spread(-(-(stops.ravel() - begins) // size), most)
-    return jnp.column_stack((stretch // stops.shape[1], begins[stretch] + index * size, stops.ravel()[stretch]))
+    stretch, index = spread(counts := -(-(stops.ravel() - begins) // size), most)
+    table = jnp.column_stack((stretch // stops.shape[1], begins[stretch] + index * size, stops.ravel()[stretch]))
+    return table, counts.sum(keepdims=True)
+
+
+def _only(plans: Array, chosen: Array) -> tuple[Array, Array]:
+    """The chosen rows' plans, and how many they are. The rest are zeros, which ask for nothing."""
+    row, index = spread(counts := chosen.astype(jnp.int32), len(plans))
+    return jnp.where((index < counts[row])[:, None], plans[row], 0), counts.sum(keepdims=True)
 
 
 def delta_net(
-    x: Array,
+    mixed: Array,
+    rates: Array,
     weights: DeltaWeights,
     matrices: Array,
     tails: Array,
@@ -270,43 +343,74 @@ def delta_net(
     step: dict[str, Any],
     tile: dict[str, Any],
 ) -> tuple[Array, Array, Array]:
-    """In a step of no more tokens than a tile has, every row counts as short, so that decoding takes one launch."""
-    (_, heads, group, key, value), history, size = matrices.shape, weights.history, tile["tokens"]
-    line, drafts, rows = Timeline.of(x, tails, batch, history), tails.shape[1] - history, len(batch.counts)
-    (stops, targets), short = batch.in_order(), size if len(x) <= size else 1 + drafts
-    firsts, origins = (jnp.cumsum(counts) - counts for counts in (batch.counts, line.ends))
-    plans = jnp.column_stack((*line[1:], batch.sources, firsts, origins, stops, targets))
+    """In a step of no more tokens than a tile has, every row counts as short, so that decoding takes two launches.
 
-    def constants(settings: dict[str, Any]) -> dict[str, Any]:
-        columns = max(min(settings["block_value"], triton.next_power_of_2(value)), 16)
-        sizes = {"HEADS": heads, "GROUP": group, "KEY": key, "VALUE": value, "STOPS": stops.shape[1]}
-        blocks = {"BLOCK_KEY": max(triton.next_power_of_2(key), 16), "BLOCK_VALUE": columns}
-        return sizes | blocks | {"warps": settings["warps"], "grid": (triton.cdiv(value, columns), heads * group, rows)}
+    Even a program with nothing to do costs a microsecond, so those of a longer step take rows and tiles in turns.
+    """
+    (_, heads, group, key, value), size, power = matrices.shape, tile["tokens"], triton.next_power_of_2
+    length, rows, ends = tails.shape[1], len(batch.counts), batch.replays + batch.counts
+    drafts, (stops, targets) = length - weights.history, batch.in_order()
+    short = size if len(mixed) <= size else 1 + drafts
+    firsts, origins = (jnp.cumsum(counts) - counts for counts in (batch.counts, ends))
+    schedule = jnp.column_stack((stops, targets)) * (batch.counts > 0)[:, None]
+    plans = jnp.column_stack((batch.sources, batch.replays, ends, firsts, origins, schedule))
+    sizes: dict[str, Any] = {"SIZES": (heads, group, key, value, weights.history + 1, length), "STOPS": stops.shape[1]}
+    run: Any = functools.partial(launch.launch, **sizes)
+    block_key, long = max(power(key), 16), batch.counts > short
 
-    inputs, updated = (line.table, *weights, plans), [matrices, jnp.zeros((len(x), heads, group, value), x.dtype)]
-    updated = launch.launch(
-        delta_step_kernel, inputs, updated=updated, **constants(step), TAPS=history + 1, SHORT=short
+    def by_state(settings: dict[str, Any], at_once: int) -> dict[str, Any]:
+        columns = max(min(settings["block_value"], power(value)), 16)
+        grid = (triton.cdiv(value, columns), heads * group, min(rows, at_once))
+        return {"BLOCK_KEY": block_key, "BLOCK_VALUE": columns, "warps": settings["warps"], "grid": grid}
+
+    stepped = _only(plans, ~long & (batch.counts > 0)) if len(mixed) > short else (plans, batch.counts)
+    matrices, out = run(
+        delta_step_kernel,
+        (mixed, rates, tails, *weights, *stepped),
+        updated=(matrices,),
+        outputs=(jax.ShapeDtypeStruct((len(mixed), heads, group, value), mixed.dtype),),
+        TURNS=len(mixed) > short,
+        **by_state(step, _STEPPED_AT_ONCE if len(mixed) > short else rows),
     )
-    if len(x) > short:
-        tokens, precision = len(x) + rows * drafts, launch.precision_of(x)
-        most = min(tokens // size + min(rows, len(x) // (short + 1)) * stops.shape[1], tokens)
-        tiles = _cut_into_tiles(stops * (batch.counts > short)[:, None], size, most)
+    if len(mixed) > short:
+        tokens, precision = len(mixed) + rows * drafts, launch.precision_of(mixed)
+        most = min(tokens // size + min(rows, len(mixed) // (short + 1)) * stops.shape[1], tokens)
+        tiles, usual = _cut_into_tiles(stops * long[:, None], size, most), len(mixed) // size + _SCANNED_AT_ONCE
         # What is prepared is near 1, so it needs bfloat16's range less than float16's three more bits.
-        narrow = jnp.float16 if x.dtype.itemsize == 2 else x.dtype
-        entries = ((2, key), (group, value), (group, 2, size))
-        by_tile: dict[str, Any] = constants(tile) | {"grid": (most, heads), "warps": tile["prepare_warps"]}
-        prepared = launch.launch(
+        narrow = jnp.float16 if mixed.dtype.itemsize == 2 else mixed.dtype
+        [convolved] = run(
+            delta_convolve_kernel,
+            (mixed, tails, weights.taps, plans, *tiles),
+            outputs=(jax.ShapeDtypeStruct((tokens, *mixed.shape[1:]), narrow),),
+            grid=(2 + group, heads, usual),
+            warps=tile["convolve_warps"],
+            BLOCK=power(max(key, value)),
+            SIZE=size,
+            ROWS=tile["convolve_rows"],
+        )
+        prepared = run(
             delta_prepare_kernel,
-            (*inputs, tiles),
+            (convolved, rates, tails, *weights[1:], plans, *tiles),
             outputs=(
-                *(jax.ShapeDtypeStruct((tokens, heads, *entry), narrow) for entry in entries),
+                jax.ShapeDtypeStruct((tokens, heads, group, 2, size), narrow),
                 jax.ShapeDtypeStruct((tokens, heads, group), jnp.float32),
             ),
-            **by_tile,
-            TAPS=history + 1,
+            grid=(heads * group, usual),
+            BLOCK_KEY=block_key,
             LEVELS=size.bit_length() - 1,
             PRECISION=precision,
         )
-        own = {"SHORT": short, "SIZE": size, "STAGES": tile["stages"], "PRECISION": precision}
-        updated = launch.launch(delta_scan_kernel, (*prepared, plans), updated=updated, **constants(tile), **own)
-    return updated[1], updated[0], line.written(tails, batch, history)
+        own = {"SIZE": size, "STAGES": tile["stages"], "PRECISION": precision, **by_state(tile, _SCANNED_AT_ONCE)}
+        matrices, out = run(
+            delta_scan_kernel, (convolved, *prepared, *_only(plans, long)), updated=(matrices, out), **own
+        )
+    entries = power(stops.shape[1] * length)
+    block = max(_TAIL_VALUES // entries, 32)
+    own = {
+        "TOKENS": len(mixed),
+        "BLOCK": block,
+        "ROWS": entries,
+        "grid": (triton.cdiv(tails.shape[3], block), heads, rows),
+    }
+    tails, out = run(delta_tails_kernel, (mixed, rates, plans), updated=(tails, out), **own)
+    return out, matrices, tails

@@ -19,8 +19,8 @@ from jaxserve.kernels.triton import launch
 from jaxserve.kernels.triton.splits import NO_SCORE, accumulate, entry_rows
 from jaxserve.kernels.triton.unpack import from_pool
 
-_NONE = tl.constexpr(NONE)
-_SCORES_AT_ONCE = 2**26
+_NONE, _LEAST = tl.constexpr(NONE), tl.constexpr(-(2**31))
+_SCORES_AT_ONCE = 2**25
 
 
 @triton.jit
@@ -61,16 +61,43 @@ def _count_from(ranks, end, least, BLOCK: tl.constexpr):
     counts = tl.zeros((least.shape[0], BLOCK), tl.int32)
     for key in range(0, end, BLOCK):
         keys = key + tl.arange(0, BLOCK)[None, :]
-        counts += (tl.load(ranks + keys, keys < end, -(2**31)) >= least).to(tl.int32)
+        counts += (tl.load(ranks + keys, keys < end, _LEAST) >= least).to(tl.int32)
     return tl.sum(counts, 1, keep_dims=True)
 
 
 @triton.jit
+def _narrow_down(ranks, keys, end, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+    """Moves the ranks that may be chosen to the front, with their `keys`, and returns how many they are.
+
+    Of `BLOCK` interleaved groups, `TOP_K` have a rank at or above the floor, so no lower one can be chosen.
+    """
+    lanes, tops = tl.arange(0, BLOCK), tl.full((BLOCK,), _LEAST, tl.int32)
+    for key in tl.range(0, end, BLOCK, loop_unroll_factor=4):
+        tops = tl.maximum(tops, tl.load(ranks + key + lanes, key + lanes < end, _LEAST))
+    floor, step = tl.full((), _LEAST, tl.int64), tl.full((), 2**31, tl.int64)
+    for _ in range(18):
+        floor += step * (tl.sum((tops >= (floor + step).to(tl.int32)).to(tl.int32)) >= TOP_K).to(tl.int64)
+        step = step // 2
+    kept, coming = 0, tl.load(ranks + lanes, lanes < end, _LEAST)
+    for key in range(0, end, BLOCK):
+        own, coming = coming, tl.load(ranks + key + BLOCK + lanes, key + BLOCK + lanes < end, _LEAST)
+        stays = (own >= floor.to(tl.int32)) & (key + lanes < end)
+        places = kept + tl.cumsum(stays.to(tl.int32), 0) - 1
+        tl.debug_barrier()
+        tl.store(ranks + places, own, stays)
+        tl.store(keys + places, key + lanes, stays)
+        kept += tl.sum(stays.to(tl.int32))
+    tl.debug_barrier()
+    return kept
+
+
+@triton.jit
 def select_kernel(
-    ranks,
     table_rows,
     seen,
     page_table,
+    ranks,
+    keys,
     out,
     TOP_K: tl.constexpr,
     PAGE: tl.constexpr,
@@ -79,9 +106,10 @@ def select_kernel(
 ):
     """Finds the lowest rank that is chosen, two bits at a time, and then collects the addresses in one pass."""
     token = tl.program_id(0).to(tl.int64)
-    end, table = tl.load(seen + token), page_table + tl.load(table_rows + token) * TABLE_WIDTH
-    ranks, out = ranks + token * (TABLE_WIDTH * PAGE), out + token * TOP_K
-    lowest, ties = tl.full((), -(2**31), tl.int64), 0
+    table, out = page_table + tl.load(table_rows + token) * TABLE_WIDTH, out + token * TOP_K
+    ranks, keys = ranks + token * (TABLE_WIDTH * PAGE), keys + token * (TABLE_WIDTH * PAGE)
+    end = _narrow_down(ranks, keys, tl.load(seen + token), TOP_K, BLOCK)
+    lowest, ties = tl.full((), _LEAST, tl.int64), 0
     if end > TOP_K:
         digits, step = tl.arange(0, 4)[:, None].to(tl.int64), tl.full((), 2**30, tl.int64)
         for _ in range(16):
@@ -91,13 +119,13 @@ def select_kernel(
         above = tl.zeros((1, 1), tl.int32) + tl.minimum(lowest + 1, 2**31 - 1).to(tl.int32)
         ties = TOP_K - tl.sum(_count_from(ranks, end, above, BLOCK))
     taken = 0
-    for key in range(0, end, BLOCK):
-        keys = key + tl.arange(0, BLOCK)
-        own = tl.load(ranks + keys, keys < end, -(2**31))
-        tied = (own == lowest) & (keys < end)
+    for done in range(0, end, BLOCK):
+        lanes = done + tl.arange(0, BLOCK)
+        own, key = tl.load(ranks + lanes, lanes < end, _LEAST), tl.load(keys + lanes, lanes < end, 0)
+        tied = (own == lowest) & (lanes < end)
         chosen = (own > lowest) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties))
         places = taken + tl.cumsum(chosen.to(tl.int32), 0) - 1
-        tl.store(out + places, tl.load(table + keys // PAGE, chosen, 0) * PAGE + keys % PAGE, chosen & (places < TOP_K))
+        tl.store(out + places, tl.load(table + key // PAGE, chosen, 0) * PAGE + key % PAGE, chosen & (places < TOP_K))
         taken, ties = taken + tl.sum(chosen.to(tl.int32)), ties - tl.sum(tied.to(tl.int32))
     for first in range(taken, TOP_K, BLOCK):
         places = first + tl.arange(0, BLOCK)
@@ -128,14 +156,15 @@ def select_tokens(
         )
         return launch.launch(
             select_kernel,
-            (ranks, *context, table),
-            outputs=(jax.ShapeDtypeStruct((len(q), top_k), jnp.int32),),
+            (*context, table),
+            updated=(ranks,),
+            outputs=[jax.ShapeDtypeStruct((len(q), size), jnp.int32) for size in (width, top_k)],
             grid=(len(q),),
             warps=tile["select_warps"],
             TOP_K=top_k,
             BLOCK=min(tile["select_block"], triton.next_power_of_2(width)),
             **sizes,
-        )[0]
+        )[-1]
 
     arrays, at_once = (q, weights, *contexts(batch, tokens)), max(_SCORES_AT_ONCE // width, 1)
     if tokens <= at_once:
@@ -154,6 +183,7 @@ def sparse_attention_kernel(
     addresses,
     counts,
     out,
+    log_sums,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     ROPE: tl.constexpr,
@@ -163,13 +193,14 @@ def sparse_attention_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
+    """The programs along the last axis take a token's blocks of keys in turn, and each leaves a result of its own."""
     token, heads = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     rows, ranks, ropes = token * HEADS + heads, tl.arange(0, RANK)[None, :], tl.arange(0, ROPE)[None, :]
     queries = tl.load(q_latent + rows * RANK + ranks, heads < HEADS, 0.0)
     rope_queries = tl.load(q_rope + rows * ROPE + ropes, heads < HEADS, 0.0)
     top, total = tl.full([BLOCK_M], NO_SCORE, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     acc, end = tl.zeros([BLOCK_M, RANK], tl.float32), tl.load(counts + token)
-    for key in range(0, end, BLOCK_N):
+    for key in range(tl.program_id(2) * BLOCK_N, end, tl.num_programs(2) * BLOCK_N):
         keys = key + tl.arange(0, BLOCK_N)
         live = keys < end
         entries = pool + tl.load(addresses + token * TOP_K + keys, live, 0).to(tl.int64)[:, None] * (RANK + ROPE)
@@ -180,8 +211,9 @@ def sparse_attention_kernel(
             live[None, :], tl.dot(queries, tl.trans(latents), scores, input_precision=PRECISION), float("-inf")
         )
         top, total, acc = accumulate(scores, latents, top, total, acc, SCALE, PRECISION)
-    result = acc * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
-    tl.store(out + rows * RANK + ranks, result.to(out.dtype.element_ty), heads < HEADS)
+    total, rows = tl.where(total == 0, 1.0, total), rows + tl.program_id(2) * tl.num_programs(1) * HEADS
+    tl.store(out + rows * RANK + ranks, (acc * (1.0 / total)[:, None]).to(out.dtype.element_ty), heads < HEADS)
+    tl.store(log_sums + rows, (top + tl.log2(total))[:, None], heads < HEADS)
 
 
 def sparse_attention(
@@ -189,11 +221,16 @@ def sparse_attention(
 ) -> Array:
     tokens, heads, rank = q_latent.shape
     block_m = min(tile["block_m"], max(triton.next_power_of_2(heads), 16))
-    return launch.launch(
+    programs = triton.cdiv(heads, block_m), tokens
+    splits = max(min(tile["programs"] // math.prod(programs), addresses.shape[1] // (2 * tile["block_n"])), 1)
+    parts, log_sums = launch.launch(
         sparse_attention_kernel,
         (q_latent, q_rope, pool, addresses, (addresses != NONE).sum(1, dtype=jnp.int32)),
-        outputs=(jax.ShapeDtypeStruct(q_latent.shape, q_latent.dtype),),
-        grid=(triton.cdiv(heads, block_m), tokens),
+        outputs=(
+            jax.ShapeDtypeStruct((splits, *q_latent.shape), q_latent.dtype if splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct((splits, tokens, heads, 1), jnp.float32),
+        ),
+        grid=(*programs, splits),
         warps=tile["warps"],
         stages=tile["stages"],
         HEADS=heads,
@@ -204,4 +241,7 @@ def sparse_attention(
         PRECISION=launch.precision_of(q_latent),
         BLOCK_M=block_m,
         BLOCK_N=tile["block_n"],
-    )[0]
+    )
+    if splits == 1:
+        return parts[0]
+    return (parts * jax.nn.softmax(log_sums * math.log(2), axis=0)).sum(0).astype(q_latent.dtype)

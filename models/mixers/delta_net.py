@@ -90,15 +90,14 @@ class DeltaNet(nnx.Module):
     ) -> MixerOutput:
         inputs, gate = jnp.split(self.inputs(x, ctx), [sum(self.config.widths)], axis=3)
         gate = gate if self.gate is None else self.gate(x, ctx)
-        inputs = jnp.concatenate((inputs, self.rates(x, ctx)), axis=3)
+        both = inputs, self.rates(x, ctx)
         if cache is None:
-            mixed, updated = dense_delta(inputs, ctx.present, self._weights(), self.config.key_dim), None
+            joined = jnp.concatenate(both, axis=3)
+            mixed, updated = dense_delta(joined, ctx.present, self._weights(), self.config.key_dim), None
         else:
             assert ctx.layout is not None, "A cache needs a layout."
             (matrices, batch), (tails, _) = cache
-            mixed, matrices, tails = advance_states(
-                ctx.layout, ctx.ops, inputs, self._weights(), matrices, tails, batch
-            )
+            mixed, matrices, tails = advance_states(ctx.layout, ctx.ops, both, self._weights(), matrices, tails, batch)
             updated = (matrices, tails)
         gated = self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
         heads = ctx.at("heads", gated.astype(x.dtype).reshape(*x.shape[:2], *self.sites["heads"]))

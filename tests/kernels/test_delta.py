@@ -71,7 +71,9 @@ def run_steps(op, dtype):
             x[firsts[index] : firsts[index + 1]] = np.concatenate((texts[text][start : start + right], wrong[:bad]))
             stops, targets = zip((stop, slot), *saves, *[(0, 0)] * (2 - len(saves)), strict=True)
             table[index] = (right + bad, source, replays, *stops, *targets)
-        got, *pools = op(x, WEIGHTS, *pools, StateBatch(*table[:, :3].T, table[:, 3:6], table[:, 6:]))
+        got, *pools = op(
+            x[..., :MIXED], x[..., MIXED:], WEIGHTS, *pools, StateBatch(*table[:, :3].T, table[:, 3:6], table[:, 6:])
+        )
         assert not np.asarray(got[firsts[-1] :]).any()
         for first, (text, start, right, *_) in zip(firsts, rows, strict=False):
             worst = np.maximum(worst, relative_error(got[first : first + right], want[text][start : start + right]))
@@ -113,6 +115,7 @@ def test_the_kernels_compile_at_qwens_sizes(capability, dtype, compile_for):
     pools = like((99, 16, 3, 128, 128), jnp.float32), like((99, 6, 16, channels + 6), dtype)
     batch = StateBatch(*[like((rows,), jnp.int32)] * 3, *[like((rows, 4), jnp.int32)] * 2)
     op = functools.partial(tuned.delta_net, tuning=Tuning.for_architecture(f"sm_{capability}"))
-    step, *by_tiles = compile_for(capability, op, like((8192, 16, channels + 6), dtype), weights, *pools, batch)
-    assert "mma" not in step.asm["ptx"]
-    assert ["mma" in kernel.asm["ptx"] for kernel in by_tiles] == [dtype != jnp.float32] * 2
+    inputs = (like((8192, 16, width), dtype) for width in (channels, 6))
+    kernels = compile_for(capability, op, *inputs, weights, *pools, batch)
+    on_tensor_cores = [kernel.name for kernel in kernels if "mma" in kernel.asm["ptx"]]
+    assert on_tensor_cores == ["delta_prepare_kernel", "delta_scan_kernel"] * (dtype != jnp.float32)

@@ -15,8 +15,8 @@ from jaxserve.kernels.triton import sparse as triton_sparse
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.harness import relative_error
 
-PAGE, TOP_K, TOKENS = 8, 20, 8
-COUNTS, LENGTHS = np.array([3, 1, 2, 0]), np.array([22, 600, 2, 0])
+PAGE, TOP_K, TOKENS = 8, 70, 8
+COUNTS, LENGTHS = np.array([3, 1, 2, 0]), np.array([72, 600, 2, 0])
 
 
 def check(select, attend, dtype, tolerance):
@@ -52,11 +52,29 @@ def test_the_references():
     check(*ops, np.float32, 1e-5)
 
 
-def test_the_kernels(kernel_dtype, tuning, monkeypatch):
+@pytest.mark.parametrize("programs", [0, 99], ids=["whole", "split"])
+def test_the_kernels(kernel_dtype, tuning, monkeypatch, programs):
+    tuning = tuning.with_tile("sparse_attention", block_m=16, block_n=16, warps=4, stages=2, programs=programs)
     monkeypatch.setattr(triton_sparse, "_SCORES_AT_ONCE", 3 * 75 * PAGE)
     tuning = tuning.with_tile("select_tokens", **tuning.tile("select_tokens", value_bytes=2) | {"select_block": 256})
     ops = (functools.partial(op, tuning=tuning) for op in (tuned.select_tokens, tuned.sparse_attention))
     check(*ops, *kernel_dtype)
+
+
+@pytest.mark.gpu
+def test_the_kernels_match_the_references_at_deepseeks_sizes(tuning):
+    random, lengths = np.random.default_rng(0), np.array([65_536, 40_001, 2050, 70], np.int32)
+    table = random.permutation(4096).reshape(4, -1).astype(np.int32)
+    batch = PagedBatch(np.ones(4, np.int32), lengths, np.arange(4, dtype=np.int32), table, 0 * lengths)
+    q, keys = (random.integers(-2, 3, (size, 64, 128), np.int8).astype(jnp.bfloat16) for size in (4, 4096))
+    index = q, random.integers(-3, 4, (4, 64)).astype(np.float32), keys, batch
+    chosen = jax.jit(functools.partial(tuned.select_tokens, top_k=2048, tuning=tuning))(*index)
+    want = jax.jit(functools.partial(sparse.select_tokens, top_k=2048))(*index)
+    np.testing.assert_array_equal(np.sort(chosen), np.sort(want))
+    shapes = (4, 128, 512), (4, 128, 64), (4096, 64, 576)
+    arrays = [jax.random.normal(jax.random.key(shape[2]), shape, jnp.bfloat16) for shape in shapes]
+    got = jax.jit(functools.partial(tuned.sparse_attention, scale=0.1, tuning=tuning))(*arrays, chosen)
+    assert relative_error(got, jax.jit(functools.partial(sparse.sparse_attention, scale=0.1))(*arrays, chosen)) < 1e-2
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(90, jnp.bfloat16), (80, jnp.bfloat16), (80, jnp.float32)])
