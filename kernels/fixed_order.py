@@ -94,6 +94,8 @@ class _Rewriter:
         primitive, params = equation.primitive, equation.params
         if primitive.name in _CALLS:
             return self.run(params[_CALLS[primitive.name]], *inputs)
+        if primitive.name == "mpmd_map":  # A Mosaic kernel.
+            return primitive.bind(*inputs, **params)
         if params.get("branches_platforms"):
             return self.run(params["branches"][params["branches_platforms"].index(None)], *inputs[1:])
         if primitive.name == "shard_map":

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxserve.errors import InvalidArgumentError
-from jaxserve.kernels import delta, experts, fixed_order, matmul, quantized, routing, store
+from jaxserve.kernels import delta, experts, fixed_order, low_rank, matmul, quantized, routing, store
 from jaxserve.kernels.attention import bidirectional, causal, latent, sparse
 from jaxserve.kernels.tuning import Tuning
 
@@ -114,6 +114,8 @@ OPS = {
         # A projection, with an MLP's activation if it has one.
         Op("dense", matmul.dense_op, library=lambda: "xla"),
         Op("quantized_dense", quantized.quantized_dense, _declines_quantized),
+        # What each token's adapter adds to a projection that one device holds.
+        Op("add_low_rank", low_rank.add_low_rank),
         # A mixture's scores, group limits and top k; and its grouped products, with the activation between them.
         Op("route", routing.route),
         Op("experts", experts.experts, _declines_quantized),

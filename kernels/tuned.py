@@ -30,7 +30,7 @@ from jaxserve.kernels.quantized import Quantized, Weight
 from jaxserve.kernels.triton import by_head as triton_by_head
 from jaxserve.kernels.triton import delta as triton_delta
 from jaxserve.kernels.triton import experts as triton_experts
-from jaxserve.kernels.triton import fixed_order, latent_attention, quantized_matmul, routing
+from jaxserve.kernels.triton import fixed_order, latent_attention, low_rank, quantized_matmul, routing
 from jaxserve.kernels.triton import packed_attention as triton_packed
 from jaxserve.kernels.triton import paged_attention as triton_attention
 from jaxserve.kernels.triton import sparse as triton_sparse
@@ -201,6 +201,11 @@ def _of_few_rows(
         return None
     parts = streamed_matmul.dense(rows, matrix, gate=gate, in_parts=in_parts, tile=tile)
     return parts.reshape(*[-1] * in_parts, *x.shape[:2], *outputs)
+
+
+def add_low_rank(parts: Array, x: Array, *arguments: Any, gate: Gate | None, tuning: Tuning) -> Array:
+    tile = tuning.tile("add_low_rank", value_bytes=x.dtype.itemsize, tokens=x.shape[1])
+    return low_rank.add_low_rank(parts, x, *arguments, gate=gate, tile=tile)
 
 
 def fixed_product(rows: Array, matrices: Array, dtype: Any, *, tuning: Tuning) -> Array:

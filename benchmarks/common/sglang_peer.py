@@ -24,6 +24,10 @@ def as_it_reads(config: dict[str, Any]) -> dict[str, Any]:
         config = config | {"swa_head_dim": local, "swa_v_head_dim": local, "head_dim": whole, "v_head_dim": whole}
         config["swa_num_key_value_heads"] = config["num_key_value_heads"]
         config["num_key_value_heads"] = config["num_global_key_value_heads"]
+    if "quantization_config" in config:
+        left = ["in_proj_a", "in_proj_b", "in_proj_ba", "conv1d", "shared_expert_gate", "lm_head"]
+        usual = {"activation_scheme": "dynamic", "modules_to_not_convert": left}
+        config = config | {"quantization_config": usual | config["quantization_config"]}
     return config | {"torch_dtype": "bfloat16"}
 
 
@@ -41,6 +45,10 @@ def use_weights_of_the_usual_size() -> None:
         for name, tensor in model.state_dict().items():
             if tensor.ndim > 1 and tensor.dtype == torch.bfloat16 and name.endswith("weight"):
                 tensor.normal_(0, tensor.shape[-1] ** -0.5)
+            elif tensor.dtype == torch.float8_e4m3fn:
+                tensor.copy_(torch.randn_like(tensor, dtype=torch.bfloat16) * 1e3 * tensor.shape[-1] ** -0.5)
+            elif name.endswith(("weight_scale", "weight_scale_inv")):
+                tensor.fill_(1e-3)
             elif name.endswith(("norm.weight", "_1.weight", "_2.weight", ".scale", "expert_scale", "layer_scalar")):
                 tensor.fill_(1)
 

@@ -13,6 +13,13 @@ NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
+def let_next_start(STARTS_NEXT: tl.constexpr):
+    """From Hopper on, a product that follows can then fetch its weights meanwhile."""
+    if STARTS_NEXT:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def read_item(items, index, page_table, TABLE_WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr):
     """A work item's first token, tokens, first position, page list, first key, end key, and its tile's splits."""
     item = items + index * 8
@@ -78,8 +85,7 @@ def merge_splits_kernel(
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
-    if STARTS_NEXT:
-        gdc_launch_dependents()
+    let_next_start(STARTS_NEXT)
     tile = tiles + tl.program_id(0) * 4
     start, size, first_item, splits = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     if splits > 1:
@@ -113,10 +119,7 @@ def merge_splits(
     *,
     starts_next: bool = False,
 ) -> Float[Array, "tokens ... dim"]:
-    """Fills in the rows of `out` whose tiles were split.
-
-    `starts_next` needs Hopper or later. The product after it can then fetch its weights meanwhile.
-    """
+    """Fills in the rows of `out` whose tiles were split."""
     _, tile_tokens, heads, dim = partial.shape
     block_dim = triton.next_power_of_2(dim)
     # A small batch has many splits and needs many programs; a large one has few splits and many idle programs.

@@ -131,7 +131,7 @@ class DecoderLayer(nnx.Module):
         self.after_attention = config.norm(dtype) if config.norms_results else None
         self.after_mlp = config.norm(dtype) if config.norms_results else None
         self.residual_scale = config.residual_scale
-        self.needs = (Need.of("add_norm"), Need.of("dense"))
+        self.needs = (Need.of("add_norm"), Need.of("dense"), Need.of("add_low_rank"))
         for path, module in nnx.iter_graph(self):
             if isinstance(module, Linear):
                 module.role = ".".join(map(str, path))
@@ -242,7 +242,7 @@ class LayerStack(Model):
             x = edits.taps.at(f"{prefix}input", edits.steered(index, x), records)
             run = functools.partial(_run_tapped, edits.taps, prefix) if edits.taps.touches(prefix) else _run_layer
             if hands_on and (normed is None or x is not left):
-                normed = layer.attention_norm(x)
+                normed = layer.attention_norm.as_after_adding(x, ctx)
             output = run(layer, x, own, cache, normed, norms[index] if hands_on else None)
             ctx = replace(ctx, selected=output.captures.get("selected", ctx.selected))
             updated.append(output.cache)
@@ -250,7 +250,7 @@ class LayerStack(Model):
             left, normed = output.stream, output.normed
             x = left + edits.added[index] if index < len(edits.added) else left
         if final_norm is not None:
-            x = final_norm(x) if normed is None or x is not left else normed
+            x = final_norm.as_after_adding(x, ctx) if normed is None or x is not left else normed
         return StackOutput(x, updated, captures)
 
 

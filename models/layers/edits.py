@@ -62,14 +62,6 @@ class Edits(NamedTuple):
 NO_EDITS = Edits()
 
 
-def own_slot(h: Float[Array, "batch tokens *any slots rank"], slots: Int[Array, "batch tokens"] | None) -> Array:
-    """Zero but for each token's own adapter. Multiplying by all of a few adapters costs less than gathering one."""
-    if slots is None:
-        return h
-    own = slots[..., None] == jnp.arange(h.shape[-2])
-    return jnp.where(own.reshape(*slots.shape, *(1,) * (h.ndim - 4), -1, 1), h, 0)
-
-
 def slot_by_slot(
     low_rank: LowRank, slots: Int[Array, "batch tokens"] | None, through: Callable[[Array, Array], Array]
 ) -> Array:

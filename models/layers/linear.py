@@ -12,12 +12,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.experts import Gate
+from jaxserve.kernels.low_rank import own_slot
 from jaxserve.kernels.matmul import added_up, dense, finished, narrow_dense
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import Quantized, Weight, as_floats
 from jaxserve.kernels.weight_formats import Row, WeightFormat
 from jaxserve.models.layers.context import Context
-from jaxserve.models.layers.edits import LowRank, own_slot, slot_by_slot
+from jaxserve.models.layers.edits import LowRank, slot_by_slot
 from jaxserve.models.layers.params import NonTrainable, declare
 from jaxserve.sharding.linear import project
 from jaxserve.sharding.mesh import Axes
@@ -135,7 +136,8 @@ class Linear(nnx.Module):
         return Quantized(self.weight[...], self.scales[...], self.format, *optional)
 
     def __call__(self, x: Float[Array, "batch tokens *inputs"], ctx: Context) -> Float[Array, "batch tokens *outputs"]:
-        y = self.with_adapters(self._multiply(x, ctx, add_up=True), x, ctx)
+        if (y := self._in_one_op(x, ctx, None)) is None:
+            y = self.with_adapters(self._multiply(x, ctx, add_up=True), x, ctx)
         return y if self.bias is None else y + self._tied(self.bias[...])
 
     def with_parts(self, x: Array, ctx: Context) -> tuple[Array, Float[Array, "parts batch tokens *outputs"] | None]:
@@ -147,9 +149,20 @@ class Linear(nnx.Module):
 
     def gated(self, x: Array, ctx: Context, gate: Gate) -> Float[Array, "batch tokens width"]:
         """Its two halves through `gate`: in the product's own kernel, if nothing comes between them."""
-        if not self._is_bare(ctx):
-            return finished(self(x, ctx), gate, in_parts=False)
-        return self._multiply(x, ctx, add_up=True, gate=gate)[:, :, 0]
+        if self._is_bare(ctx):
+            return self._multiply(x, ctx, add_up=True, gate=gate)[:, :, 0]
+        y = self._in_one_op(x, ctx, gate) if self.bias is None else None
+        return finished(self(x, ctx), gate, in_parts=False) if y is None else y
+
+    def _in_one_op(self, x: Array, ctx: Context, gate: Gate | None) -> Array | None:
+        """The product with its adapters. None without any, and for those that the op does not take."""
+        low_rank, layout = ctx.low_rank(self.role), ctx.layout
+        if low_rank is None or low_rank.stretch is not None or self.sections is not None:
+            return None
+        if layout is None or layout.mesh.size > 1 or ctx.ops.deterministic:
+            return None
+        run = layout.map(functools.partial(ctx.ops["add_low_rank"], gate=gate), [()] * 5, ())
+        return run(self._multiply(x, ctx, add_up=False), x, low_rank.a, low_rank.b, ctx.lora_slots)
 
     def _is_bare(self, ctx: Context) -> bool:
         return self.bias is None and self.sections is None and ctx.low_rank(self.role) is None

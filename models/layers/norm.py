@@ -1,5 +1,6 @@
 """Normalisation, computed in float32."""
 
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -21,6 +22,12 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "*any size"]) -> Float[Array, "*any size"]:
         return self.plain(x)
+
+    def as_after_adding(self, stream: Float[Array, "batch tokens size"], ctx: Context) -> Array:
+        """In deterministic mode with the same bits, so that an edit of a neighbour's stream changes nothing."""
+        return (
+            self.after_adding(stream, jnp.zeros_like(stream)[None], ctx)[1] if ctx.ops.deterministic else self(stream)
+        )
 
     def after_adding(
         self, stream: Float[Array, "batch tokens size"], parts: Float[Array, "parts batch tokens size"], ctx: Context

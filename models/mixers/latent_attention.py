@@ -14,6 +14,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxserve.kernels.low_rank import own_slot
 from jaxserve.kernels.matmul import dense_by_head, precision_of
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.paged import PagedBatch
@@ -23,7 +24,7 @@ from jaxserve.models.config import Settings
 from jaxserve.models.layers.attention import attend_within_sequences
 from jaxserve.models.layers.context import Context
 from jaxserve.models.layers.contracts import CacheSpecs, MixerOutput, PagedSpec, PagedView
-from jaxserve.models.layers.edits import own_slot, slot_by_slot
+from jaxserve.models.layers.edits import slot_by_slot
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.norm import RMSNorm
 from jaxserve.models.layers.params import cache_scales

@@ -1,12 +1,14 @@
 """The tuned kernels' rounding errors in whole models, beside those of transformers."""
 
+import jax
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import jaxserve
-from tests.fixtures import ALL_LOGPROBS, greedy, logprobs_of, oracle_logprobs, random_prompts, randomized
+from jaxserve.kernels.ops import choose_ops
+from tests.fixtures import ALL_LOGPROBS, greedy, logprobs_of, oracle_logprobs, random_prompts, randomize, randomized
 from tests.models import derived, towers
 from tests.models.gemma import picture
 
@@ -140,6 +142,27 @@ def test_images_in_bf16_are_as_close_to_float32_as_in_transformers(name, tmp_pat
     rounded, exact = oracle(torch.bfloat16), oracle(torch.float32)
     # The median, since a mixture's choice flips now and then.
     print(errors := [np.median(np.abs(each - exact)) for each in (ours, rounded)])
+    assert errors[0] < 1.5 * errors[1]
+
+
+@pytest.mark.parametrize("family", ["Roberta", "XLMRoberta", "MPNet", "ModernBert"])
+def test_encoders_in_bf16_are_as_close_to_float32_as_in_transformers(family, tmp_path):
+    kind = getattr(transformers, f"{family}Model")
+    config = kind.config_class(vocab_size=4096, num_hidden_layers=6, pad_token_id=1)
+    (oracle := randomize(kind(config)).to(torch.bfloat16).cuda()).save_pretrained(tmp_path)
+    model, lengths = jaxserve.load_model(tmp_path), np.array([400, 79, 33])
+    ids = np.random.default_rng(0).integers(2, 4096, lengths.sum())
+    ops = choose_ops(model.kernel_needs, jax.devices()[0], "tuned")
+    packed = jax.jit(lambda model, *arrays: model.packed(*arrays, ops))
+    ours = np.asarray(packed(model, ids, 0 * ids, lengths), np.float32)
+
+    @torch.no_grad()
+    def states(dtype):
+        texts = torch.tensor(ids).cuda().split(lengths.tolist())
+        return torch.cat([oracle.to(dtype)(text[None]).last_hidden_state[0] for text in texts]).float().cpu().numpy()
+
+    rounded, exact = states(torch.bfloat16), states(torch.float32)
+    print(errors := [np.sqrt(np.mean(np.square(each - exact))) for each in (ours, rounded)])
     assert errors[0] < 1.5 * errors[1]
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import matplotlib.cbook
 import numpy as np
 import PIL.Image
@@ -78,6 +79,7 @@ def test_smolvlm_describes_a_photograph_in_python_by_the_command_and_over_http(t
     print(want := tokenizer.decode(ids, skip_special_tokens=True))
 
     sizes = {"max_total_tokens": 2048, "chunked_prefill_size": 512, "page_size": 16, "dtype": "float32"}
+    sizes["device"] = jax.default_backend()
     with jaxserve.Engine(name, **sizes) as engine:
         result = engine.chat(chat, greedy(24), image_data=photo, return_logprob=True)
     assert (result["output_ids"], result["meta_info"]["prompt_tokens"]) == (ids, inputs["input_ids"].shape[1])

@@ -243,7 +243,7 @@ class Runner:
             return PLAIN, None
         if variant.ranks:
             named = len({*step["rows"][..., 0].ravel().tolist()} - {-1})
-            variant = dataclasses.replace(variant, slots_in_use=variants.worth_copying(named, shapes.limits.lora_slots))
+            variant = dataclasses.replace(variant, slots_in_use=variants.worth_copying(named, shapes))
         return variant, variants.VariantArrays(
             self._buffers.upload(step["rows"]),
             self.state.adapters if variant.ranks else None,

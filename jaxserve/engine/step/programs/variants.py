@@ -134,9 +134,14 @@ OWN_LOGITS = Program(
 )
 
 
-def worth_copying(named: int, slots: int) -> int:
-    """`Variant.slots_in_use`. A copy moves a slot's bytes three times, and each size is a program."""
-    return next((size for size in (4, 16, 64) if named <= size <= slots // 4), 0)
+def worth_copying(named: int, shapes: Shapes) -> int:
+    """`Variant.slots_in_use`. A copy moves a slot's bytes three times, and each size is a program.
+
+    The kernel for adapters skips idle slots itself, but it serves neither experts nor several devices.
+    """
+    if "add_low_rank" in shapes.ops.tuned and shapes.layout.mesh.size == 1 and not shapes.experts_per_token:
+        return 0
+    return next((size for size in (4, 16, 64) if named <= size <= shapes.limits.lora_slots // 4), 0)
 
 
 def as_one_slot(adapter: Loaded, types: Sequence[LayerLora]) -> list[dict[str, LowRank]]:
