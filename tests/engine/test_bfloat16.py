@@ -149,7 +149,7 @@ def test_images_in_bf16_are_as_close_to_float32_as_in_transformers(name, tmp_pat
 def test_encoders_in_bf16_are_as_close_to_float32_as_in_transformers(family, tmp_path):
     kind = getattr(transformers, f"{family}Model")
     config = kind.config_class(vocab_size=4096, num_hidden_layers=6, pad_token_id=1)
-    (oracle := randomize(kind(config)).to(torch.bfloat16).cuda()).save_pretrained(tmp_path)
+    randomize(kind(config)).to(torch.bfloat16).save_pretrained(tmp_path)
     model, lengths = jaxserve.load_model(tmp_path), np.array([400, 79, 33])
     ids = np.random.default_rng(0).integers(2, 4096, lengths.sum())
     ops = choose_ops(model.kernel_needs, jax.devices()[0], "tuned")
@@ -158,8 +158,11 @@ def test_encoders_in_bf16_are_as_close_to_float32_as_in_transformers(family, tmp
 
     @torch.no_grad()
     def states(dtype):
-        texts = torch.tensor(ids).cuda().split(lengths.tolist())
-        return torch.cat([oracle.to(dtype)(text[None]).last_hidden_state[0] for text in texts]).float().cpu().numpy()
+        texts, oracle = (
+            torch.tensor(ids).cuda().split(lengths.tolist()),
+            kind.from_pretrained(tmp_path, dtype=dtype).cuda(),
+        )
+        return torch.cat([oracle(text[None]).last_hidden_state[0] for text in texts]).float().cpu().numpy()
 
     rounded, exact = states(torch.bfloat16), states(torch.float32)
     print(errors := [np.sqrt(np.mean(np.square(each - exact))) for each in (ours, rounded)])
