@@ -38,6 +38,19 @@ def dense(
     return y.reshape(*x.shape[:2], *weight.shape[: 2 - x.ndim])
 
 
+@jax.custom_jvp
+def wide_dense(x: Array, weight: Array) -> Array:
+    """`dense` with a result in float32. In bfloat16 its derivatives stay in that, or they would widen the weight."""
+    return dense(x, weight, jnp.float32)
+
+
+def _derivative(x: Array, weight: Array) -> Array:
+    return dense(x, weight, None if x.dtype == jnp.bfloat16 else jnp.float32).astype(jnp.float32)
+
+
+wide_dense.defjvps(lambda dx, _, x, weight: _derivative(dx, weight), lambda dw, _, x, weight: _derivative(x, dw))
+
+
 def dense_by_head(x: Float[Array, "batch tokens heads inputs"], weight: Float[Array, "heads outputs inputs"]) -> Array:
     return jax.vmap(dense, (2, 0), 2)(x, weight)
 

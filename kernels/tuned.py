@@ -23,7 +23,7 @@ from jaxserve.kernels.experts import SILU, Adapters, Biases, Gate, Groups, Secti
 from jaxserve.kernels.matmul import dense_op, finished
 from jaxserve.kernels.mosaic import absorbed_attention as mosaic_attention
 from jaxserve.kernels.mosaic import add_norm as mosaic_norm
-from jaxserve.kernels.mosaic import gated_matmul, paged_prefill, streamed_matmul
+from jaxserve.kernels.mosaic import dense_matmul, paged_prefill, streamed_matmul
 from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import Quantized, Weight
@@ -181,9 +181,9 @@ def dense(x: Array, weight: Array, *, gate: Gate | None = None, in_parts: bool =
         return y
     rows = x.reshape(-1, x.shape[-1])
     tile = tuning.tile("dense.gated", mosaic=True, rows=len(rows))
-    if gate is None or "kernel" not in tile or gated_matmul.declines(tuning.architecture, rows, weight, tile):
+    if gate is None or "kernel" not in tile or dense_matmul.declines(tuning.architecture, rows, weight, tile):
         return dense_op(x, weight, gate=gate, in_parts=in_parts)
-    y = gated_matmul.gated_dense(rows, weight, gate=gate, tile=tile)
+    y = dense_matmul.dense(rows, weight, gate=gate, tile=tile)
     return finished(y.reshape(*x.shape[:2], -1), None, in_parts)
 
 
@@ -196,11 +196,15 @@ def _of_few_rows(
     """
     rows, outputs = x.reshape(math.prod(x.shape[:2]), -1), outputs[gate is not None :]
     matrix = jax.tree.map(lambda array: array.reshape(*[2] * (gate is not None), math.prod(outputs), -1), weight)
-    takes = (len(rows) < 8 or len(rows) % 8 == 0) and not streamed_matmul.declines(tuning.architecture, x, matrix)
-    if "kernel" not in (tile := tuning.tile("dense.few", mosaic=takes, rows=len(rows), bits=_bits(weight))):
+    tile = tuning.tile("dense.few", mosaic=_streams(rows, matrix, tuning), rows=len(rows), bits=_bits(weight))
+    if "kernel" not in tile:
         return None
     parts = streamed_matmul.dense(rows, matrix, gate=gate, in_parts=in_parts, tile=tile)
     return parts.reshape(*[-1] * in_parts, *x.shape[:2], *outputs)
+
+
+def _streams(rows: Array, matrix: Weight, tuning: Tuning) -> bool:
+    return (len(rows) < 8 or len(rows) % 8 == 0) and not streamed_matmul.declines(tuning.architecture, rows, matrix)
 
 
 def add_low_rank(parts: Array, x: Array, *arguments: Any, gate: Gate | None, tuning: Tuning) -> Array:
@@ -209,8 +213,16 @@ def add_low_rank(parts: Array, x: Array, *arguments: Any, gate: Gate | None, tun
 
 
 def fixed_product(rows: Array, matrices: Array, dtype: Any, *, tuning: Tuning) -> Array:
-    tile = tuning.tile("fixed_product", value_bytes=rows.dtype.itemsize, rows=rows.shape[1], outputs=matrices.shape[1])
-    return fixed_order.fixed_product(rows, matrices, dtype, tile=tile)
+    """On Hopper all three kernels give the same bits, since each adds the products of 16 inputs at a time, in order."""
+    x, matrix = rows[0], matrices[0]
+    sizes = {"value_bytes": x.dtype.itemsize, "rows": len(x), "outputs": len(matrix)}
+    tile = tuning.tile("fixed_product", mosaic=len(rows) == 1 and dtype == x.dtype, **sizes)
+    if tile.get("streams", False):
+        if _streams(x, matrix, tuning):
+            return streamed_matmul.dense(x, matrix, gate=None, in_parts=False, tile=tile, waits_first=True)
+    elif "kernel" in tile and not dense_matmul.declines(tuning.architecture, x, matrix, tile):
+        return dense_matmul.dense(x, matrix, gate=None, tile=tile)[None]
+    return fixed_order.fixed_product(rows, matrices, dtype, tile=tuning.tile("fixed_product", mosaic=False, **sizes))
 
 
 def fixed_sum(rows: Array, *, tuning: Tuning) -> Array:
@@ -289,10 +301,8 @@ def _streamed_matmul(
 
 
 def _of_tall_tiles(x: Array, weights: Weight, groups: Groups, *, gather: bool, **options: Any) -> Array:
-    """Rows that meet FP8 weights are gathered only once they are quantized."""
-    if gather and not isinstance(weights, Quantized):
-        x, gather = triton_experts.sorted_rows(x, groups), False
-    return mosaic_matmul.grouped_matmul(x, weights, groups, gather=gather, **options)
+    in_order = functools.partial(triton_experts.sorted_rows, groups=groups) if gather else None
+    return mosaic_matmul.grouped_matmul(x, weights, groups.tile_experts, in_order, **options)
 
 
 def choose_matmul(

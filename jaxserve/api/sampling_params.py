@@ -129,16 +129,16 @@ class SamplingParams:
             return Grammar(name, value)
         return None
 
-    @property
+    @functools.cached_property
     def greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
 
-    @property
+    @functools.cached_property
     def filters(self) -> bool:
         """Whether some tokens are cut from the distribution."""
         return not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
-    @property
+    @functools.cached_property
     def adjusts(self) -> bool:
         """Whether logits change token by token, which takes a table on the device."""
         penalties = self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1

@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="Replace a draft that is there.")
     add("--prompts", type=Path, metavar="FILE", help="A batch job's input, or a .txt file with one prompt a line.")
     add("--raw", action="store_true", help="Continue a prompt as it is, without the chat template.")
-    add("--answers", type=int, metavar="N", help="Texts to train on. 16,384 on an accelerator, and 512 on a CPU.")
+    add("--answers", type=int, metavar="N", help="Texts to train on. 12,288 on an accelerator, and 512 on a CPU.")
     add("--length", type=int, metavar="N", help="Tokens in each. 384 on an accelerator, and 160 on a CPU.")
     add("--epochs", type=int, metavar="N", help="Passes over them. 8 on an accelerator, and 3 on a CPU.")
     add("--speculative-num-steps", dest="drafts", type=int, default=5, metavar="N", help="The most in a round, or 5.")

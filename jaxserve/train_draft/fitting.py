@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
 from jaxserve.models.layers.decoder import Decoder
+from jaxserve.models.layers.linear import Linear
 from jaxserve.train_draft.work import Ids, Plan, Work
 from jaxserve.training.distil import draft_loss
 from jaxserve.training.drafts import init_draft, save_draft
@@ -48,6 +50,23 @@ def _loss(draft: Any, target: Decoder, batch: dict[str, Any], *, steps: int) -> 
     return draft_loss(narrow, target, **batch, steps=steps)
 
 
+def _optimizer(draft: Any, peak: float, steps: int) -> Any:
+    """Muon for the projections, which learn from nothing, and Adam for the head and the norms."""
+    axes = {}
+    for linear in (node for _, node in nnx.iter_graph(draft) if isinstance(node, Linear)):
+        every, outputs = tuple(range(linear.weight.ndim)), linear.output_rank
+        axes[linear.weight.shape] = optax.contrib.MuonDimensionNumbers(every[outputs:], every[:outputs])
+    muon = optax.contrib.muon(
+        optax.warmup_cosine_decay_schedule(0, peak, steps // 30, steps, peak / 30),
+        weight_decay=0.1,
+        adam_b2=0.95,
+        adam_weight_decay=0.05,
+        muon_weight_dimension_numbers=lambda tree: jax.tree.map(lambda array: axes.get(array.shape), tree),
+        consistent_rms=0.2,
+    )
+    return optax.chain(optax.clip_by_global_norm(1), muon)
+
+
 def fit(target: Decoder, answers: list[tuple[Ids, Ids]], plan: Plan, work: Work) -> None:
     config = target.config
     counts = np.bincount(np.concatenate([answer for _, answer in answers]), minlength=config.vocab_size)
@@ -63,10 +82,9 @@ def fit(target: Decoder, answers: list[tuple[Ids, Ids]], plan: Plan, work: Work)
     )
     tokens = 320 if plan.on_cpu else 8192 if config.hidden_size <= 1024 else 4096
     batches = _Batches(answers, plan, max(tokens // plan.length, 1))
-    peak, steps = 1.5e-3 * min(1024 / config.hidden_size, 1), len(batches)
-    rate = optax.warmup_cosine_decay_schedule(0, peak, steps // 30, steps, peak / 30)
-    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.95, weight_decay=0.05))
+    steps = len(batches)
+    optimizer = _optimizer(draft, 1.5e-3 * min(1024 / config.hidden_size, 1), steps)
     print(f"Training on {counts.sum():,} tokens of answers, in {steps:,} steps.", file=sys.stderr)
-    loss, every = functools.partial(_loss, steps=plan.chain), max(steps // 10, 1)
+    loss, every = functools.partial(_loss, steps=plan.chain), max(steps // 5, 1)
     draft, _ = train(loss, draft, optimizer, batches, frozen=target, checkpoint_dir=work.state, save_every=every)
     save_draft(draft, target, work.draft)

@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     def of(cls, info: Mapping[str, Any], arguments: argparse.Namespace, prompts: list[Ids] | None) -> "Plan":
         on_cpu = info["device"].startswith("cpu")
         usual = (
-            {"answers": 512, "length": 160, "epochs": 3} if on_cpu else {"answers": 16_384, "length": 384, "epochs": 8}
+            {"answers": 512, "length": 160, "epochs": 3} if on_cpu else {"answers": 12_288, "length": 384, "epochs": 5}
         )
         sizes = {name: getattr(arguments, name) or value for name, value in usual.items()}
         if (context := info["context_length"]) <= sizes["length"]:

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxserve.kernels.experts import SILU, Gate, Groups
+from jaxserve.kernels.experts import SILU, Gate
 from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.mosaic.hopper import ROWS
 from jaxserve.kernels.quantized import Quantized, Weight, from_pool, quantize_rows, when_needed
@@ -50,20 +50,25 @@ def quantized_dense(x: Array, weight: Quantized, *, gate: Gate | None, tile: Map
     """One expert, which takes every row. `weight` is a matrix, or with a `gate` two."""
     rows = jnp.pad(x, ((0, -len(x) % TILE_ROWS), (0, 0)))
     experts = jnp.zeros(len(rows) // TILE_ROWS, jnp.int32)
-    return _multiply(rows, weight[None], None, experts, None, tile, band=8, gate=gate or SILU)[: len(x)]
+    return _multiply(rows, weight[None], None, experts, _as_they_are, tile, band=8, gate=gate or SILU)[: len(x)]
 
 
 def grouped_matmul(
     x: Array,
     weights: Weight,
-    groups: Groups,
+    experts: Array,
+    in_order: Callable[[Array], Array] | None,
     *,
-    gather: bool,
     gate: Gate = SILU,
     bias: Array | None = None,
     tile: Mapping[str, int],
 ) -> Array:
-    return _multiply(x, weights, bias, groups.tile_experts, groups.rows if gather else None, tile, band=1, gate=gate)
+    """`experts` has each tile's. `in_order` gathers the rows of `x`, or of their FP8 form, unless they are sorted."""
+    return _multiply(x, weights, bias, experts, in_order or _as_they_are, tile, band=1, gate=gate)
+
+
+def _as_they_are(rows: Array) -> Array:
+    return rows
 
 
 def _multiply(
@@ -71,7 +76,7 @@ def _multiply(
     weights: Weight,
     bias: Array | None,
     experts: Array,
-    rows: Array | None,
+    in_order: Callable[[Array], Array],
     tile: Mapping[str, int],
     band: int,
     gate: Gate,
@@ -143,7 +148,7 @@ def _multiply(
 
         hopper.specialize(multiply, copy)
 
-    operands = _operands(x, weights, rows)
+    operands = _operands(x, weights, in_order)
     ring = Ring(
         plgpu.Barrier(num_arrivals=6 if fp8 else 3, num_barriers=STAGES),
         plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
@@ -156,12 +161,8 @@ def _multiply(
     return run(operands, bias, experts, jnp.sum(experts >= 0, dtype=jnp.int32)[None])
 
 
-def _operands(x: Array, weights: Weight, rows: Array | None) -> tuple[Array, ...]:
+def _operands(x: Array, weights: Weight, in_order: Callable[[Array], Array]) -> tuple[Array, ...]:
     """TMA copies whole boxes, so the rows are gathered first, and each step's scales are put side by side."""
-
-    def in_order(array: Array) -> Array:
-        return array if rows is None else array.at[rows].get(mode="clip")
-
     if not isinstance(weights, Quantized):
         return in_order(x), weights.reshape(-1, x.shape[1])
     x, weights = when_needed(x, weights)

@@ -59,14 +59,21 @@ def declines(architecture: str, x: Array, weight: Weight) -> str | None:
 
 
 def dense(
-    x: Float[Array, "rows inputs"], weight: Weight, *, gate: Gate | None, in_parts: bool, tile: Mapping[str, int]
+    x: Float[Array, "rows inputs"],
+    weight: Weight,
+    *,
+    gate: Gate | None,
+    in_parts: bool,
+    tile: Mapping[str, int],
+    waits_first: bool = False,
 ) -> Float[Array, "parts rows outputs"]:
     """`weight` is a matrix, or with a `gate` two. It takes up to 8 rows, or a multiple of 8.
 
-    Unless `in_parts`, which a gate cannot be, there is one part.
+    Unless `in_parts`, which a gate cannot be, there is one part. `waits_first` is for a `weight` that an earlier kernel
+    may have written.
     """
     tile = tile if in_parts else {**tile, "blocks": 0}
-    return _multiply(x, weight, None, None, len(x), gate, tile, routed_earlier=False)
+    return _multiply(x, weight, None, None, len(x), gate, tile, waits_first=waits_first)
 
 
 def grouped_matmul(
@@ -82,7 +89,7 @@ def grouped_matmul(
     """A product that does not `gather` must follow one that does, which has then waited for the routing."""
     rows = x.at[groups.rows].get(mode="clip") if gather and len(x) > 1 else x
     height, own = len(groups.rows) // len(groups.tile_experts), gate if weights.ndim == 4 else None
-    return _multiply(rows, weights, bias, groups.tile_experts, height, own, tile, routed_earlier=not gather)[0]
+    return _multiply(rows, weights, bias, groups.tile_experts, height, own, tile, waits_first=gather)[0]
 
 
 def _plan(tiles: int, height: int, weight: Weight, gated: bool, tile: Mapping[str, int]) -> _Plan:
@@ -116,7 +123,7 @@ def _multiply(
     gate: Gate | None,
     tile: Mapping[str, int],
     *,
-    routed_earlier: bool,
+    waits_first: bool,
 ) -> Array:
     """Each tile of `rows` takes its expert's weights. A lone row of `x` serves every tile."""
     n = weight.shape[-2]
@@ -128,7 +135,7 @@ def _multiply(
     def body(x: Any, matrix: Any, bias: Any, experts: Any, out: Any, ring: _Ring, handover: Any, staging: Any) -> None:
         part, row_tile, column = map(jax.lax.axis_index, ("part", "tile", "column"))
         group = jax.lax.axis_index("warpgroup") if warpgroups > 1 else 0
-        if experts is not None and not routed_earlier:
+        if waits_first:
             hopper.wait_for_earlier_kernels()
         expert = 0 if experts is None else experts[row_tile]
         first, done = expert * (n << gated) + column * width, (part * warpgroups + group) * steps

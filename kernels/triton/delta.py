@@ -23,7 +23,7 @@ from jaxserve.kernels.states import StateBatch
 from jaxserve.kernels.triton import launch
 
 _EPS = tl.constexpr(NORM_EPS)
-_STEPPED_AT_ONCE, _SCANNED_AT_ONCE, _TAIL_VALUES = 64, 8, 2048
+_STEPPED_AT_ONCE, _SCANNED_AT_ONCE, _TAIL_VALUES = 64, 8, 1024
 _FIELDS = tl.constexpr(5)
 """Of a row's plan, before its stops and their targets: its source, its replays, the time of its end, its first token in
 the step, and where its time 0 lies among the prepared tokens. Times are those of a `Timeline`."""
@@ -209,12 +209,13 @@ def delta_prepare_kernel(
         q, k = tl.load(pair, live & (keys < KEY), 0.0), tl.load(pair + KEY, live & (keys < KEY), 0.0)
         line = whole[0], whole[1], stop, whole[3]
         strength, decay = _strength_and_decay(rates, tails, log_rates, rate_biases, line, times, head, member, SIZES)
-        total = tl.cumsum(decay, 0)
-        tl.store(totals + own, total, live)
-        fading = tl.exp(tl.where(rows >= columns, total - tl.trans(total), float("-inf")))
+        strength, total = tl.sum(strength, 1), tl.sum(tl.cumsum(decay, 0), 1)
+        tl.store(totals + own, total[:, None], live)
+        fading = tl.exp(tl.where(rows >= columns, total[:, None] - total[None, :], float("-inf")))
         scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         tl.store(squares + own * (2 * SIZE) + SIZE + columns, (scores * fading).to(DTYPE), live)
-        overlaps = tl.where(rows > columns, tl.dot(k, tl.trans(k), input_precision=PRECISION) * fading * strength, 0.0)
+        products = tl.dot(k, tl.trans(k), input_precision=PRECISION)
+        overlaps = tl.where(rows > columns, products * fading * strength[:, None], 0.0)
         inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -overlaps, 0.0))
         negated = (-overlaps).to(DTYPE)
         for level in range(1, LEVELS):
@@ -223,7 +224,7 @@ def delta_prepare_kernel(
                 ((rows ^ columns) >> level) == 1, tl.dot(blocks, negated, input_precision=PRECISION), 0.0
             )
             inverse = tl.dot(corners.to(DTYPE), blocks, inverse, input_precision=PRECISION)
-        tl.store(squares + own * (2 * SIZE) + columns, (inverse * tl.trans(strength)).to(DTYPE), live)
+        tl.store(squares + own * (2 * SIZE) + columns, (inverse * strength[None, :]).to(DTYPE), live)
 
 
 @triton.jit
@@ -261,14 +262,16 @@ def delta_scan_kernel(
         for index in range(STOPS):
             stop, target = tl.load(plan + _FIELDS + index), tl.load(plan + _FIELDS + STOPS + index)
             for time in tl.range(reached, stop, SIZE, num_stages=STAGES):
-                times = time + tokens
-                own, live = (origin + times) * VALUE_HEADS + head, times < stop
-                entries = convolved + ((origin + times) * SIZES[0] + head // SIZES[1]) * MIXED
-                square = squares + own[:, None] * (2 * SIZE) + tokens[None, :]
-                q = tl.load(entries[:, None] + keys, live[:, None] & (keys < KEY), 0.0)
-                k = tl.load(entries[:, None] + KEY + keys, live[:, None] & (keys < KEY), 0.0)
-                v = tl.load(entries[None, :] + channels, live[None, :] & (values < VALUE), 0.0)
-                total = tl.load(totals + own, live, 0.0)[None, :]
+                times, place = time + tokens, (origin + time) * VALUE_HEADS + head
+                entries, live = convolved + place // SIZES[1] * MIXED, times < stop
+                pair, own = tokens[:, None] * (SIZES[0] * MIXED) + keys, tokens * VALUE_HEADS
+                square = squares + place * (2 * SIZE) + (own[:, None] * (2 * SIZE) + tokens[None, :])
+                q = tl.load(entries + pair, live[:, None] & (keys < KEY), 0.0)
+                k = tl.load(entries + KEY + pair, live[:, None] & (keys < KEY), 0.0)
+                v = tl.load(
+                    entries + (tokens[None, :] * (SIZES[0] * MIXED) + channels), live[None, :] & (values < VALUE), 0.0
+                )
+                total = tl.load(totals + place + own, live, 0.0)[None, :]
                 at_end, left, narrow = tl.min(total), tl.exp(total), state.to(DTYPE)
 
                 errors = v.to(tl.float32) - left * tl.dot(narrow, tl.trans(k), input_precision=PRECISION)
@@ -278,8 +281,8 @@ def delta_scan_kernel(
                 result = tl.dot(updates.to(DTYPE), tl.trans(to_results), result, input_precision=PRECISION)
                 remaining = (updates * tl.exp(at_end - total)).to(DTYPE)
                 state = tl.dot(remaining, k, state * tl.exp(at_end), input_precision=PRECISION)
-                places = ((first + times - replays) * VALUE_HEADS + head)[None, :] * VALUE + values
-                tl.store(out + places, result, (live & (times >= replays))[None, :] & (values < VALUE))
+                places = out + ((first + time - replays) * VALUE_HEADS + head) * VALUE + (own[None, :] * VALUE + values)
+                tl.store(places, result, (live & (times >= replays))[None, :] & (values < VALUE))
             reached = stop
             if target > 0:
                 tl.store(cells + target.to(tl.int64) * (VALUE_HEADS * KEY * VALUE), state, inside)
@@ -295,6 +298,7 @@ def delta_tails_kernel(
     SIZES: tl.constexpr,
     STOPS: tl.constexpr,
     TOKENS: tl.constexpr,
+    BLOCK_STOPS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ):
@@ -304,16 +308,22 @@ def delta_tails_kernel(
     WIDTH: tl.constexpr = _FIELDS + 2 * STOPS
     head, plan, rows = tl.program_id(1), plans + tl.program_id(2) * WIDTH, tl.num_programs(2)
     line, channels = _line(plan), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    index, within = tl.arange(0, ROWS)[:, None] // SIZES[5], tl.arange(0, ROWS)[:, None] % SIZES[5]
-    targets = tl.load(plan + _FIELDS + STOPS + index, index < STOPS, 0).to(tl.int64)
-    times = tl.load(plan + _FIELDS + index, index < STOPS, 0) + within + 1 - SIZES[4]
-    live = (targets > 0) & (channels < MIXED + 2 * SIZES[1])
-    entries = _inputs(mixed, tails, line, times, head, channels, live & (channels < MIXED), SIZES, False, True)
-    entries += _inputs(rates, tails, line, times, head, channels - MIXED, live & (channels >= MIXED), SIZES, True, True)
+    within, stops = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_STOPS)
+    live, own = (within < SIZES[5]) & (channels < MIXED + 2 * SIZES[1]), channels < MIXED
+    targets = tl.load(plan + _FIELDS + STOPS + stops, stops < STOPS, 0)
+    ends = tl.load(plan + _FIELDS + stops, stops < STOPS, 0)
+    # The tail that the row reads is the last to be written.
+    turns = tl.where(targets > 0, 1 + stops + (targets != tl.load(plan)).to(tl.int32) * STOPS, 0)
+    while tl.max(turns) > 0:
+        now = turns == tl.max(turns)
+        times, target = tl.sum(tl.where(now, ends, 0)) + within + 1 - SIZES[4], tl.sum(tl.where(now, targets, 0))
+        entries = _inputs(mixed, tails, line, times, head, channels, live & own, SIZES, False, True)
+        entries += _inputs(rates, tails, line, times, head, channels - MIXED, live & ~own, SIZES, True, True)
+        tl.debug_barrier()
+        places = ((target.to(tl.int64) * SIZES[5] + within) * SIZES[0] + head) * (MIXED + 2 * SIZES[1])
+        tl.store(tails + places + channels, entries, live)
+        turns = tl.where(now, 0, turns)
     _, replays, end, first = _line(plans + (rows - 1) * WIDTH)
-    tl.debug_barrier()  # A row usually writes over the tail that it has just read.
-    places = ((targets * SIZES[5] + within) * SIZES[0] + head) * (MIXED + 2 * SIZES[1]) + channels
-    tl.store(tails + places, entries, live)
     for token in range(first + end - replays + tl.program_id(2), TOKENS, rows):
         tl.store(out + (token * SIZES[0] + head) * VALUES + channels, 0.0, channels < VALUES)
 
@@ -404,10 +414,11 @@ def delta_net(
         matrices, out = run(
             delta_scan_kernel, (convolved, *prepared, *_only(plans, long)), updated=(matrices, out), **own
         )
-    entries = power(stops.shape[1] * length)
+    entries = power(length)
     block = max(_TAIL_VALUES // entries, 32)
     own = {
         "TOKENS": len(mixed),
+        "BLOCK_STOPS": power(stops.shape[1]),
         "BLOCK": block,
         "ROWS": entries,
         "grid": (triton.cdiv(tails.shape[3], block), heads, rows),

@@ -1,5 +1,6 @@
 """Sorting (token, expert) pairs into tiles, and the grouped matmul over them. See `jaxserve.kernels.experts`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from jaxtyping import Array
 
 from jaxserve.kernels.experts import SILU, Gate, Groups, count_tiles
 from jaxserve.kernels.triton import launch
+
+_COPIED_BYTES = 2**14
 
 
 @triton.jit
@@ -87,26 +90,26 @@ def sorted_rows_kernel(
     BLOCK_K: tl.constexpr,
 ):
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    tokens, k = tl.maximum(tl.load(rows + m), 0).to(tl.int64), tl.arange(0, BLOCK_K)[None, :]
     if tl.load(tile_experts + tl.program_id(0) * BLOCK_M // TILE_ROWS) >= 0:
-        tokens = tl.maximum(tl.load(rows + m), 0).to(tl.int64)
-        for done in range(0, WIDTH, BLOCK_K):
-            k = done + tl.arange(0, BLOCK_K)[None, :]
-            tl.store(out + m.to(tl.int64) * WIDTH + k, tl.load(x + tokens * WIDTH + k, k < WIDTH), k < WIDTH)
+        tl.store(out + m.to(tl.int64) * WIDTH + k, tl.load(x + tokens * WIDTH + k, k < WIDTH), k < WIDTH)
 
 
 def sorted_rows(x: Array, groups: Groups) -> Array:
-    """`x[groups.rows]`, but only in the tiles that are used. Their height must be a multiple of 8."""
-    count, width = len(groups.rows), x.shape[1]
+    """`x[groups.rows]`, but only in the tiles that are used."""
+    count, width, block_k = len(groups.rows), x.shape[1], triton.next_power_of_2(x.shape[1])
+    tile_rows = count // len(groups.tile_experts)
+    block_m = math.gcd(max(_COPIED_BYTES // (block_k * x.dtype.itemsize), 1), tile_rows)
     return launch.launch(
         sorted_rows_kernel,
         (x, groups.rows, groups.tile_experts),
         outputs=(jax.ShapeDtypeStruct((count, width), x.dtype),),
-        grid=(count // 8,),
+        grid=(count // block_m,),
         warps=8,
         WIDTH=width,
-        TILE_ROWS=count // len(groups.tile_experts),
-        BLOCK_M=8,
-        BLOCK_K=1024,
+        TILE_ROWS=tile_rows,
+        BLOCK_M=block_m,
+        BLOCK_K=block_k,
     )[0]
 
 

@@ -91,7 +91,7 @@ def merge_splits_kernel(
     if splits > 1:
         heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
         dims = tl.arange(0, BLOCK_DIM)
-        for token in range(size):
+        for token in range(tl.program_id(2), size, tl.num_programs(2)):
             top = tl.full([BLOCK_HEADS], NO_SCORE, tl.float32)
             total = tl.zeros([BLOCK_HEADS], tl.float32)
             acc = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
@@ -128,7 +128,7 @@ def merge_splits(
         merge_splits_kernel,
         (plan.tiles, partial, log_sums),
         updated=(out,),
-        grid=(len(plan.tiles), triton.cdiv(heads, block_heads)),
+        grid=(len(plan.tiles), triton.cdiv(heads, block_heads), min(tile_tokens, len(out)) if block_heads == 1 else 1),
         HEADS=heads,
         PADDED_HEADS=log_sums.shape[-1],
         TILE_TOKENS=tile_tokens,

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.kernels.experts import Gate
 from jaxserve.kernels.low_rank import own_slot
-from jaxserve.kernels.matmul import added_up, dense, finished, narrow_dense
+from jaxserve.kernels.matmul import added_up, dense, finished, narrow_dense, wide_dense
 from jaxserve.kernels.ops import Need
 from jaxserve.kernels.quantized import Quantized, Weight, as_floats
 from jaxserve.kernels.weight_formats import Row, WeightFormat
@@ -260,4 +260,4 @@ class Embedding(nnx.Module):
     def logits(self, h: Float[Array, "*any hidden"]) -> Float[Array, "*any vocab"]:
         weight = self.weight[...]
         rows = h.astype(weight.dtype).reshape(1, -1, h.shape[-1])
-        return dense(rows, weight, jnp.float32).reshape(*h.shape[:-1], -1)
+        return wide_dense(rows, weight).reshape(*h.shape[:-1], -1)

@@ -54,6 +54,11 @@ class DeltaNetConfig:
         return self.key_dim, self.key_dim, self.group * self.value_dim
 
 
+def _apart(product: Array) -> Array:
+    """XLA would join one row's product with the norm that reads it, and leave most of a GPU idle."""
+    return jax.lax.optimization_barrier(product)
+
+
 class DeltaNet(nnx.Module):
     def __init__(self, config: DeltaNetConfig, dtype: DTypeLike) -> None:
         self.config, self.heads = config, config.heads
@@ -89,7 +94,7 @@ class DeltaNet(nnx.Module):
         self, x: Float[Array, "batch tokens hidden"], ctx: Context, cache: tuple[StateView, StateView] | None = None
     ) -> MixerOutput:
         inputs, gate = jnp.split(self.inputs(x, ctx), [sum(self.config.widths)], axis=3)
-        gate = gate if self.gate is None else self.gate(x, ctx)
+        gate = gate if self.gate is None else _apart(self.gate(x, ctx))
         both = inputs, self.rates(x, ctx)
         if cache is None:
             joined = jnp.concatenate(both, axis=3)

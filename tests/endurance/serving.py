@@ -168,7 +168,8 @@ def held_when_idle(server):
     eventually(lambda: not server.metric("jaxserve_live_requests") and server.metric("jaxserve_open_calls") == 1)
     time.sleep(2)  # An idle engine gives freed memory back after a second.
     process = psutil.Process(server.process.pid)
-    return {"threads": process.num_threads(), "files": process.num_fds(), "bytes": process.memory_info().rss}
+    own = (memory := process.memory_info()).rss - memory.shared  # The system drops the libraries' pages as it likes.
+    return {"threads": process.num_threads(), "files": process.num_fds(), "bytes": own}
 
 
 def main():

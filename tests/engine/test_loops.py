@@ -52,6 +52,19 @@ def test_a_later_turn_reuses_nothing_from_past_a_stop(variant, options, tmp_path
     assert_follows_oracle(oracle, longer, second)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"speculative_algorithm": "NGRAM", "speculative_num_steps": 1}])
+def test_a_hybrid_model_loops_between_its_snapshots(options, tmp_path):
+    oracle, [prompt, other] = VARIANTS["Qwen3_5"](tmp_path), random_prompts([7, 9])
+    with cpu_engine(tmp_path, page_size=16, max_total_tokens=256, **options) as engine, always_looping(4) as taken:
+        first = engine.generate(None, greedy(40), prompt, return_logprob=True)
+        longer = prompt + first["output_ids"] + other
+        second = engine.generate(None, greedy(10), longer, return_logprob=True)
+    assert 4 in taken and second["meta_info"]["cached_tokens"] == 32
+    assert_follows_oracle(oracle, prompt, first)
+    assert_follows_oracle(oracle, longer, second)
+
+
 @pytest.mark.parametrize(
     ("milliseconds", "device_waited", "want"),
     [(0.5, False, 8), (1, False, 4), (2.5, False, 2), (4, False, 1), (4, True, 2)],

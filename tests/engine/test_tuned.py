@@ -7,7 +7,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.engine import startup
-from jaxserve.kernels.mosaic import gated_matmul
+from jaxserve.kernels.mosaic import dense_matmul
 from jaxserve.kernels.ops import Ops
 from tests.fixtures import (
     ALL_LOGPROBS,
@@ -69,12 +69,12 @@ def test_the_gated_kernel_in_a_step(tmp_path, interpreter, tuning, monkeypatch):
     monkeypatch.setattr(startup, "choose_ops", lambda *_, **__: ops)
     oracle, [prompt] = save_llama(tmp_path, hidden_size=64, intermediate_size=448), random_prompts([8])
 
-    def interpreted(*arguments, run=gated_matmul.gated_dense, **options):
+    def interpreted(*arguments, run=dense_matmul.dense, **options):
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):  # It holds for one thread.
             return run(*arguments, **options)
 
     with (
-        mock.patch.object(gated_matmul, "gated_dense", wraps=interpreted) as kernel,
+        mock.patch.object(dense_matmul, "dense", wraps=interpreted) as kernel,
         cpu_engine(tmp_path, dtype="float16", **CRAMPED) as engine,
     ):
         got = logprobs_of(engine.generate(None, greedy(0), prompt, **ALL_LOGPROBS))

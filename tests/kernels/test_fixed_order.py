@@ -36,8 +36,10 @@ def test_every_tile_of_a_product_gives_a_row_the_same_bits(outputs, tuning):
     x, matrices = normal(1, 2048, 4096, dtype=jnp.bfloat16), normal(1, outputs, 4096, dtype=jnp.bfloat16)
     product = jax.jit(Ops(OPS, tuning)["fixed_product"], static_argnums=2)
     whole = product(x, matrices, jnp.float32)
-    for rows in (1, 64, 200, 1024):
-        np.testing.assert_array_equal(product(x[:, 5 : 5 + rows], matrices, jnp.float32), whole[:, 5 : 5 + rows])
+    for rows in (1, 30, 64, 128, 200, 1024):
+        for dtype in (jnp.float32, jnp.bfloat16):  # Only the second has Mosaic's kernels.
+            got = product(x[:, 5 : 5 + rows], matrices, dtype)
+            np.testing.assert_array_equal(got, whole[:, 5 : 5 + rows].astype(dtype))
 
 
 @pytest.mark.slow
@@ -47,7 +49,7 @@ def test_every_tile_of_a_product_gives_a_row_the_same_bits(outputs, tuning):
 def test_kernels_compile_and_on_hopper_all_take_one_instruction(compile_for, capability, rows, outputs):
     ops = Ops(OPS, Tuning.for_architecture(f"sm_{capability}"))
     types = [jax.ShapeDtypeStruct((1, count, 4096), jnp.bfloat16) for count in (rows, outputs)]
-    [kernel] = compile_for(capability, lambda *both: ops["fixed_product"](*both, jnp.bfloat16), *types)
+    [kernel] = compile_for(capability, lambda *both: ops["fixed_product"](*both, jnp.float32), *types)
     assert ("wgmma.mma_async" in kernel.asm["ptx"]) == (capability == 90)
     assert compile_for(capability, ops["fixed_sum"], jax.ShapeDtypeStruct((rows, outputs), jnp.float32))
 

@@ -178,12 +178,11 @@ class Scheduler[S: Sequence]:
         return self._dispatched(Batch(rows, [], moves), 1)
 
     def has_room_for(self, batch: Batch[S], steps: int) -> bool:
-        """Whether the latest batch can be `lengthened` so far. It takes the pages for that.
-
-        Snapshots of a recurrent state are planned step by step.
-        """
+        """Whether the latest batch can be `lengthened` so far. It takes the pages for that."""
+        snapshots = self._snapshots
         return (
-            self._snapshots is None
+            not any(moves.saves for moves in batch.moves)
+            and not (snapshots and any(snapshots.may_save(r.start, r.start + steps * r.size) for r in batch.rows))
             and all(row.decodes and _room(row.sequence) >= (steps - 1) * row.size for row in batch.rows)
             and all(self.cache.grow(row.sequence, row.start + steps * row.size) for row in batch.rows)
         )

@@ -90,11 +90,15 @@ class SnapshotCache(PageCache):
         claims, lengths = self._claims[holder], list[int]()
         if not decodes:
             lengths = [length for length in claims.wanted if start < length <= end]
-        elif self._reuse and (last := end - end % self.page_size) > start and self._may_follow(claims):
-            lengths = [last]
+        elif self.may_save(start, end) and self._may_follow(claims):
+            lengths = [end - end % self.page_size]
         saves = [(length, self.snapshots.take()) for length in reversed(lengths) if self.snapshots.available]
         claims.saving += len(saves)
         return Moves(claims.restores * fresh, saves)
+
+    def may_save(self, start: int, end: int) -> bool:
+        """Whether a decode row might save a snapshot on this stretch. Those are planned step by step."""
+        return self._reuse and end - end % self.page_size > start
 
     def finish_row(self, holder: Holder, moves: Moves, length: int | None, *, decodes: bool) -> None:
         """The row has been read, and the first `length` tokens are confirmed. None if nothing of it is to be kept."""

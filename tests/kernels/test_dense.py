@@ -1,4 +1,4 @@
-"""The product with a fused SiLU, against PyTorch."""
+"""The dense product, with and without a fused SiLU, against PyTorch."""
 
 import functools
 
@@ -9,20 +9,22 @@ import pytest
 import torch
 
 from jaxserve.kernels.experts import SILU
-from jaxserve.kernels.mosaic import gated_matmul
+from jaxserve.kernels.mosaic import dense_matmul
 from jaxserve.kernels.ops import Need, Ops
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.harness import lower_for_hopper, relative_error
 
 
-def check(op, rows, inputs, width, dtype, tolerance):
+def check(op, rows, inputs, width, dtype, tolerance, gate=SILU):
     random = np.random.default_rng(rows)
     x = jnp.asarray(random.standard_normal((1, rows, inputs), np.float32), dtype)
     weight = jnp.asarray(2 * inputs**-0.5 * random.standard_normal((2, width, inputs), np.float32), dtype)
     wide, halves = (torch.tensor(np.asarray(array, np.float32)) for array in (x[0], weight))
     want = torch.nn.functional.silu(wide @ halves[0].T) * (wide @ halves[1].T)
-    got = jax.jit(functools.partial(op, gate=SILU))(x, weight)
-    assert (got.shape, got.dtype) == ((1, rows, width), dtype)
+    if gate is None:
+        want, weight = wide @ halves.flatten(0, 1).T, weight.reshape(-1, inputs)
+    got = jax.jit(functools.partial(op, gate=gate))(x, weight)
+    assert (got.shape, got.dtype) == ((1, *want.shape), dtype)
     assert relative_error(got[0], want.numpy()) < tolerance
 
 
@@ -32,19 +34,21 @@ def test_reference():
 
 @pytest.mark.parametrize(
     ("rows", "inputs", "width", "programs"),
-    [(8, 64, 96, 1), (72, 192, 512, 2), (136, 320, 224, 2), (256, 128, 11 * 112, 4)],
-    ids=["one step", "two turns", "a team with few rows in its second block", "teams with unequal turns"],
+    [(8, 64, 96, 1), (72, 192, 512, 2), (136, 320, 224, 2), (256, 128, 11 * 112, 4), (1096, 64, 96, 8)],
+    ids=["one step", "two turns", "a team with few rows in its second block", "teams with unequal turns", "two bands"],
 )
+@pytest.mark.parametrize("gate", [SILU, None], ids=["gated", "plain"])
 @pytest.mark.quick_for(rows=[8, 136])
-def test_kernel(rows, inputs, width, programs, kernel_dtype):
+def test_kernel(rows, inputs, width, programs, gate, kernel_dtype):
     dtype, tile = kernel_dtype[0], {"programs": programs}
-    assert not gated_matmul.declines("sm_90", jnp.zeros((rows, inputs), dtype), np.zeros((2, width, inputs)), tile)
+    assert not dense_matmul.declines("sm_90", jnp.zeros((rows, inputs), dtype), np.zeros((2, width, inputs)), tile)
     check(
-        lambda x, weight, gate: gated_matmul.gated_dense(x[0], weight, gate=gate, tile=tile)[None],
+        lambda x, weight, gate: dense_matmul.dense(x[0], weight, gate=gate, tile=tile)[None],
         rows,
         inputs,
         width,
         *kernel_dtype,
+        gate,
     )
 
 
