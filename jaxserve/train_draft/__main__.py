@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--raw", action="store_true", help="Continue a prompt as it is, without the chat template.")
     add("--answers", type=int, metavar="N", help="Texts to train on. 12,288 on an accelerator, and 512 on a CPU.")
     add("--length", type=int, metavar="N", help="Tokens in each. 384 on an accelerator, and 160 on a CPU.")
-    add("--epochs", type=int, metavar="N", help="Passes over them. 8 on an accelerator, and 3 on a CPU.")
+    add("--epochs", type=int, metavar="N", help="Passes over them. 5 on an accelerator, and 3 on a CPU.")
     add("--speculative-num-steps", dest="drafts", type=int, default=5, metavar="N", help="The most in a round, or 5.")
     add("--seed", type=int, default=0, metavar="N", help="Of the texts and of the training.")
     add("--json", action="store_true", help="Print the figures as one line of JSON.")

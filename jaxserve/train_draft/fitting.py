@@ -80,7 +80,7 @@ def fit(target: Decoder, answers: list[tuple[Ids, Ids]], plan: Plan, work: Work)
         intermediate_size=_LEAST_WIDTH if not plan.on_cpu and 3 * config.hidden_size < _LEAST_WIDTH else None,
         seed=plan.seed,
     )
-    tokens = 320 if plan.on_cpu else 8192 if config.hidden_size <= 1024 else 4096
+    tokens = 320 if plan.on_cpu else 6144 if config.hidden_size <= 1024 else 3072
     batches = _Batches(answers, plan, max(tokens // plan.length, 1))
     steps = len(batches)
     optimizer = _optimizer(draft, 1.5e-3 * min(1024 / config.hidden_size, 1), steps)

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxserve.errors import InvalidArgumentError
+from jaxserve.kernels.ops import ops_for_gradients
 from jaxserve.models.drafts.base import Draft
 from jaxserve.models.ids import checked_ids
 from jaxserve.models.layers.decoder import Decoder
@@ -52,7 +53,7 @@ def draft_loss(
     # Position t takes state t and token t + 1, and should give what the target gave at t + 1.
     present = present[:, :-1] & present[:, 1:]
     counted = present & counted[:, 1:]
-    ctx = padded_context(present)
+    ctx = padded_context(present, ops=ops_for_gradients(target.embed.weight[...]))
     wanted = jax.lax.stop_gradient(jax.nn.log_softmax(_target_logits(draft, target, final[:, 1:])))
     state = first = draft.begin(jnp.concatenate(read, axis=-1)[:, :-1].astype(draft.dtype), ctx)
     total = jnp.zeros(())
