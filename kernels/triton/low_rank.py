@@ -138,7 +138,7 @@ def add_low_rank(
     groups = _named_slots(slots[0] // group, triton.cdiv(count, group), tile["block_m"])
     span = triton.cdiv(k, tile["splits"] * tile["block_k"]) * tile["block_k"]
     splits, most = triton.cdiv(k, span), named.shape[1] - 1
-    sizes: dict[str, Any] = {"TOKENS": tokens, "NAMED": most, "RANK": rank, "PRECISION": launch.precision_of(x)}
+    sizes: dict[str, Any] = {"TOKENS": tokens, "RANK": rank, "PRECISION": launch.precision_of(x)}
     sizes |= {"STARTS_NEXT": bool(tile.get("starts_next")), "BLOCK_M": tile["block_m"], "BLOCK_R": block_r}
     [shrunk] = launch.launch(
         shrink_kernel,
@@ -147,6 +147,7 @@ def add_low_rank(
         grid=(splits * triton.cdiv(rank, block_r), most, len(named)),
         stages=tile["stages"],
         **sizes,
+        NAMED=most,
         K=k,
         SPAN=span,
         BLOCK_K=tile["block_k"],
@@ -157,7 +158,8 @@ def add_low_rank(
         outputs=(jax.ShapeDtypeStruct((1, tokens, *outputs), x.dtype),),
         grid=(triton.cdiv(n, tile["block_n"]), len(named)),
         stages=tile["expand_stages"],
-        **sizes | {"NAMED": groups.shape[1] - 1},
+        **sizes,
+        NAMED=groups.shape[1] - 1,
         GROUP=group,
         N=n,
         SLOTS=count,

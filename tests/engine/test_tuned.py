@@ -83,7 +83,7 @@ def test_the_gated_kernel_in_a_step(tmp_path, interpreter, tuning, monkeypatch):
 
 
 def test_tuned_is_refused_on_a_cpu(tiny):
-    with pytest.raises(ValueError, match="add_norm: the tuned kernels need an NVIDIA GPU"):
+    with pytest.raises(ValueError, match="add_low_rank: the tuned kernels need an NVIDIA GPU"):
         cpu_engine(tiny[0], kernel_backend="tuned")
 
 
