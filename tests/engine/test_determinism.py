@@ -152,7 +152,8 @@ def test_the_tuned_kernels_in_the_interpreter(name, tmp_path, interpreter, as_on
     oracle, ids = VARIANTS[name](tmp_path), PROMPT[:6]
     with cpu_engine(tmp_path, **ON, **CRAMPED) as engine:
         kernels = engine.get_server_info()["kernels"]
-        assert (kernels["fixed_product"], kernels["fixed_sum"]) == ("triton", "triton") and "mosaic" not in str(kernels)
+        assert (kernels["fixed_product"], kernels["fixed_sum"]) == ("triton+mosaic", "triton")
+        assert {op for op, version in kernels.items() if "mosaic" in version} == {"add_norm", "fixed_product"}
         assert_follows_oracle(oracle, ids, engine.generate(None, greedy(2), ids, **ALL_LOGPROBS))
 
 
