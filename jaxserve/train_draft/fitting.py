@@ -62,7 +62,7 @@ def _optimizer(draft: Any, peak: float, steps: int) -> Any:
         adam_b2=0.95,
         adam_weight_decay=0.05,
         muon_weight_dimension_numbers=lambda tree: jax.tree.map(lambda array: axes.get(array.shape), tree),
-        consistent_rms=0.2,
+        consistent_rms=0.5,
     )
     return optax.chain(optax.clip_by_global_norm(1), muon)
 
