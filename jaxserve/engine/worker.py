@@ -18,7 +18,7 @@ from jaxserve.engine.requests.collector import Collector
 from jaxserve.engine.requests.sample import Sample
 from jaxserve.engine.requests.timings import Timings
 from jaxserve.engine.scheduling.data_parallel import DataParallelScheduler
-from jaxserve.engine.scheduling.pacing import Pacer
+from jaxserve.engine.scheduling.pacing import STEPS, Pacer
 from jaxserve.engine.step.inputs import PackedStep, Packer
 from jaxserve.engine.step.messages import STOP, WARM_UP, Messenger
 from jaxserve.engine.step.outputs import QueuedStep
@@ -294,7 +294,10 @@ class Worker:
         if (batches := self.scheduler.schedule(self.runner.programs.most_tokens(), depth)) is None:
             return None
         now, kind = time.perf_counter(), self._packer.kind_of(batches, depth)
-        if kind and (steps := self._pacer.steps(kind)) > 1 and self._packer.has_loop(batches, steps, depth):
+        steps = self._pacer.steps(kind) if kind else 1
+        if steps > 1:  # Near a request's end a shorter loop may still fit.
+            steps = max((each for each in STEPS if each <= min(steps, *(b.steps_left() for b in batches))), default=1)
+        if steps > 1 and self._packer.has_loop(batches, steps, depth):
             batches = self.scheduler.lengthened(batches, steps)
         packed = self._packer.pack(batches, depth)
         self.messenger.send_step(packed.input)

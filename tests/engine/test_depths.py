@@ -57,3 +57,12 @@ def test_the_speed_is_near_that_of_the_best_fixed_depth(cost, acceptance):
     simulation = Simulation(8, COSTS[cost])
     simulation.speed(acceptance, 100)
     assert simulation.speed(acceptance, 2000) > 0.96 * simulation.best(acceptance)
+
+
+def test_plain_steps_that_were_slow_at_first_do_not_keep_a_useless_draft_going():
+    usual = COSTS["a cheap draft on a GPU"]
+    simulation = Simulation(1, lambda depth: usual(depth) if depth else 3)
+    simulation.speed(0, 50)
+    simulation.cost = usual
+    simulation.speed(0, 200)
+    assert simulation.speed(0, 500) > 0.97

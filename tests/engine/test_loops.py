@@ -29,7 +29,7 @@ def test_results_are_those_of_single_steps(engine):
     with always_looping(4) as taken:
         got = engine.generate(None, params, prompts, return_logprob=True)
         chunks = list(engine.generate(None, params[0], prompts[0], return_logprob=True, stream=True))
-    assert {*taken} == {1, 4} and wait_until_idle(engine)["preemptions"] > before
+    assert {*taken} == {1, 2, 4} and wait_until_idle(engine)["preemptions"] > before
     for ours, theirs in zip([*got, chunks[-1]], [*want, want[0]], strict=True):
         assert ours["output_ids"] == theirs["output_ids"]
         assert ours["meta_info"]["finish_reason"] == theirs["meta_info"]["finish_reason"]

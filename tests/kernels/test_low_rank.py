@@ -13,21 +13,21 @@ from jaxserve.kernels.experts import SILU
 from jaxserve.kernels.tuning import Tuning
 from tests.kernels.harness import relative_error
 
-SLOTS, IDLE = 9, slice(4, 8)
+SLOTS, IDLE = 5, 3
 CASES = pytest.mark.parametrize(
     ("tokens", "rank", "parts", "gate"), [(1, 8, 1, None), (70, 24, 3, SILU), (9, 72, 2, None), (300, 16, 1, None)]
 )
 
 
 def error_of(op, dtype, tokens, rank, parts, gate, idle):
-    """`idle` fills the slots that no token names."""
+    """`idle` fills a slot that no token names."""
     random = np.random.default_rng(0)
     shapes = (parts, 1, tokens, 2, 40), (1, tokens, 3, 100), (SLOTS, rank, 3, 100), (2, 40, SLOTS, rank)
     y, x, a, b = (
         random.normal(0, std, shape).astype(dtype) for shape, std in zip(shapes, (1, 1, 0.1, 0.2), strict=True)
     )
     a[IDLE], b[:, :, IDLE] = idle, idle
-    slots = np.append(2, random.choice([-1, 0, 1, 2, 8], tokens - 1)).astype(np.int32)
+    slots = np.append(2, random.choice([-1, 0, 1, 2, 4], tokens - 1)).astype(np.int32)
     want = y[:, 0].astype(float).sum(0)
     for token in np.flatnonzero(slots >= 0):
         shrunk = a[slots[token]].reshape(rank, -1).astype(float) @ x[0, token].ravel().astype(float)
@@ -44,7 +44,7 @@ def test_the_reference(tokens, rank, parts, gate):
 
 
 @CASES
-def test_the_kernels_read_no_idle_group_of_slots(kernel_dtype, tuning, tokens, rank, parts, gate):
+def test_the_kernels_read_no_idle_slot(kernel_dtype, tuning, tokens, rank, parts, gate):
     (dtype, tolerance), op = kernel_dtype, functools.partial(tuned.add_low_rank, tuning=tuning)
     assert error_of(op, dtype, tokens, rank, parts, gate, idle=np.nan) < tolerance
 

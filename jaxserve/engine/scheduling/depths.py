@@ -10,7 +10,7 @@ _MEMORY = 200
 """In so many steps, the weight of what was seen falls to 1/e."""
 _TIMES_NEEDED, _TIMES_KEPT, _TIMES_LAST = 3, 7, 4000
 """The last is in steps. Contexts grow and loops are compiled, so a depth that has been out of use is timed anew."""
-_WORTH_TIMING = 1.05
+_WORTH_TIMING, _CLEARLY_PAYS = 1.05, 1.5
 
 
 class DepthChooser:
@@ -21,7 +21,7 @@ class DepthChooser:
     """
 
     def __init__(self, most: int) -> None:
-        self._tried, self._accepted = [4.0] * most, [4.0] * most
+        self._tried, self._accepted = ([4.0 * (place == 0) for place in range(most)] for _ in range(2))
         """For each place in a round: how often all drafts before it were accepted, and how often it was too."""
         self._seconds: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMES_KEPT))
         self._timed_at = Counter[tuple[int, int]]()
@@ -34,8 +34,12 @@ class DepthChooser:
         gains = self._gains()
         tokens = {depth: 1 + share * gains[depth] for depth in (0, *depths)}
         known = {depth: seconds for depth in tokens if (seconds := self._seconds_of((bucket, depth)))}
+        pays = tokens[depths[-1]] > _CLEARLY_PAYS
         if 0 not in known:
-            return depths[-1] if not known and tokens[depths[-1]] > 1.5 else 0
+            return depths[-1] if not known and pays else 0
+        if not pays and self._plain_is_stale(bucket):  # A few slow plain steps must not keep a poor draft going.
+            self._seconds[bucket, 0].clear()
+            return 0
 
         def rate(depth: int) -> float:
             at_least = _WORTH_TIMING * max(seconds for other, seconds in known.items() if other <= depth)
@@ -58,6 +62,9 @@ class DepthChooser:
             self._seconds[key].clear()
         self._seconds[key].append(seconds)
         self._timed_at[key] = self._steps
+
+    def _plain_is_stale(self, bucket: int) -> bool:
+        return self._steps - self._timed_at[bucket, 0] > _MEMORY // 2
 
     def _seconds_of(self, key: tuple[int, int]) -> float | None:
         is_known = len(self._seconds[key]) >= _TIMES_NEEDED and self._steps - self._timed_at[key] <= _TIMES_LAST

@@ -98,6 +98,10 @@ class Batch[S: Sequence](NamedTuple):
     steps: int = 1
     """Above 1, every row decodes so many times, one after the other."""
 
+    def steps_left(self) -> float:
+        """How many times, this one included, every row could decode before one reaches its length."""
+        return min((1 + _room(row.sequence) // row.size for row in self.rows), default=math.inf)
+
 
 class Drafting(NamedTuple):
     steps: int
