@@ -19,11 +19,13 @@ from benchmarks.common.kernel_cases import (
     MatmulCase,
     QuantizedCase,
     compile_launches,
+    launch_arguments,
     limit_microseconds,
     microseconds,
     time_launches,
 )
 from benchmarks.common.report import figure, print_table
+from benchmarks.hotspots import print_hotspots
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuning import Tuning
 
@@ -58,21 +60,30 @@ def time_peer(build: Callable[[Any], Callable[[], object]], case: Any) -> float 
         return f"not run ({str(error).splitlines()[0][:60]})"
 
 
+def print_kernels(program: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    print_hotspots(lambda: jax.block_until_ready(program(*arguments)), LAUNCHES)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--profile", action="store_true", help="Also give each op's kernels, without the host's time.")
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")  # PyTorch shares the GPU.
     device = jax.devices()[0]
-    rows = []
+    rows, programs, tuning = [], dict[str, Any](), Tuning.for_device(device)
     for name in arguments.only:
         op, case, rivals = CASES[name]
-        ops = Ops((op,), Tuning.for_device(device))
-        ours = time_launches(compile_launches(case, ops), case, ops)
+        ops = Ops((op,), tuning)
+        ours = time_launches(programs.setdefault(name, compile_launches(case, ops)), case, ops)
         theirs = "; ".join(f"{rival} {figure(time_peer(build, case))}" for rival, build in rivals.items())
         rows.append([name, ours, case.flops / ours / 1e6, limit_microseconds(case), theirs])
     print(device.device_kind)
     print_table(["Kernel", "µs", "TFLOP/s", "H100 limit, µs", "Peers, µs"], rows)
+    for name in programs if arguments.profile else ():  # Last, since the profiler slows all later launches.
+        op, case, _ = CASES[name]
+        print(f"\n{name}")
+        print_kernels(programs[name], jax.block_until_ready(launch_arguments(case, Ops((op,), tuning))))
 
 
 if __name__ == "__main__":

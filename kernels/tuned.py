@@ -174,8 +174,8 @@ def add_norm(stream: Array, parts: Array, norm: store.Norm, *, tuning: Tuning) -
 def dense(x: Array, weight: Array, *, gate: Gate | None = None, in_parts: bool = False, tuning: Tuning) -> Array:
     """`dense.gated` has the ranges of rows in which that kernel beats cuBLAS on Llama-3.1-8B's MLP.
 
-    It does at 96, 128, 224 and 256 rows. It gained nothing at 160 or 192, where much of the second tile of rows is
-    empty. The kernel works out its own tile sizes.
+    It does at 96, 128, 224 and 256 rows, and from 512 on. It gained nothing at 160 or 192, where much of the second
+    tile of rows is empty. The kernel works out its own tile sizes.
     """
     if (y := _of_few_rows(x, weight, weight.shape[: 2 - x.ndim], gate, in_parts, tuning)) is not None:
         return y

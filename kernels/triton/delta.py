@@ -262,16 +262,14 @@ def delta_scan_kernel(
         for index in range(STOPS):
             stop, target = tl.load(plan + _FIELDS + index), tl.load(plan + _FIELDS + STOPS + index)
             for time in tl.range(reached, stop, SIZE, num_stages=STAGES):
-                times, place = time + tokens, (origin + time) * VALUE_HEADS + head
-                entries, live = convolved + place // SIZES[1] * MIXED, times < stop
-                pair, own = tokens[:, None] * (SIZES[0] * MIXED) + keys, tokens * VALUE_HEADS
-                square = squares + place * (2 * SIZE) + (own[:, None] * (2 * SIZE) + tokens[None, :])
-                q = tl.load(entries + pair, live[:, None] & (keys < KEY), 0.0)
-                k = tl.load(entries + KEY + pair, live[:, None] & (keys < KEY), 0.0)
-                v = tl.load(
-                    entries + (tokens[None, :] * (SIZES[0] * MIXED) + channels), live[None, :] & (values < VALUE), 0.0
-                )
-                total = tl.load(totals + place + own, live, 0.0)[None, :]
+                times = time + tokens
+                own, live = (origin + times) * VALUE_HEADS + head, times < stop
+                entries = convolved + ((origin + times) * SIZES[0] + head // SIZES[1]) * MIXED
+                square = squares + own[:, None] * (2 * SIZE) + tokens[None, :]
+                q = tl.load(entries[:, None] + keys, live[:, None] & (keys < KEY), 0.0)
+                k = tl.load(entries[:, None] + KEY + keys, live[:, None] & (keys < KEY), 0.0)
+                v = tl.load(entries[None, :] + channels, live[None, :] & (values < VALUE), 0.0)
+                total = tl.load(totals + own, live, 0.0)[None, :]
                 at_end, left, narrow = tl.min(total), tl.exp(total), state.to(DTYPE)
 
                 errors = v.to(tl.float32) - left * tl.dot(narrow, tl.trans(k), input_precision=PRECISION)
@@ -281,8 +279,8 @@ def delta_scan_kernel(
                 result = tl.dot(updates.to(DTYPE), tl.trans(to_results), result, input_precision=PRECISION)
                 remaining = (updates * tl.exp(at_end - total)).to(DTYPE)
                 state = tl.dot(remaining, k, state * tl.exp(at_end), input_precision=PRECISION)
-                places = out + ((first + time - replays) * VALUE_HEADS + head) * VALUE + (own[None, :] * VALUE + values)
-                tl.store(places, result, (live & (times >= replays))[None, :] & (values < VALUE))
+                places = ((first + times - replays) * VALUE_HEADS + head)[None, :] * VALUE + values
+                tl.store(out + places, result, (live & (times >= replays))[None, :] & (values < VALUE))
             reached = stop
             if target > 0:
                 tl.store(cells + target.to(tl.int64) * (VALUE_HEADS * KEY * VALUE), state, inside)

@@ -1,8 +1,7 @@
 """Each token's own adapter, in two launches. See `jaxserve.kernels.low_rank`.
 
 The first takes the tokens down to their adapters' rank. The second takes them up again, adds the product of the model's
-weights, and applies any gate. A tile of tokens reads only the slots that it names, and in the second launch
-their neighbours, as far as those share 128 bytes with them.
+weights, and applies any gate. A tile of tokens reads only the slots that it names.
 """
 
 import math
@@ -90,10 +89,8 @@ def expand_kernel(
     PARTS: tl.constexpr,
     GATED: tl.constexpr,
     GATE: tl.constexpr,
-    GROUP: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    """Here `named` counts in groups of slots."""
     let_next_start(STARTS_NEXT)
     WIDTH: tl.constexpr = N * (1 + GATED)
     m = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
@@ -102,16 +99,14 @@ def expand_kernel(
     acc = _added_up(parts + m * WIDTH + n[None, :], live, PARTS, TOKENS * WIDTH)
     values = _added_up(parts + m * WIDTH + N + n[None, :], live, PARTS, TOKENS * WIDTH) if GATED else acc
     for done in range(0, RANK, BLOCK_R):
-        r, lanes = done + tl.arange(0, BLOCK_R)[None, :], tl.arange(0, GROUP * BLOCK_R)[None, :]
+        r = done + tl.arange(0, BLOCK_R)[None, :]
         h = _added_up(shrunk + m * RANK + r, (m < TOKENS) & (r < RANK), SPLITS, TOKENS * RANK).to(b.dtype.element_ty)
-        h = tl.reshape(tl.broadcast_to(h[:, None, :], (BLOCK_M, GROUP, BLOCK_R)), (BLOCK_M, GROUP * BLOCK_R))
         for index in range(count):
-            slot = tl.load(named + 1 + index) * GROUP + lanes // BLOCK_R
-            rows, inside = tl.where(own == slot, h, 0.0), (slot < SLOTS) & (done + lanes % BLOCK_R < RANK)
-            weights = b + ((n % N).to(tl.int64) * (SLOTS * RANK))[:, None] + slot * RANK + done + lanes % BLOCK_R
-            acc = tl.dot(rows, tl.trans(tl.load(weights, inside, 0.0)), acc, input_precision=PRECISION)
+            slot = tl.load(named + 1 + index)
+            rows, weights = tl.where(own == slot, h, 0.0), b + ((n % N)[:, None] * SLOTS + slot).to(tl.int64) * RANK + r
+            acc = tl.dot(rows, tl.trans(tl.load(weights, r < RANK, 0.0)), acc, input_precision=PRECISION)
             if GATED:
-                others = tl.load(weights + N * SLOTS * RANK, inside, 0.0)
+                others = tl.load(weights + N * SLOTS * RANK, r < RANK, 0.0)
                 values = tl.dot(rows, tl.trans(others), values, input_precision=PRECISION)
     if GATED:
         acc = activated(acc, values, b, N, GATE, False)
@@ -134,11 +129,10 @@ def add_low_rank(
 ) -> Array:
     (count, rank, *inputs), tokens, outputs = a.shape, x.shape[1], parts.shape[3 + (gate is not None) :]
     k, n, block_r = math.prod(inputs), math.prod(outputs), min(max(triton.next_power_of_2(rank), 16), _WIDEST_RANK)
-    named, group = _named_slots(slots[0], count, tile["block_m"]), _WIDEST_RANK // block_r
-    groups = _named_slots(slots[0] // group, triton.cdiv(count, group), tile["block_m"])
+    named = _named_slots(slots[0], count, tile["block_m"])
     span = triton.cdiv(k, tile["splits"] * tile["block_k"]) * tile["block_k"]
     splits, most = triton.cdiv(k, span), named.shape[1] - 1
-    sizes: dict[str, Any] = {"TOKENS": tokens, "RANK": rank, "PRECISION": launch.precision_of(x)}
+    sizes: dict[str, Any] = {"TOKENS": tokens, "NAMED": most, "RANK": rank, "PRECISION": launch.precision_of(x)}
     sizes |= {"STARTS_NEXT": bool(tile.get("starts_next")), "BLOCK_M": tile["block_m"], "BLOCK_R": block_r}
     [shrunk] = launch.launch(
         shrink_kernel,
@@ -147,20 +141,17 @@ def add_low_rank(
         grid=(splits * triton.cdiv(rank, block_r), most, len(named)),
         stages=tile["stages"],
         **sizes,
-        NAMED=most,
         K=k,
         SPAN=span,
         BLOCK_K=tile["block_k"],
     )
     return launch.launch(
         expand_kernel,
-        (shrunk, parts, b, slots, groups),
+        (shrunk, parts, b, slots, named),
         outputs=(jax.ShapeDtypeStruct((1, tokens, *outputs), x.dtype),),
         grid=(triton.cdiv(n, tile["block_n"]), len(named)),
         stages=tile["expand_stages"],
         **sizes,
-        NAMED=groups.shape[1] - 1,
-        GROUP=group,
         N=n,
         SLOTS=count,
         SPLITS=splits,

@@ -155,14 +155,16 @@ class Linear(nnx.Module):
         return finished(self(x, ctx), gate, in_parts=False) if y is None else y
 
     def _in_one_op(self, x: Array, ctx: Context, gate: Gate | None) -> Array | None:
-        """The product with its adapters. None without any, and for those that the op does not take."""
+        """The product with its adapters. None without any, on several devices, and in deterministic mode."""
         low_rank, layout = ctx.low_rank(self.role), ctx.layout
-        if low_rank is None or low_rank.stretch is not None or self.sections is not None:
+        if low_rank is None or layout is None or layout.mesh.size > 1 or ctx.ops.deterministic:
             return None
-        if layout is None or layout.mesh.size > 1 or ctx.ops.deterministic:
-            return None
+        if low_rank.stretch is None and self.sections is None:
+            parts = self._multiply(x, ctx, add_up=False)
+        else:
+            parts = low_rank.stretched(self._multiply(x, ctx, add_up=True), ctx.lora_slots)[None]
         run = layout.map(functools.partial(ctx.ops["add_low_rank"], gate=gate), [()] * 5, ())
-        return run(self._multiply(x, ctx, add_up=False), x, low_rank.a, low_rank.b, ctx.lora_slots)
+        return run(parts, x, low_rank.a, low_rank.b, ctx.lora_slots)
 
     def _is_bare(self, ctx: Context) -> bool:
         return self.bias is None and self.sections is None and ctx.low_rank(self.role) is None

@@ -21,6 +21,7 @@ from tests.fixtures import (
     save_llama,
 )
 from tests.models.variants import VARIANTS
+from tests.training.adapters import ATTENTION, EVERYTHING, save_peft
 
 
 @pytest.mark.parametrize("variant", ["llama", "deepseek v3", "Qwen3_5"])
@@ -35,6 +36,21 @@ def test_interpreted_kernels_in_a_step(variant, tmp_path, interpreter, tuning, m
         assert "xla" not in engine.get_server_info()["kernels"].values()
         for prompt, result in zip(prompts, engine.generate(None, greedy(2), prompts, **ALL_LOGPROBS), strict=True):
             assert_follows_oracle(oracle, prompt, result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("variant", "dora"), [("llama", False), ("Qwen2", True)])
+def test_interpreted_adapters_in_a_step_follow_peft(variant, dora, tmp_path, interpreter, tuning, monkeypatch):
+    monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")
+    monkeypatch.setattr(startup, "choose_ops", lambda *_, **__: Ops(("add_low_rank",), tuning))
+    oracles = {None: VARIANTS[variant](tmp_path / "model")}
+    oracles["wide"] = save_peft(tmp_path / "wide", oracles[None], EVERYTHING, use_dora=dora)
+    oracles["narrow"] = save_peft(tmp_path / "narrow", oracles[None], ATTENTION, seed=1, r=9)
+    prompts, paths = random_prompts([3, 2, 3]), {name: tmp_path / name for name in ("wide", "narrow")}
+    with cpu_engine(tmp_path / "model", lora_paths=paths, **CRAMPED) as engine:
+        results = engine.generate(None, greedy(2), prompts, lora_path=list(oracles), **ALL_LOGPROBS)
+    for oracle, prompt, result in zip(oracles.values(), prompts, results, strict=True):
+        assert_follows_oracle(oracle, prompt, result)
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def test_kernel(rows, inputs, width, programs, gate, kernel_dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [96, 128, 224, 256])
+@pytest.mark.parametrize("rows", [96, 128, 224, 256, 1536])
 def test_at_llamas_size(rows, tuning):
     check(Ops(("dense",), tuning)["dense"], rows, 4096, 14_336, jnp.bfloat16, 1e-2)
 
@@ -65,6 +65,7 @@ def test_at_llamas_size(rows, tuning):
         ("sm_90", 96, 8192, 28_672, jnp.float16, 1),
         ("sm_90", 224, 3072, 8192, jnp.bfloat16, 1),
         ("sm_90", 128, 3072, 8192, jnp.bfloat16, 0),  # Half of the GPU would have no job.
+        ("sm_90", 8192, 4096, 14_336, jnp.bfloat16, 1),
         ("sm_90", 250, 4096, 14_336, jnp.bfloat16, 0),
         ("sm_90", 384, 4096, 14_336, jnp.bfloat16, 0),
         ("sm_90", 256, 4000, 14_336, jnp.bfloat16, 0),

@@ -137,9 +137,10 @@ OWN_LOGITS = Program(
 def worth_copying(named: int, shapes: Shapes) -> int:
     """`Variant.slots_in_use`. A copy moves a slot's bytes three times, and each size is a program.
 
-    The kernel for adapters skips idle slots itself, but it serves neither experts nor several devices.
+    The kernel for adapters skips idle slots itself, but not for experts, several devices or deterministic mode.
     """
-    if "add_low_rank" in shapes.ops.tuned and shapes.layout.mesh.size == 1 and not shapes.experts_per_token:
+    ops, alone = shapes.ops, shapes.layout.mesh.size == 1
+    if "add_low_rank" in ops.tuned and alone and not (shapes.experts_per_token or ops.deterministic):
         return 0
     return next((size for size in (4, 16, 64) if named <= size <= shapes.limits.lora_slots // 4), 0)
 
