@@ -168,7 +168,9 @@ def sequence_experts(
 
 def add_norm(stream: Array, parts: Array, norm: store.Norm, *, tuning: Tuning) -> tuple[Array, Array]:
     tile = tuning.tile("add_norm", mosaic=not mosaic_norm.declines(tuning.architecture, stream), rows=len(stream))
-    return (mosaic_norm if "kernel" in tile else store).add_norm(stream, parts, norm)
+    if "kernel" in tile:
+        return mosaic_norm.add_norm(stream, parts, norm, waits_first=tile.get("waits_first", False))
+    return store.add_norm(stream, parts, norm)
 
 
 def dense(x: Array, weight: Array, *, gate: Gate | None = None, in_parts: bool = False, tuning: Tuning) -> Array:

@@ -26,8 +26,9 @@ def declines(architecture: str, stream: Array) -> str | None:
 
 
 def add_norm(
-    stream: Float[Array, "rows hidden"], parts: Float[Array, "parts rows hidden"], norm: Norm
+    stream: Float[Array, "rows hidden"], parts: Float[Array, "parts rows hidden"], norm: Norm, *, waits_first: bool
 ) -> tuple[Array, Array]:
+    """`waits_first` is for a weight that an earlier kernel may have written, as in a training step."""
     size, eps, offset = stream.shape[1], norm.eps, norm.offset
     layout = plgpu.Layout.WG_STRIDED((size,), vec_size=min(size // 128 & -(size // 128), 8))
 
@@ -37,8 +38,11 @@ def add_norm(
     def body(stream: Any, parts: Any, weight: Any, joined: Any, normed: Any) -> None:
         row = jax.lax.axis_index("row")
         hopper.start_next_kernel()
+        if waits_first:
+            hopper.wait_for_earlier_kernels()
         gain = wide(weight) + offset
-        hopper.wait_for_earlier_kernels()
+        if not waits_first:
+            hopper.wait_for_earlier_kernels()
         rows = [stream.at[row], *(parts.at[part, row] for part in range(parts.shape[0]))]
         total = functools.reduce(operator.add, map(wide, rows)).astype(stream.dtype)
         joined[row] = total
