@@ -5,6 +5,7 @@ import json
 import re
 import time
 
+import jinja2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -168,6 +169,38 @@ def test_a_bare_value_takes_its_type_from_the_schema(schema, bare, want):
     tools = [tool("f", {"a": schema}, **{"$defs": {"flag": {"type": "boolean"}}})]
     text = WRITERS["hunyuan"]([("f", {"a": bare})])
     assert parse(text, (), "hunyuan", functions=Tools.parse(tools, None, None).functions)[2] == [("f", {"a": want})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "boolean"}, True),
+        ({"type": "boolean"}, False),
+        ({"type": ["boolean", "null"]}, None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, None),
+        ({"enum": ["a", None]}, None),
+        ({}, False),
+        ({"type": "array"}, ["it's", "é", True, None, 1.5]),
+        ({"type": "object"}, {"a": [False]}),
+        ({"type": "string"}, "True"),
+        ({"type": "string"}, "None"),
+        ({"type": "string"}, "['a']"),
+        ({"enum": ["True", "False"]}, "False"),
+        ({"type": "integer"}, "True"),
+        ({}, "[see above]"),
+        ({}, "{1, 2}"),
+        ({}, "[1], [2"),
+        ({"type": "array"}, "['\\ud800']"),
+        ({"type": "array"}, "[" * 5000 + "'a'" + "]" * 5000),
+    ],
+    ids=lambda each: str(each)[:30],
+)
+def test_qwen_writes_a_value_as_python_prints_it(schema, value):
+    """Its templates put a value through Jinja's `string`."""
+    text = WRITERS["qwen3_coder"]([("f", {"a": jinja2.Template("{{ a | string }}").render(a=value)})])
+    functions = Tools.parse([tool("f", {"a": schema})], None, None).functions
+    [(_, arguments)] = parse(text, (), "qwen3_coder", functions=functions)[2]
+    assert repr(arguments) == repr({"a": value})
 
 
 @pytest.mark.parametrize("family", ["hermes", "hunyuan", "llama3", "gemma4", "mistral", "granite"])

@@ -73,6 +73,7 @@ def call_formats(suffix: str = "") -> dict[str, CallFormat]:
             head="\n<function=NAME>\n",
             pair="<parameter=KEY>\nVALUE\n</parameter>\n",
             tail="</function>\n",
+            pythonic=True,
             between="\n",
         ),
         "hermes": ObjectCalls(

@@ -1,5 +1,6 @@
 """Tool calls with each argument between tags. A value is mostly bare, so that its type comes from the schema."""
 
+import ast
 import contextlib
 import functools
 import json
@@ -20,6 +21,7 @@ from jaxserve.text.tools import Function
 
 _OF_AN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 _STRING, _NULL = {"type": "string"}, {"type": "null"}
+_PYTHON = re.compile(r"True|False|None|\[.*\]|\{.*\}", re.DOTALL)
 
 
 class _Pair(NamedTuple):
@@ -39,6 +41,8 @@ class TaggedCalls(CallFormat):
     pair: str
     """One argument."""
     tail: str = ""
+    pythonic: bool = False
+    """Its templates print a value as Python does, such as `True`, and so the model writes that too."""
 
     def example(self, name: str, key: str, value: str) -> str:
         return self.head.replace("NAME", name) + self.pair.replace("KEY", key).replace("VALUE", value) + self.tail
@@ -97,7 +101,8 @@ class TaggedCalls(CallFormat):
 
     def _read(self, value: str, function: Function, key: str) -> str | None:
         """As JSON. None if it is ill-formed."""
-        return _typed(value, _choices(function.parameters, key), function.strict)
+        as_json = _from_python(value) if self.pythonic else value
+        return _typed(value, as_json, _choices(function.parameters, key), function.strict)
 
     def _any_value_grammar(self, lark: Lark) -> str:
         return lark.through(self._pair.ends)
@@ -178,19 +183,30 @@ def _words(choices: list[Schema]) -> list[str]:
     return []
 
 
-def _typed(value: str, choices: list[Schema], enforced: bool) -> str:
-    """As JSON. Only a grammar puts a string in quotes."""
+def _from_python(value: str) -> str:
+    """Python's constants, lists and dicts as JSON. Any other text stays as it is."""
+    try:
+        msgspec.json.decode(value)
+    except (ValueError, RecursionError):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            if _PYTHON.fullmatch(literal := value.strip()):
+                return json.dumps(ast.literal_eval(literal), ensure_ascii=False, allow_nan=False)
+    return value
+
+
+def _typed(value: str, as_json: str, choices: list[Schema], enforced: bool) -> str:
+    """As JSON: a string, or else `as_json` if the schema allows that. Only a grammar puts a string in quotes."""
     if not enforced:
         if any(isinstance(words := choice.get("enum"), list) and value in words for choice in choices):
             return _as_json(value)
         choices = [_STRING if choice.get("type") == "string" else choice for choice in choices]
     if _is_free_text(choices):
-        return value if value == "null" and _NULL in choices else _as_json(value)
+        return as_json if as_json == "null" and _NULL in choices else _as_json(value)
     if not _words(choices):
         with contextlib.suppress(ValueError, RecursionError):
-            kinds = json_schemas.types_of(msgspec.json.decode(value))
+            kinds = json_schemas.types_of(msgspec.json.decode(as_json))
             if any(str(choice.get("type", min(kinds))) in kinds for choice in choices):
-                return value.strip()
+                return as_json.strip()
     return _as_json(value)
 
 
