@@ -49,7 +49,7 @@ class RequestLimits:
 
 @dataclass(frozen=True)
 class EngineCall:
-    """A method of `Engine` and its keywords, with one value for each option and one list of images."""
+    """A method of `Engine` and its keywords, with one set of sampling parameters and one list of images."""
 
     method: Literal["generate", "chat", "score", "encode", "rerank"]
     arguments: Mapping[str, Any]
@@ -121,11 +121,11 @@ def _check_sizes(call: EngineCall, limits: RequestLimits) -> None:
     limits.check("text_chars", _length(given("query")) * call.requests, "characters or ids of query, over all items")
     limits.check("text_chars", _length(given("instruct")) * call.requests, "characters of instruct, over all pairs")
     limits.check("inputs", _length(given("label_token_ids")), "labels")
-    limits.check("logprob_token_ids", _length(given("token_ids_logprob")), "token ids to give logprobs for")
+    limits.check("logprob_token_ids", _longest(given("token_ids_logprob")), "token ids to give logprobs for")
     limits.check("images", len(call.images), "images")
-    limits.check("name_chars", _length(given("rid")), "characters of request_id")
+    limits.check("name_chars", _longest(given("rid")), "characters of request_id")
     for name in ("lora_path", "cache_salt"):
-        limits.check("name_chars", _length(given(name)), f"characters of {name}")
+        limits.check("name_chars", _longest(given(name)), f"characters of {name}")
     limits.check("tools", _length(given("tools")), "tools")
 
 
@@ -148,6 +148,13 @@ def _has_image_source(message: Mapping[str, Any]) -> bool:
 
 def _length(value: object) -> int:
     return len(value) if isinstance(value, str | list) else 0
+
+
+def _longest(value: object) -> int:
+    """Of a name or a list of ids, or of a list with one for each prompt."""
+    if isinstance(value, list) and int not in map(type, value):
+        return max(map(_length, value), default=0)
+    return _length(value)
 
 
 def _characters(value: object) -> int:

@@ -10,6 +10,7 @@ from PIL import Image
 from jaxserve import InvalidArgumentError, client
 from jaxserve.api.admission import EngineCall, RequestLimits, admit
 from jaxserve.openai.requests import COMPLETIONS, Translator
+from jaxserve.serve import sglang
 from jaxserve.sidecar import requests
 
 LIMITS = RequestLimits(text_chars=20, n=3, stops=2, stop_chars=4, images=2, image_pixels=50, schema_bytes=6)
@@ -54,6 +55,18 @@ def test_each_limit_holds_at_its_edge(way, at_limit, past_it, words):
     assert admitted(**at_limit).requests == at_limit.get("n", 1)
     with pytest.raises(InvalidArgumentError, match=words):
         admitted(**past_it)
+
+
+@pytest.mark.parametrize("key", ["rid", "lora_path", "cache_salt", "token_ids_logprob"])
+def test_a_limit_holds_for_each_prompts_own_value(key):
+    def admitted(prompts, size):
+        values = [[0] * size if key == "token_ids_logprob" else "a" * size] * prompts
+        call = sglang.translate({"text": ["a"] * prompts, key: values}).call
+        return admit(call, RequestLimits(name_chars=4, logprob_token_ids=4), trusted=False)
+
+    assert admitted(5, 4).requests == 5
+    with pytest.raises(InvalidArgumentError, match=r"has 5 .* limit is 4"):
+        admitted(2, 5)
 
 
 def test_only_a_trusted_caller_names_a_file(tmp_path):
