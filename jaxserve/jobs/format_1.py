@@ -39,6 +39,9 @@ def as_format_1(engine: "Engine", identity: dict[str, Any], stored: dict[str, An
             files.check_unchanged()
     except (OSError, CheckpointError) as error:
         raise JobError(f"A job of format 1 is checked against the model's files, but: {error}") from None
+    templates = engine.tokenizer and engine.tokenizer.chat_template
+    if isinstance(templates, dict) and stored.get("chat_template") == (default := digest(templates.get("default"))):
+        older["chat_template"] = default  # That release read no other from a file.
     if "tokenizer_path" in identity:
         digests = [digest(backend) for backend in _tokenizers(engine.tokenizer.backend_tokenizer.to_str())]
         older["tokenizer_path"] = stored["tokenizer_path"] if stored.get("tokenizer_path") in digests else digests[0]

@@ -15,6 +15,7 @@ from jaxserve import cli, convert
 from jaxserve.checkpoint.export.output import Output
 from jaxserve.checkpoint.io.file_names import INDEX
 from tests.fixtures import oracle_logits, save_llama
+from tests.text.formats import byte_tokenizer
 
 KILLED = """
 import os, runpy, signal, sys
@@ -118,6 +119,14 @@ def test_a_file_that_can_neither_stay_nor_go_is_refused(run, tiny_copy, file, me
     before = contents(tiny_copy.parent)
     assert_refused(run(tiny_copy, "--overwrite"), message)
     assert contents(tiny_copy.parent) == before
+
+
+def test_an_older_named_template_is_not_left_to_the_new_checkpoint(run, tiny_copy, tmp_path):
+    byte_tokenizer(tiny_copy, template="{{ messages }}")
+    output = shutil.copytree(tiny_copy, tmp_path / "output")
+    (output / "additional_chat_templates").mkdir()
+    (output / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
+    assert_refused(run(output, "--overwrite", model=tiny_copy), "tool_use.jinja, which the new checkpoint lacks")
 
 
 def test_an_adapter_replaces_only_an_adapter(tiny, tiny_copy):

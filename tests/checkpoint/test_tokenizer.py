@@ -76,6 +76,16 @@ def test_templates_render_as_in_transformers(smol_copy):
         Tokenizer(open_source(smol_copy)).render_chat(HI, None, {})
 
 
+def test_named_templates_are_read_as_transformers_saves_them(smol_copy):
+    oracle, tools = transformers.AutoTokenizer.from_pretrained(smol_copy), [{"name": "f"}]
+    oracle.chat_template = {"default": "{{ messages[0].content }}", "tool_use": "{{ tools }}{{ messages[0].content }}"}
+    oracle.save_pretrained(smol_copy)
+    assert (smol_copy / "additional_chat_templates" / "tool_use.jinja").is_file()
+    ours = Tokenizer(open_source(smol_copy))
+    for given in (None, tools):
+        assert ours.render_chat(HI, given, {})[0] == oracle.apply_chat_template(HI, given, tokenize=False)
+
+
 def test_tools_and_variables_reach_a_given_template(tiny, smol_folder, tmp_path):
     (tmp_path / "template").write_text("{{ tools[0].name }}{{ mark }}{{ messages[0].content }}")
     with jaxserve.Engine(

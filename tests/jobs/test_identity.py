@@ -10,7 +10,8 @@ import safetensors.torch
 
 import jaxserve
 from jaxserve.checkpoint import fingerprint, load
-from jaxserve.jobs.identity import model_identity
+from jaxserve.jobs.format_1 import as_format_1
+from jaxserve.jobs.identity import digest, model_identity
 from jaxserve.jobs.runner import JobError, run_job
 from jaxserve.sharding.hosts import Hosts
 from tests.fixtures import CRAMPED, cpu_engine, edit_json, greedy, save_llama
@@ -187,6 +188,16 @@ def test_a_job_stored_by_format_1_resumes(tmp_path):
     assert (summary.done, summary.failed, summary.completion_tokens, summary.finished) == (4, 1, 12, True)
     assert job[1].read_bytes().startswith(before[: before.rindex(b"\n")])
     assert [row["custom_id"] for row in read(job[1])] == ["r0", "r1", "r2", None]
+
+
+def test_a_job_of_format_1_knew_only_the_default_template_file(tiny_copy):
+    byte_tokenizer(tiny_copy, template="{{ messages }}")
+    (named := tiny_copy / "additional_chat_templates").mkdir()
+    (named / "tool_use.jinja").write_text("{{ tools }}{{ messages }}")
+    with cpu_engine(tiny_copy, skip_tokenizer_init=False) as engine:
+        for template, resumes in (("{{ messages }}", True), ("{{ messages[0] }}", False)):
+            stored = {"chat_template": digest(template)}
+            assert (as_format_1(engine, model_identity(engine), stored).items() >= stored.items()) == resumes
 
 
 @pytest.mark.parametrize("path", ["model", "./model/", "../{parent}/model", "~/model"])

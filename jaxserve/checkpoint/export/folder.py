@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxserve.checkpoint.export.output import Output
 from jaxserve.checkpoint.export.safetensors_writer import write_safetensors
-from jaxserve.checkpoint.io.file_names import MANIFEST
+from jaxserve.checkpoint.io.file_names import MANIFEST, NAMED_TEMPLATES
 from jaxserve.checkpoint.io.lazy import Tensor
 from jaxserve.checkpoint.io.source import Source
 from jaxserve.checkpoint.io.stored import DTYPES
@@ -61,7 +61,8 @@ def export(
 def _check_leftovers(output: Output, files: Collection[str]) -> None:
     """An older checkpoint's settings would change what the new one does, and are not ours to delete."""
     has_tokenizer = any(name.startswith(("tokenizer", "tiktoken")) for name in files)
-    for name in (*_MODEL_FILES, *(_TOKENIZER_FILES if has_tokenizer else ())):
+    of_tokenizer = (*_TOKENIZER_FILES, *output.matching(f"{NAMED_TEMPLATES}/*.jinja"))
+    for name in (*_MODEL_FILES, *(of_tokenizer if has_tokenizer else ())):
         if name not in files and output.holds(name):
             raise output.refuse(
                 f"holds {name}, which the new checkpoint lacks and would read as its own. "
@@ -77,6 +78,6 @@ def companion_files(source: Source) -> dict[str, Path]:
         if any(fnmatch(name, kind) for kind in _COMPANIONS) and not any(fnmatch(name, kind) for kind in _REWRITTEN)
     ]
     subfolders = [module.folder for module in read_modules(source) or () if module.folder != "."]
-    for folder in ("additional_chat_templates", *subfolders):
+    for folder in (NAMED_TEMPLATES, *subfolders):
         names += source.files(folder)
     return dict(zip(names, source.fetch(names), strict=True))

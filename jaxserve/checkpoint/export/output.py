@@ -97,6 +97,9 @@ class Output:
     def holds(self, file: str) -> bool:
         return (self._folder / file).is_file()
 
+    def matching(self, pattern: str) -> list[str]:
+        return sorted(path.relative_to(self._folder).as_posix() for path in self._folder.glob(pattern))
+
     def refuse(self, problem: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{self._label} {self._name} {problem}")
 

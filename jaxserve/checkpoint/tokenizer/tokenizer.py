@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
+from jaxserve.checkpoint.io.file_names import NAMED_TEMPLATES
 from jaxserve.checkpoint.io.source import Source
 from jaxserve.checkpoint.tokenizer import tiktoken
 from jaxserve.checkpoint.tokenizer.chat_template import ChatTemplate
@@ -176,8 +177,11 @@ def _token_text(token: object) -> str | None:
 
 
 def _own_template(source: Source, settings: Mapping[str, Any]) -> Any:
-    if source.has("chat_template.jinja"):
-        return _read_template(source.fetch(["chat_template.jinja"])[0])
+    """One, or several by name. transformers saves each but the default in a folder."""
+    files = {Path(file).stem: file for file in source.files(NAMED_TEMPLATES) if file.endswith(".jinja")}
+    files |= {"default": "chat_template.jinja"} if source.has("chat_template.jinja") else {}
+    if templates := dict(zip(files, map(_read_template, source.fetch(files.values())), strict=True)):
+        return templates["default"] if templates.keys() == {"default"} else templates
     if "chat_template" not in settings and source.has("chat_template.json"):  # Older processors keep it there.
         settings = source.read_json("chat_template.json")
     return settings.get("chat_template")
