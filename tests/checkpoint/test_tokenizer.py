@@ -86,6 +86,12 @@ def test_named_templates_are_read_as_transformers_saves_them(smol_copy):
         assert ours.render_chat(HI, given, {})[0] == oracle.apply_chat_template(HI, given, tokenize=False)
 
 
+def test_a_templates_path_may_start_at_home(smol_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "own.jinja").write_text("<{{ messages[0].content }}>")
+    assert Tokenizer(open_source(smol_folder), "~/own.jinja").render_chat(HI, None, {})[0] == "<Hi>"
+
+
 def test_tools_and_variables_reach_a_given_template(tiny, smol_folder, tmp_path):
     (tmp_path / "template").write_text("{{ tools[0].name }}{{ mark }}{{ messages[0].content }}")
     with jaxserve.Engine(

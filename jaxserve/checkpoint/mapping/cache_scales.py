@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +25,7 @@ _STORED = re.compile(rf"model\.layers\.(\d+){SCALE_ENDING}")
 def read_scale_file(path: str, layers: int) -> list[float]:
     """`quantization_param_path`. The file has a scale for each rank that made it, and the largest covers them all."""
     try:
-        cache = json.loads(Path(path).read_bytes())["kv_cache"]
+        cache = json.loads(Path(os.path.expanduser(path)).read_bytes())["kv_cache"]
         if cache["dtype"] != "float8_e4m3fn":
             raise ValueError(f"kv_cache.dtype is {cache['dtype']!r}, not float8_e4m3fn")
         ranks = list(cache["scaling_factor"].values())

@@ -188,8 +188,8 @@ def _own_template(source: Source, settings: Mapping[str, Any]) -> Any:
 
 
 def _given_template(template: str) -> str:
-    if os.path.isfile(template):
-        return _read_template(Path(template))
+    if os.path.isfile(path := os.path.expanduser(template)):
+        return _read_template(Path(path))
     if "{{" not in template and "{%" not in template:
         raise InvalidArgumentError(f"chat_template is {template!r}, but must be a Jinja template or the path of one.")
     return template
