@@ -62,7 +62,7 @@ class Reader:
         texts = [given["prompt"]] if isinstance(given.get("prompt"), str) else given.get("prompt")
         chats = [[{"role": "user", "content": text}] for text in texts] if texts and self.chats else None
         if chats := given.get("messages", chats):
-            options = {key: given[key] for key in ("tools", "chat_template_kwargs") if key in given}
+            options = {key: given[key] for key in ("tools", "reasoning_effort", "chat_template_kwargs") if key in given}
             call = self._preparer.chat(chats, False, _ONE_TOKEN, options)
         else:
             plain = self._preparer.reader.plain(texts, given.get("input_ids"))

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
             raise InvalidArgumentError(f"--length is {sizes['length']}, but must be under the context of {context}.")
         model = [info[key] for key in ("commit", "fingerprint", "dtype", "quantization", "json_model_override_args")]
         return cls(
-            model=_digest([*model, info["chat_template"]]),
+            model=_digest([*model, info["chat_template"], info["tokenizer_path"]]),
             on_cpu=on_cpu,
             prompts=None if prompts is None else _digest(prompts),
             raw=arguments.raw,

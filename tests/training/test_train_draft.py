@@ -74,6 +74,13 @@ def test_prompts_as_people_save_them(model, name, text, encoding, tmp_path):
     assert reader.opening() == [158]
 
 
+def test_a_rows_effort_reaches_the_template(model, tmp_path):
+    rows = [{"messages": [{"role": "user", "content": "a"}], "reasoning_effort": each} for each in ("low", "high")]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = EngineOptions(model_path=model, chat_template="{{ reasoning_effort[0] }}{{ messages[0].content }}")
+    assert Reader(options, raw=False).from_file(tmp_path / "p.jsonl") == [[76, 65], [72, 65]]
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
