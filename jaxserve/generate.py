@@ -24,6 +24,7 @@ from jaxserve.errors import CheckpointError, InvalidArgumentError
 if TYPE_CHECKING:
     from jaxserve.engine.engine import Engine
 
+_FILTERS = ("temperature", "top_p", "top_k", "min_p")
 _PIPE_WAIT_SECONDS = 1
 _PATIENCE, _COMPILING = 1.0, "[Compiling for this model and device. Later runs reuse the result.]"
 _HELP = "Enter sends a turn, and the up arrow recalls one. Ctrl-C drops a turn, and Ctrl-D ends the conversation."
@@ -112,16 +113,8 @@ def main(argv: list[str] | None = None) -> int:
 
 def _sampling_defaults(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """The checkpoint's choices. It samples only if it says `do_sample`, or if a flag only has a meaning in sampling."""
-    samples = config.get("do_sample") or flags.keys() & {
-        "temperature",
-        "top_p",
-        "top_k",
-        "min_p",
-        "n",
-        "seed",
-        "sampling_seed",
-    }
-    names = ("repetition_penalty", *(("temperature", "top_p", "top_k", "min_p") if samples else ()))
+    samples = config.get("do_sample") or flags.keys() & {*_FILTERS, "n", "seed", "sampling_seed"}
+    names = ("repetition_penalty", *(_FILTERS if samples else ()))
     defaults = {name: config[name] for name in names if config.get(name) is not None and name not in flags}
     try:
         SamplingParams.parse(defaults)

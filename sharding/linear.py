@@ -19,8 +19,7 @@ def project(
     *,
     add_up: bool = True,
 ) -> Float[Array, "groups tokens *outputs"]:
-    """`multiply`, with the weight's logical axes. Splitting an input axis costs one all-reduce; an output axis,
-    nothing.
+    """`multiply`, with the weight's logical axes. A split input axis costs one all-reduce, and an output axis none.
 
     Left to the partitioner, flattening a fused weight for the product would move its shards between devices.
     Without `add_up`, `multiply` must give a first axis of parts of the sum, and the result has those of all devices.

@@ -30,12 +30,12 @@ REASONING_PARSERS = (
     "mistral",
     "qwen3",
 )
+_CALL_FORMATS = (
+    *("deepseekv3", "deepseekv31", "deepseekv32", "hermes", "hunyuan", "interns1", "llama3", "gemma4", "glm45"),
+    *("glm47", "gpt-oss", "granite", "minimax-m2", "mistral", "qwen3_coder"),
+)
 TOOL_CALL_PARSERS = {
-    **{name: name for name in ("deepseekv3", "deepseekv31", "deepseekv32", "hermes", "hunyuan", "interns1", "llama3")},
-    **{
-        name: name
-        for name in ("gemma4", "glm45", "glm47", "gpt-oss", "granite", "minimax-m2", "mistral", "qwen3_coder")
-    },
+    **{name: name for name in _CALL_FORMATS},
     "glm": "glm45",
     **dict.fromkeys(("qwen", "qwen25"), "hermes"),
 }
@@ -125,27 +125,15 @@ class EngineOptions:
     def __post_init__(self) -> None:
         put = vars(self).__setitem__
         for name in (
-            "model_path",
-            "revision",
-            "tokenizer_path",
-            "chat_template",
-            "served_model_name",
-            "device",
-            "dist_init_addr",
-            "quantization",
-            "quantization_param_path",
+            *("model_path", "revision", "tokenizer_path", "chat_template", "served_model_name", "device"),
+            *("dist_init_addr", "quantization", "quantization_param_path"),
             *("speculative_algorithm", "speculative_draft_model_path", "speculative_draft_model_revision"),
         ):
             if not isinstance(getattr(self, name), str | None):
                 raise checks.refuse(name, getattr(self, name), "a string")
         for name in (
-            "context_length",
-            "max_total_tokens",
-            "max_running_requests",
-            "max_queued_requests",
-            "chunked_prefill_size",
-            "page_size",
-            "max_mamba_cache_size",
+            *("context_length", "max_total_tokens", "max_running_requests", "max_queued_requests"),
+            *("chunked_prefill_size", "page_size", "max_mamba_cache_size"),
             *("ep_size", "nnodes", "dist_timeout"),
             *("speculative_eagle_topk", "speculative_num_draft_tokens", "speculative_max_batch_size"),
             *("max_loras_per_batch", "max_lora_rank"),

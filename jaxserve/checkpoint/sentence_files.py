@@ -129,10 +129,8 @@ def read_declared(
         activation = _activation(whole, labels, overridden)
     else:
         has_prefixes = any(prompts.values()) and message_format is None
-        pooling, activation = (
-            _pooling(source, model.config.hidden_size, whole.count("truncate_dim"), has_prefixes),
-            None,
-        )
+        pooling = _pooling(source, model.config.hidden_size, whole.count("truncate_dim"), has_prefixes)
+        activation = None
     positions = model.max_length if isinstance(model, EncoderModel) else model.config.rope.max_length
     limit = transformer.count("max_seq_length") or tokenizer.count("model_max_length") or positions
     return Declared(

@@ -147,9 +147,8 @@ def plan_limits(
         """A window pool stops growing once so many requests have their window, and two steps have their chunks."""
 
         def most(window: int) -> int:
-            return windows_for * window_pages(window + looks_back, 1 + 2 * drafts, page_size) + 2 * -(
-                -chunk // page_size
-            )
+            chunks = 2 * -(-chunk // page_size)
+            return windows_for * window_pages(window + looks_back, 1 + 2 * drafts, page_size) + chunks
 
         specs = paged_specs([model.cache_specs, drafter and drafter.cache_specs])
         windows = dict.fromkeys(spec.window for spec in specs)

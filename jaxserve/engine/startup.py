@@ -37,16 +37,8 @@ logger = logging.getLogger(__name__)
 _OWN_TO_EACH_HOST = {
     *("model_path", "revision", "node_rank", "dist_init_addr", "dist_timeout", "log_level"),
     *("speculative_draft_model_path", "speculative_draft_model_revision"),
-    *(
-        "tokenizer_path",
-        "skip_tokenizer_init",
-        "chat_template",
-        "reasoning_parser",
-        "tool_call_parser",
-        "served_model_name",
-        "random_seed",
-        "max_queued_requests",
-    ),
+    *("tokenizer_path", "skip_tokenizer_init", "chat_template", "reasoning_parser", "tool_call_parser"),
+    *("served_model_name", "random_seed", "max_queued_requests"),
 }
 
 

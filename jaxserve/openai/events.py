@@ -33,12 +33,8 @@ class ResponseEvents:
         if "id" not in self._response:
             self._response |= {"id": response_id("resp_", delta), "object": "response", "created_at": int(time.time())}
             self._response |= {"model": self._responses.model, "store": False, "truncation": "disabled", "error": None}
-            begun: Any = self._response | {
-                "status": "in_progress",
-                "output": [],
-                "incomplete_details": None,
-                "usage": None,
-            }
+            begun = self._response | {"status": "in_progress", "output": []}
+            begun |= dict.fromkeys(("incomplete_details", "usage"))
             self._emit("created", response=begun)
             self._emit("in_progress", response=begun)
         for kind, text in (("reasoning", delta["reasoning_content"]), ("message", delta["content"])):

@@ -220,10 +220,8 @@ class Gemma4WithImages(Gemma4Text):
 
     @classmethod
     def from_config(cls, config: Settings, dtype: DTypeLike) -> Self:
-        model, whole = (
-            super().from_config(config, dtype),
-            "use_bidirectional_attention" in config.section("text_config"),
-        )
+        model = super().from_config(config, dtype)
+        whole = "use_bidirectional_attention" in config.section("text_config")
         if "vision_config" in config:
             model.vision = Gemma4ImageEncoder(config, model.config.hidden_size, dtype, whole=whole)
         return model

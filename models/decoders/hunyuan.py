@@ -47,10 +47,8 @@ class HunyuanV3(DecoderWithNextN):
             normalize=config.flag("route_norm", True),
             scale=config.number("router_scaling_factor", 2.826),
         )
-        biased, shared = (
-            config.flag("moe_router_enable_expert_bias", True),
-            config.integer("num_shared_experts", 1, minimum=0),
-        )
+        biased = config.flag("moe_router_enable_expert_bias", True)
+        shared = config.integer("num_shared_experts", 1, minimum=0)
         moe = MoEConfig.from_config(config, routing, biased=biased, shared=shared)
 
         def layer(*, sparse: bool, number: int | None = None) -> DecoderLayer:

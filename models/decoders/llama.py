@@ -50,10 +50,8 @@ class LlamaLike(Decoder):
 
     @classmethod
     def feed_forward(cls, config: Settings, layer: int, dtype: DTypeLike) -> FeedForward:
-        sizes, bias = (
-            (config.integer("hidden_size"), config.integer("intermediate_size")),
-            config.flag("mlp_bias", False),
-        )
+        sizes = config.integer("hidden_size"), config.integer("intermediate_size")
+        bias = config.flag("mlp_bias", False)
         return GatedMLP(*sizes, dtype, activation=config.choice("hidden_act", ACTIVATIONS, "silu"), bias=bias)
 
 

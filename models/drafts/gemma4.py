@@ -45,10 +45,8 @@ class Gemma4Assistant(Draft):
         self.norm, self.head = decoder.norm(dtype), self.table(decoder.vocab_size)
         self.centroids: Embedding | None = nnx.data(None)
         if config.flag("use_ordered_embeddings", False):
-            clusters, self.top_clusters = (
-                config.integer("num_centroids", 2048),
-                config.integer("centroid_intermediate_top_k", 32),
-            )
+            clusters = config.integer("num_centroids", 2048)
+            self.top_clusters = config.integer("centroid_intermediate_top_k", 32)
             if decoder.vocab_size % clusters or clusters < self.top_clusters:
                 raise config.refuse("num_centroids", f"a divisor of the vocabulary, and at least {self.top_clusters}")
             self.centroids = self.table(clusters)

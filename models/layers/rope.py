@@ -39,9 +39,7 @@ class Rope:
 
     @classmethod
     def from_config(cls, config: Settings, head_dim: int) -> "Rope":
-        """Reads either spelling: `rope_theta` with `rope_scaling`, or the single `rope_parameters` of
-        transformers 5.
-        """
+        """Reads either spelling: `rope_theta` with `rope_scaling`, or transformers 5's `rope_parameters`."""
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         outer = config.section("rope_parameters")
         max_length = config.integer("max_position_embeddings", 2048)

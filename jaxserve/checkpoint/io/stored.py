@@ -53,9 +53,7 @@ class StoredTensor:
     def reads(
         self, target: np.ndarray, shape: tuple[int, ...], starts: tuple[int, ...]
     ) -> Iterator[Callable[[], None]]:
-        """Small reads that fill `target`, a view of any strides and dtype, with a block of the tensor seen as
-        `shape`.
-        """
+        """Small reads that fill `target`, of any strides and dtype, with a block of the tensor seen as `shape`."""
         if self.runs is not None:
             yield from self._reads_by_run(self.runs, target, shape, starts)
             return

@@ -153,10 +153,8 @@ def _stored_scheme(config: Mapping[str, Any], source: Source) -> Scheme | None:
     if method == "gptq":
         settings.expect(bits=4, pack_dtype="int32", rotation=None)
         layouts = ("gptq", "gptq_v2")
-        layout, groups = (
-            settings.choice("checkpoint_format", layouts, settings.choice("format", layouts, "gptq")),
-            settings.groups(128),
-        )
+        layout = settings.choice("checkpoint_format", layouts, settings.choice("format", layouts, "gptq"))
+        groups = settings.groups(128)
         scattered = settings.flag("desc_act", False) and groups is not None
         return Scheme(layout, Uint4(), groups, settings.skipped() + settings.left_out(), scattered=scattered)
     if method == "bitsandbytes":

@@ -48,9 +48,8 @@ class HostCache:
     def pays(self, blocks: Iterable[Block], start: int, end: int) -> bool:
         """Whether copying these back is quicker than computing the tokens from `start` to `end`."""
         each, growth = self._costs
-        return sum(self.sizes[block.pool].bytes for block in blocks) < (end - start) * (
-            each + growth * (start + end) / 2
-        )
+        computing = (end - start) * (each + growth * (start + end) / 2)
+        return sum(self.sizes[block.pool].bytes for block in blocks) < computing
 
     def keep(self, pool: int, pages: dict[bytes, int]) -> None:
         """Copies up to a block of pages, in place of the blocks that were least recently used."""

@@ -76,11 +76,8 @@ class ImageRows:
             ends = list(itertools.accumulate(len(image.pixels) for image in left[:IMAGES_AT_ONCE]))
             filled = shapes.buckets[max(bisect.bisect_right(shapes.buckets, ends[-1]) - 1, 0)]
             count = max(bisect.bisect_right(ends, filled), 1)
-            taken, left, units = (
-                left[:count],
-                left[count:],
-                shapes.buckets[bisect.bisect_left(shapes.buckets, ends[count - 1])],
-            )
+            taken, left = left[:count], left[count:]
+            units = shapes.buckets[bisect.bisect_left(shapes.buckets, ends[count - 1])]
             yield ImageBatch(
                 rows=_padded([self[image] for image in taken], units * shapes.unit_tokens, self._size),
                 pixels=_padded([image.pixels for image in taken], units, 0),

@@ -33,21 +33,8 @@ MAX_BYTES = 4 * 10**9
 _SUFFIX = ".program"
 _PACKAGES = ("jax", "jaxlib", "flax", "triton", "jax-triton", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu")
 HOST_ONLY = (
-    *(
-        "api",
-        "checkpoint",
-        "client",
-        "images",
-        "jobs",
-        "openai",
-        "serve",
-        "service",
-        "sidecar",
-        "text",
-        "train_draft",
-        "training",
-        "v1",
-    ),
+    *("api", "checkpoint", "client", "images", "jobs", "openai", "serve", "service", "sidecar", "text"),
+    *("train_draft", "training", "v1"),
     *("__main__.py", "batch.py", "cli.py", "convert.py", "disk.py", "generate.py", "lm_eval.py", "progress.py"),
     *("engine/requests", "engine/scheduling", "engine/calls.py", "engine/readout", "engine/engine.py"),
     *("engine/generator.py", "engine/intake.py", "engine/preparer.py", "engine/prompts.py", "engine/scoring.py"),
