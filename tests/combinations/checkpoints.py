@@ -1,6 +1,7 @@
 """From a set of features to checkpoints, and the keywords of an engine that has them."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
@@ -18,9 +19,9 @@ from benchmarks.common import formats
 from benchmarks.common.gguf_writer import write_gguf
 from jaxserve import convert
 from tests.combinations import plan
-from tests.fixtures import TINY, cpu_engine, save_llama
+from tests.fixtures import TINY, cpu_engine, edit_json, save_llama
 from tests.models import derived, towers
-from tests.models.gemma import save_gemma, save_gemma_text
+from tests.models.gemma import COUNT, END, PLACEHOLDER, START, processor, save_gemma, save_gemma_text
 from tests.models.variants import DEEPSEEK, replace_weights, save_internlm2, save_mixture, save_phi3
 from tests.sharding.layouts import keywords
 
@@ -49,6 +50,9 @@ _SAVE = {
     "Qwen3.5 MoE": [partial(towers.save_qwen, "Qwen3_5Moe", **_DELTA_EXPERTS)],
     "Gemma 4": [partial(derived.save, "Gemma4", **derived.GEMMA4_SMALL, **_WIDTHS, moe_intermediate_size=64)],
 }
+_SAVE["Qwen3-VL"] = [partial(towers.save_qwen, "Qwen3VL", **_WIDTHS)]
+_SAVE["Qwen3-VL MoE"] = [partial(towers.save_qwen, "Qwen3VLMoe", **_EXPERTS)]
+_SAVE["SmolVLM"] = [partial(towers.save_smolvlm, **_WIDTHS)]
 _SAVE |= {
     name: [partial(derived.save, family, **_WIDTHS | changes)]
     for name, family, changes in (
@@ -71,6 +75,16 @@ _SAVE |= {
         ("gpt-oss", "GptOss", {}),
     )
 }
+_SAVE_WITH_TOWER = {
+    "Gemma 3": [partial(save_gemma, **_GEMMA)],
+    "Qwen3.5": [partial(towers.save_qwen, "Qwen3_5", **_WIDTHS, **_DELTA)],
+    "Gemma 4": [
+        partial(towers.save_gemma4, derived.GEMMA4_SMALL | _WIDTHS, {}),
+        partial(
+            towers.save_gemma4, derived.SETTINGS["Gemma4"] | _EXPERTS | {"use_bidirectional_attention": "vision"}, {}
+        ),
+    ],
+}
 _FORMATS = {
     "Floats": ["safetensors", "orbax"],
     "8 bits": ["fp8", "int8", "FP8 by block", "FP8 by tensor", "int8 by block"],
@@ -91,18 +105,23 @@ class Setup(NamedTuple):
     model: object
     """The same weights on one device."""
     adapters: dict
+    place_image: Callable
+    """From an image to its ids and `forward`'s arrays."""
     description: str
 
 
 def set_up(features, folder, chance):
     family, weights, devices, draft, *switches = features
-    save = partial(save_gemma, **_GEMMA) if "Images" in switches and family == "Gemma 3" else None
-    save = save if save and weights != "GGUF" else chance.choice(_SAVE[family])
+    save = chance.choice((_SAVE | _SAVE_WITH_TOWER if "Images" in switches and weights != "GGUF" else _SAVE)[family])
     changes = {}
     if (family, weights) == ("Gemma 3", "GGUF"):  # The format has only the published pattern of windows.
         changes = {"num_hidden_layers": 6, "layer_types": None}
     floats = folder / "floats"
     oracle, form = save(floats, **changes), chance.choice(_FORMATS[weights])
+    if isinstance(oracle, towers.Reader):  # Past the vocabulary none is drawn, which `forward` would take for an image.
+        edit_json(floats / "config.json", image_token_id=PLACEHOLDER)
+    place_image = partial(_placed, oracle)
+    length = LENGTH + 72 * (family == "Gemma 4" and "Images" in switches)  # Its smallest images have 70 tokens.
     loading = _store(form, family, oracle, floats, folder / "stored")
 
     sizes = chance.choice(_DEVICES[devices])
@@ -110,12 +129,13 @@ def set_up(features, folder, chance):
         sizes = _DEVICES[devices][0]
     groups = sizes[2] if len(sizes) > 2 else 1
     limits = {"page_size": chance.choice([1, 2, 4, 8]), "chunked_prefill_size": chance.choice([5, 8, 13]) * groups}
-    options = loading | keywords(*sizes) | limits | {"max_running_requests": 4 * groups, "max_total_tokens": LENGTH}
+    options = loading | keywords(*sizes) | limits | {"max_running_requests": 4 * groups, "max_total_tokens": length}
     options |= {"tokenizer_path": _save_tokenizer(folder / "tokenizer"), "dtype": "float32"}
     options |= {"nnodes": 2} if devices == "nnodes" else {}
     options |= {"kv_cache_dtype": "fp8_e4m3"} if "FP8 cache" in switches else {}
     options |= {"moe_a2a_backend": "ragged"} if "Ragged exchange" in switches else {}
     options |= {"hicache_size": 0.01} if "hicache_size" in switches else {}
+    options |= {"enable_deterministic_inference": True} if "Deterministic" in switches else {}
     if "Replicas" in switches:
         options |= {"dp_size": 2}
     if draft != "No draft":
@@ -125,7 +145,7 @@ def set_up(features, folder, chance):
             options["speculative_draft_model_path"] = _save_draft(draft, family, floats, folder / "draft")
     description = f"{form}, {sizes}, {limits}"
     if weights == "GGUF" and family in ("Hunyuan", "InternLM2"):
-        return Setup(options, None, {}, description)
+        return Setup(options, None, {}, place_image, description)
 
     plain = {"kv_cache_dtype": options.get("kv_cache_dtype"), "enable_lora": True, "max_total_tokens": LENGTH}
     with cpu_engine(loading.pop("model_path"), **loading, **plain) as engine:
@@ -136,7 +156,15 @@ def set_up(features, folder, chance):
         for name, adapter in adapters.items():
             jaxserve.save_lora(adapter, folder / name)
         options |= {"lora_paths": {name: str(folder / name) for name in adapters}, "max_loras_per_batch": 2}
-    return Setup(options, model, adapters, description)
+    return Setup(options, model, adapters, place_image, description)
+
+
+def _placed(saved, image):
+    if isinstance(saved, towers.Reader):
+        marks, arrays = saved.prepare([towers.MARK], [image])
+        return [START, *[PLACEHOLDER] * len(marks), END], arrays
+    pixels = np.array(processor().image_processor([image])["pixel_values"])
+    return [START, *[PLACEHOLDER] * COUNT, END], {"pixel_values": pixels}
 
 
 def _store(form, family, oracle, floats, path):

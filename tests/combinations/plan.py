@@ -38,19 +38,26 @@ REFUSALS = [  # A feature, those that it cannot be had with, and what refuses.
 REFUSED = {(feature, other): by for feature, others, by in REFUSALS for other in others}
 
 _LATER_DENSE = ["Qwen2", "Qwen3", "Qwen3.5", "Mistral", "Ministral", "Ministral 3", "Granite"]
+_LATER_DENSE += ["Qwen3-VL", "SmolVLM"]
 _LATER_MIXTURES = ["Qwen3 MoE", "Qwen3.5 MoE", "Qwen3-Next", "Mixtral", "MiniMax M2", "Granite MoE", "gpt-oss"]
-_LATER_MIXTURES += ["GLM-4 MoE", "GLM-4 MoE Lite", "GLM-5", "DeepSeek V3.2", "Gemma 4"]
+_LATER_MIXTURES += ["GLM-4 MoE", "GLM-4 MoE Lite", "GLM-5", "DeepSeek V3.2", "Gemma 4", "Qwen3-VL MoE"]
 LATER_FAMILIES = _LATER_DENSE + _LATER_MIXTURES
 """These are drawn at random, and are not planned in every pair."""
 LATER_WITH_NEXTN = ["Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next", "GLM-4 MoE", "GLM-4 MoE Lite", "GLM-5", "DeepSeek V3.2"]
+LATER_WITH_TOWER = ["Qwen3-VL", "Qwen3-VL MoE", "Qwen3.5", "Qwen3.5 MoE", "Gemma 4", "SmolVLM"]
+
+_NOT_DETERMINISTIC = {*WEIGHTS[1:], *DEVICES[1:], "FP8 cache", "Images", "Hooks"}
+_NO_EQUAL_BITS = {"Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next", "GLM-5", "DeepSeek V3.2", "Phi-3"}
+"""The mode refuses these families, but for Phi-3, whose rope here changes while it answers."""
 
 NEW_BLOCKS = [
-    ("gpt-oss", "8 bits", "ep_size", "NGRAM", "FP8 cache", "Adapters"),
+    ("gpt-oss", "8 bits", "ep_size", "NGRAM", "FP8 cache", "Adapters", "Hooks"),
     ("Gemma 4", "Floats", "dp_size", "NGRAM", "FP8 cache", "Adapters", "Hidden states"),
     ("GLM-5", "8 bits", "dp_size", "NEXTN", "Adapters"),
-    ("Qwen3.5 MoE", "8 bits", "ep_size", "NEXTN", "Adapters", "Grammars", "Weight updates"),
+    ("Qwen3.5 MoE", "8 bits", "ep_size", "NEXTN", "Adapters", "Grammars", "Weight updates", "Images"),
+    ("Qwen3 MoE", "Floats", "One device", "NGRAM", "Deterministic", "Adapters", "hicache_size"),
 ]
-"""Later families with the features that their sinks, borrowed caches and states meet."""
+"""Later families with the features that their sinks, borrowed caches and states meet, and the later switches."""
 
 
 def pairs_of(features):
@@ -101,9 +108,16 @@ def drawn(seed):
     """The seeds take the families in turn. A later one has the features of a planned one that is like it."""
     chance, family = random.Random(seed), (every := FAMILIES + LATER_FAMILIES)[seed % len(every)]
     like = family if family in FAMILIES else "InternLM2" if family in _LATER_DENSE else "Hunyuan"
-    features = chance.choice([base for base in _bases(DEVICES) if base[0] == like])
+    deterministic = family not in _NO_EQUAL_BITS and chance.random() < 0.25
+    barred = _NOT_DETERMINISTIC if deterministic else set()
+    features = chance.choice([base for base in _bases(DEVICES) if base[0] == like and barred.isdisjoint(base)])
     for switch in chance.sample(SWITCHES, chance.randint(1, 5)):
-        features += (switch,) * allowed((*features, switch))
+        features += (switch,) * (allowed((*features, switch)) and switch not in barred)
+    if deterministic:
+        features += ("Deterministic",)
+    else:
+        features += ("Images",) * (family in LATER_WITH_TOWER and chance.random() < 0.8)
+        features += ("Hooks",) * ("nnodes" not in features and chance.random() < 0.4)
     lacking = {"NEXTN": "NGRAM"} if family != like and family not in LATER_WITH_NEXTN else {}
     return (family, *(lacking.get(feature, feature) for feature in features[1:]))
 

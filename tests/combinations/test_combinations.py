@@ -17,7 +17,7 @@ import scipy.special
 
 import jaxserve
 from tests.combinations import plan, traffic
-from tests.combinations.calls import draw_calls, expected, scores_to_draw_by
+from tests.combinations.calls import HOOKS, draw_calls, expected, scores_to_draw_by, trained_logprobs
 from tests.combinations.checkpoints import set_up
 from tests.compiling import always_looping, two_buckets
 from tests.fixtures import logprobs_of
@@ -53,13 +53,17 @@ def check(features, folder, seed=0, **device):
     chance = random.Random(f"{features} {seed}")
     setup = set_up(features, folder, chance)
     print(setup.description)
-    calls, updates = draw_calls(features, setup.adapters, chance), "Weight updates" in features
+    calls, updates = draw_calls(features, setup, chance), "Weight updates" in features
     options = setup.options | (device or {"device": "cpu"})
     if "nnodes" in features:
         results, info = on_two_hosts(options, calls, updates, folder)
     else:
         with jaxserve.Engine(**options) as engine:
+            for name, hooks in HOOKS.items() if "Hooks" in features else ():
+                engine.load_hooks(name, hooks)
             results, info = traffic.serve(engine, calls, updates)
+            if "Deterministic" in features:
+                check_bits(setup, engine.model, calls, results)
 
     errors = {"logprobs": [], "draws": [], "states": [[0]]}
     for call, samples in zip(calls, results, strict=True):
@@ -82,6 +86,14 @@ def check(features, folder, seed=0, **device):
         assert results[-1][0]["meta_info"]["spec_accept_length"] >= 1 + 0.2 * (features[3] != "NGRAM")
 
 
+def check_bits(setup, model, calls, results):
+    for call, samples in zip(calls, results, strict=True):
+        for result in samples if "input_ids" in call.arguments else ():
+            if result["output_ids"]:
+                got, want = logprobs_of(result), trained_logprobs(setup, model, call.arguments, result["output_ids"])
+                np.testing.assert_array_equal(got.astype(np.float32), np.asarray(want)[-len(got) :])
+
+
 def check_ending(call, result):
     params, ending = call.arguments["sampling_params"], result["meta_info"]["finish_reason"]
     if ending["type"] == "abort":
@@ -102,8 +114,9 @@ def errors_of(setup, arguments, sample, result):
     yield "logprobs", got[known].astype(float) - want[known]
     scores = scores_to_draw_by(logits, arguments["sampling_params"], sample, meta["prompt_tokens"], outputs)
     yield "draws", np.minimum(scores.max(1) - scores[np.arange(len(outputs)), outputs], 100)
-    for index in arguments.get("return_hidden_states", ()):
-        yield "states", (meta["hidden_states"][index] - states[index]) / np.abs(states[index]).max()
+    for option, field in (("return_hidden_states", "hidden_states"), ("capture", "captured")):
+        for key in arguments.get(option, ()):
+            yield "states", (meta[field][key] - states[key]) / np.abs(states[key]).max()
 
 
 def test_the_manual_has_the_same_tables():
@@ -161,7 +174,7 @@ def test_a_planned_engine_on_the_tuned_kernels(features, tmp_path):
 def test_a_listed_pair_is_refused(pair, tmp_path):
     features, chance = plan.smallest_with(pair), random.Random(0)
     setup = set_up(features, tmp_path, chance)
-    calls, options = draw_calls(features, setup.adapters, chance), setup.options | {"device": "cpu"}
+    calls, options = draw_calls(features, setup, chance), setup.options | {"device": "cpu"}
     causes = {"NEXTN": "no NextN", "GGUF": "architecture", "EAGLE": "does not fit", "Ragged exchange": "is dense"}
     cause = (causes | {"Replicas": "dp_size"}).get(pair[0], pair[0])
     if plan.REFUSED[pair] == "Engine":

@@ -85,9 +85,9 @@ def save_gemma4(text, tower, folder):
     return _saved(oracle, processor, folder, ["image_position_ids"], lambda arrays: arrays["num_soft_tokens_per_image"])
 
 
-def save_smolvlm(folder, family="Idefics3"):
+def save_smolvlm(folder, family="Idefics3", **changes):
     """Its ids have a mark for each tile, so its images are not split here."""
-    text = derived.BASE | {"model_type": "llama"}
+    text = derived.BASE | {"model_type": "llama"} | changes
     config = getattr(transformers, f"{family}Config")(
         text_config=copy.deepcopy(text), vision_config=SIGLIP, image_token_id=MARK, pad_token_id=0
     )
