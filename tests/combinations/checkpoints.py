@@ -79,10 +79,8 @@ _SAVE_WITH_TOWER = {
     "Gemma 3": [partial(save_gemma, **_GEMMA)],
     "Qwen3.5": [partial(towers.save_qwen, "Qwen3_5", **_WIDTHS, **_DELTA)],
     "Gemma 4": [
-        partial(towers.save_gemma4, derived.GEMMA4_SMALL | _WIDTHS, {}),
-        partial(
-            towers.save_gemma4, derived.SETTINGS["Gemma4"] | _EXPERTS | {"use_bidirectional_attention": "vision"}, {}
-        ),
+        partial(towers.save_gemma4, derived.SETTINGS["Gemma4"] | _EXPERTS | changes, {})
+        for changes in (derived.GEMMA4_SMALL, {"use_bidirectional_attention": "vision"})
     ],
 }
 _FORMATS = {

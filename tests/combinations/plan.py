@@ -46,7 +46,7 @@ LATER_FAMILIES = _LATER_DENSE + _LATER_MIXTURES
 LATER_WITH_NEXTN = ["Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next", "GLM-4 MoE", "GLM-4 MoE Lite", "GLM-5", "DeepSeek V3.2"]
 LATER_WITH_TOWER = ["Qwen3-VL", "Qwen3-VL MoE", "Qwen3.5", "Qwen3.5 MoE", "Gemma 4", "SmolVLM"]
 
-_NOT_DETERMINISTIC = {*WEIGHTS[1:], *DEVICES[1:], "FP8 cache", "Images", "Hooks"}
+_NOT_DETERMINISTIC = {*WEIGHTS[1:], *DEVICES[1:], "FP8 cache", "Images", "Hooks", "Ragged exchange"}
 _NO_EQUAL_BITS = {"Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next", "GLM-5", "DeepSeek V3.2", "Phi-3"}
 """The mode refuses these families, but for Phi-3, whose rope here changes while it answers."""
 
@@ -110,6 +110,7 @@ def drawn(seed):
     like = family if family in FAMILIES else "InternLM2" if family in _LATER_DENSE else "Hunyuan"
     deterministic = family not in _NO_EQUAL_BITS and chance.random() < 0.25
     barred = _NOT_DETERMINISTIC if deterministic else set()
+    barred = barred | {"input_embeds"} if family == "Gemma 4" else barred  # Each of its layers reads the ids.
     features = chance.choice([base for base in _bases(DEVICES) if base[0] == like and barred.isdisjoint(base)])
     for switch in chance.sample(SWITCHES, chance.randint(1, 5)):
         features += (switch,) * (allowed((*features, switch)) and switch not in barred)
