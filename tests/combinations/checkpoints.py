@@ -89,6 +89,8 @@ _FORMATS = {
     "4 bits": ["AWQ", "GPTQ with desc_act", "compressed-tensors 4-bit", "NVFP4", "NF4"],
     "GGUF": ["Q8_0", "Q4_0"],
 }
+_PACKED = re.compile(r"(?!.*vis).*\.layers\.\d+\..*(_proj|_with_mqa|wqkv|wo|w[123]|in_proj_(qkvz?|z)|wq_b)\.weight")
+"""Under any family's prefix, but not in a tower."""
 _DEVICES = {
     "One device": [(1,)],
     "tp_size": [(2,), (4,)],
@@ -148,6 +150,7 @@ def set_up(features, folder, chance):
     plain = {"kv_cache_dtype": options.get("kv_cache_dtype"), "enable_lora": True, "max_total_tokens": LENGTH}
     with cpu_engine(loading.pop("model_path"), **loading, **plain) as engine:
         model = engine.model
+    assert (weights == "Floats") == all(leaf.dtype != np.uint8 for leaf in jax.tree.leaves(model.layers)), form
     adapters = {}
     if "Adapters" in switches:
         adapters = {f"rank {rank}": _random_adapter(model, rank) for rank in (2, 3, 8)}
@@ -172,7 +175,7 @@ def _store(form, family, oracle, floats, path):
         assert convert.main(["--model", str(floats), "--output", str(path)]) == 0
     elif form in formats.FORMATS:
         settings, pack = formats.FORMATS[form]
-        with mock.patch.object(formats, "PROJECTION", re.compile(f"(language_model.)?{formats.PROJECTION.pattern}")):
+        with mock.patch.object(formats, "PROJECTION", _PACKED):
             formats.write_quantized(floats, path, settings, lambda _, matrix: pack(matrix))
         for file in floats.glob("*processor_config.json"):
             (path / file.name).write_bytes(file.read_bytes())
