@@ -112,6 +112,8 @@ def drawn(seed):
     barred = _NOT_DETERMINISTIC if deterministic else set()
     barred = barred | {"input_embeds"} if family == "Gemma 4" else barred  # Each of its layers reads the ids.
     features = chance.choice([base for base in _bases(DEVICES) if base[0] == like and barred.isdisjoint(base)])
+    if family != like and "nnodes" in features and "Floats" not in features:
+        barred = barred | {"Weight updates"}  # There they load dummy weights, which are packed where these are not.
     for switch in chance.sample(SWITCHES, chance.randint(1, 5)):
         features += (switch,) * (allowed((*features, switch)) and switch not in barred)
     if deterministic:
