@@ -190,7 +190,7 @@ class Gemma4(Decoder):
 
     def ignores(self, tensor: str) -> bool:
         """Checkpoints keep the projections that a layer with a borrowed cache does not use."""
-        if match := re.match(r"model\.layers\.(\d+)\.(self_attn\.[kv]_|cache_scales)", tensor):
+        if match := re.match(r"model\.layers\.(\d+)\.self_attn\.[kv]_", tensor):
             specs = self.cache_specs[int(match[1]) :][:1]
             return any(isinstance(spec, BorrowedSpec) for spec in specs)
         return super().ignores(tensor)

@@ -101,6 +101,15 @@ def test_generation_on_one_device_and_sharded(family, devices, tmp_path):
     assert_generates(DERIVED[family](tmp_path), tmp_path, **CRAMPED, **layout)
 
 
+@pytest.mark.parametrize("family", DERIVED)
+@pytest.mark.quick_for(family=["Qwen3_5"])
+def test_an_fp8_cache_has_scales_in_the_layers_that_store_keys(family, tmp_path):
+    DERIVED[family](tmp_path)
+    with cpu_engine(tmp_path, kv_cache_dtype="fp8_e4m3", **CRAMPED) as engine:
+        scaled = [path[1] for path, _ in parameters(engine.model) if path[-1] == "cache_scales"]
+        assert scaled == [layer for layer, spec in enumerate(engine.model.cache_specs) if paged_specs(spec)] != []
+
+
 def assert_generates(oracle, folder, **options):
     prompts = random_prompts([37, 1, 22, 30, 9])
     with cpu_engine(folder, **options) as engine:

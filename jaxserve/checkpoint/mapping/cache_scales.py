@@ -57,6 +57,7 @@ def with_cache_scales(model: Decoder, stored: Mapping[str, Tensor], given: list[
                     f"{name} is not one positive number. Pass quantization_param_path, or a float cache."
                 )
             scales[int(match[1]), ["kv".index(part) for part in match["of"]]] = scale.item()
-    for layer, pair in enumerate(scales):
-        tensors[f"model.layers.{layer}.cache_scales"] = LazyTensor(Path(), pair.dtype, pair.shape, pair.copy)
+    for layer, (pair, spec) in enumerate(zip(scales, model.cache_specs, strict=True)):
+        if any(own.fp8 for own in paged_specs([spec])):  # A recurrent layer has none, nor one that reads another's.
+            tensors[f"model.layers.{layer}.cache_scales"] = LazyTensor(Path(), pair.dtype, pair.shape, pair.copy)
     return tensors
