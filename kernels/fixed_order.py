@@ -19,11 +19,23 @@ from jaxtyping import Array, Float
 from jaxserve.errors import InvalidArgumentError
 from jaxserve.kernels.matmul import precision_of
 
-_TILE_ROWS = 16
-_ROUNDS = {
-    *("add", "sub", "mul", "square", "integer_pow", "pow", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log1p"),
-    *("logistic", "tanh", "erf", "erfc", "sin", "cos"),
+_TILE_ROWS, _TILE_VALUES = 16, 1024
+_APPROXIMATED = {
+    "pow",
+    "rsqrt",
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log1p",
+    "logistic",
+    "tanh",
+    "erf",
+    "erfc",
+    "sin",
+    "cos",
 }
+_ROUNDS = {"add", "sub", "mul", "square", "integer_pow", "sqrt", *_APPROXIMATED}
 _UNORDERED = {"cumsum", "cumprod", "cumlogsumexp", "reduce_prod", "reduce_window_sum", "conv_general_dilated"}
 _CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
 """These only say how to differentiate their function."""
@@ -56,7 +68,26 @@ def fixed_sum(rows: Float[Array, "rows size"]) -> Float[Array, " rows"]:
     return rows[:, 0]
 
 
-def in_fixed_order[F: Callable[..., Any]](function: F, product: Callable[..., Array], total: Callable[..., Array]) -> F:
+def _in_tiles(function: Callable[..., Array], *arrays: Float[Array, "..."]) -> Array:
+    """An elementwise function, by one loop whatever the shape.
+
+    On a CPU it is a polynomial, and the arrays around it decide which of its steps are fused.
+    """
+    shape = jnp.broadcast_shapes(*map(jnp.shape, arrays))
+    size = math.prod(shape)
+    flat = (jnp.pad(jnp.broadcast_to(each, shape).ravel(), (0, -size % _TILE_VALUES)) for each in arrays)
+    first, *others = (each.reshape(-1, _TILE_VALUES) for each in flat)
+
+    def one_tile(index: Array, values: Array) -> Array:
+        return values.at[index].set(function(*(each[index] for each in (values, *others))))
+
+    turns = jax.lax.optimization_barrier(jnp.int32(len(first)))
+    return jax.lax.fori_loop(0, turns, one_tile, first).ravel()[:size].reshape(shape)
+
+
+def in_fixed_order[F: Callable[..., Any]](
+    function: F, product: Callable[..., Array], total: Callable[..., Array], *, on_cpu: bool
+) -> F:
     """`function` of arrays, with versions of `fixed_product` and `fixed_sum`. It is not differentiable.
 
     In a product, only the free axes of the left operand, and the batch axes, may differ in size between programs.
@@ -64,15 +95,15 @@ def in_fixed_order[F: Callable[..., Any]](function: F, product: Callable[..., Ar
 
     def run(*arguments: Any) -> Any:
         traced, like = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        results = _Rewriter(product, total).run(traced, *jax.tree.leaves(arguments))
+        results = _Rewriter(product, total, on_cpu).run(traced, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(like), results)
 
     return run  # type: ignore[return-value]
 
 
 class _Rewriter:
-    def __init__(self, product: Callable[..., Array], total: Callable[..., Array]) -> None:
-        self._product, self._total = product, total
+    def __init__(self, product: Callable[..., Array], total: Callable[..., Array], on_cpu: bool) -> None:
+        self._product, self._total, self._on_cpu = product, total, on_cpu
         self._rewritten = functools.cache(lambda jaxpr: self._trace(jaxpr))  # Layers of one kind share theirs.
 
     def run(self, jaxpr: Any, *arguments: Any) -> list[Any]:
@@ -132,7 +163,8 @@ class _Rewriter:
             return _rounded(self._total(_as_matrices(wide[0], (), params["axes"])[0]).reshape(result.shape), dtype)
         if name == "div":  # XLA does the same for some shapes of the divisor.
             return _rounded(wide[0] * _rounded(1 / wide[1], jnp.float32), dtype)
-        return _rounded(primitive.bind(*wide, **params), dtype)
+        compute = functools.partial(primitive.bind, **params)
+        return _rounded(_in_tiles(compute, *wide) if self._on_cpu and name in _APPROXIMATED else compute(*wide), dtype)
 
 
 def _as_matrices(x: Array, batch: Any, contracted: Any) -> Float[Array, "batch free contracted"]:

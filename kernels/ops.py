@@ -165,7 +165,7 @@ class Ops:
         """In deterministic mode, `function` with a fixed order for all that it does outside of kernels."""
         if not self.deterministic:
             return function
-        return fixed_order.in_fixed_order(function, self["fixed_product"], self["fixed_sum"])
+        return fixed_order.in_fixed_order(function, self["fixed_product"], self["fixed_sum"], on_cpu=not self.tuned)
 
     def report(self, needs: Iterable[Need]) -> dict[str, str]:
         """A version that ends in `+mosaic` is an op that takes a Mosaic kernel at the sizes where that is faster."""

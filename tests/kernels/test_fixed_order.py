@@ -66,6 +66,18 @@ def test_every_operation_rounds_as_it_does_alone_in_numpy(dtype):
     np.testing.assert_array_equal(jax.jit(Ops(deterministic=True).pinned(in_a_loop))(a, b, c), a * b + c)
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize("function", [jax.nn.softmax, jax.nn.sigmoid, jax.lax.erfc], ids=["softmax", "sigmoid", "erfc"])
+def test_a_function_of_a_few_columns_has_the_same_bits_for_any_rows(function):
+    """A router's scores are such columns, which XLA vectorizes across rows, and for some counts of them only."""
+    pinned = jax.jit(Ops(deterministic=True).pinned(function))
+    for columns in (3, 8):
+        x = 2 * np.asarray(normal(480, columns))
+        one, *others = (np.concatenate(list(map(pinned, x.reshape(-1, rows, columns)))) for rows in (1, 8, 480))
+        np.testing.assert_array_equal(others, [one, one])
+        np.testing.assert_allclose(one, function(x), rtol=1e-5)
+
+
 def test_an_operation_with_no_fixed_order_is_refused():
     with pytest.raises(InvalidArgumentError, match="no fixed order for cumsum"):
         Ops(deterministic=True).pinned(jnp.cumsum)(normal(4))
