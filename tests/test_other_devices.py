@@ -108,6 +108,10 @@ def test_every_triton_kernel_compiles_for_ampere_at_published_widths(compile_for
         shapes, limits = planned(tmp_path / family, "sm_80", **options)
         sized = TRUNK.sized(shapes, limits.chunk)
         built |= {kernel.name for kernel in compile_for(80, sized.function, *sized.arguments)}
+    sizes = (1, 1, 64, 6144), (1, 64, 4096), (4, 16, 4096), (6144, 4, 16)
+    adapted = *(jax.ShapeDtypeStruct(size, "bfloat16") for size in sizes), jax.ShapeDtypeStruct((1, 64), "int32")
+    add_low_rank = Ops(("add_low_rank",), Tuning.for_architecture("sm_80"))["add_low_rank"]
+    built |= {kernel.name for kernel in compile_for(80, lambda *each: add_low_rank(*each, gate=None), *adapted)}
     names = [module.name for module in pkgutil.iter_modules(triton_kernels.__path__)]
     modules = [importlib.import_module(f"{triton_kernels.__name__}.{name}") for name in names]
     built.add("sorted_rows_kernel")  # It serves only Hopper's grouped matmul.

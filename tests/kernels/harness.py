@@ -19,6 +19,7 @@ from jaxserve.kernels.tuning import Tuning
 
 SHARED_MEMORY = {90: 227 * 1024, 80: 99 * 1024}  # The second is the least of any card from Ampere on.
 _ONE_AT_A_TIME = threading.Lock()
+_POISON = {"int32": -(2**30), "uint8": 0xFF}  # Bytes hold FP8, in which that is NaN.
 _POINTERS = {
     "float32": "*fp32",
     "float16": "*fp16",
@@ -37,10 +38,7 @@ def _types(arrays):
 def _interpreted_launch(kernel, inputs, *, updated=(), outputs=(), grid, warps=4, stages=1, **constants):
     def on_host(*arrays):
         # Poisoned, so that an element which the kernel leaves unwritten shows.
-        fresh = [
-            np.full(out.shape, np.nan if jnp.issubdtype(out.dtype, jnp.floating) else -(2**30), out.dtype)
-            for out in outputs
-        ]
+        fresh = [np.full(out.shape, _POISON.get(out.dtype.name, np.nan), out.dtype) for out in outputs]
         tensors = [torch.from_numpy(np.array(array)) for array in (*arrays, *fresh)]
         with _ONE_AT_A_TIME, np.errstate(all="ignore"):
             InterpretedFunction(kernel.fn)[grid](*tensors, **constants)
