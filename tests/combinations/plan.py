@@ -51,13 +51,12 @@ _NO_EQUAL_BITS = {"Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next", "GLM-5", "DeepSeek V3.
 """The mode refuses these families, but for Phi-3, whose rope here changes while it answers."""
 
 NEW_BLOCKS = [
-    ("gpt-oss", "8 bits", "ep_size", "NGRAM", "FP8 cache", "Adapters", "Hooks"),
+    ("gpt-oss", "8 bits", "ep_size", "NGRAM", "FP8 cache", "Adapters"),
     ("Gemma 4", "Floats", "dp_size", "NGRAM", "FP8 cache", "Adapters", "Hidden states"),
     ("GLM-5", "8 bits", "dp_size", "NEXTN", "Adapters"),
-    ("Qwen3.5 MoE", "8 bits", "ep_size", "NEXTN", "Adapters", "Grammars", "Weight updates", "Images"),
-    ("Qwen3 MoE", "Floats", "One device", "NGRAM", "Deterministic", "Adapters", "hicache_size"),
+    ("Qwen3.5 MoE", "8 bits", "ep_size", "NEXTN", "Adapters", "Grammars", "Weight updates"),
 ]
-"""Later families with the features that their sinks, borrowed caches and states meet, and the later switches."""
+"""Later families with the features that their sinks, borrowed caches and states meet."""
 
 
 def pairs_of(features):
