@@ -9,6 +9,7 @@ end.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ from jaxserve.kernels.paged import spread
 from jaxserve.kernels.states import StateBatch
 from jaxserve.kernels.triton import launch
 
-_EPS = tl.constexpr(NORM_EPS)
+_EPS, _LOG2_E = tl.constexpr(NORM_EPS), tl.constexpr(math.log2(math.e))
 _STEPPED_AT_ONCE, _SCANNED_AT_ONCE, _TAIL_VALUES = 64, 8, 1024
 _FIELDS = tl.constexpr(5)
 """Of a row's plan, before its stops and their targets: its source, its replays, the time of its end, its first token in
@@ -192,39 +193,44 @@ def delta_prepare_kernel(
     LEVELS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """For a tile of 2 ** LEVELS tokens and a value head: the running decays, and two squares.
+    """For a tile of 2 ** LEVELS tokens and each value head of a key head: the running decays in base 2, and two squares.
 
     The first turns errors into updates, and the second updates into results. The reference's `_tile` has both.
     """
     KEY: tl.constexpr = SIZES[2]
     SIZE: tl.constexpr = 1 << LEVELS
+    VALUE_HEADS: tl.constexpr = SIZES[0] * SIZES[1]
+    MIXED: tl.constexpr = 2 * KEY + SIZES[1] * SIZES[3]
     DTYPE: tl.constexpr = squares.dtype.element_ty
-    head, member = tl.program_id(0) // SIZES[1], tl.program_id(0) % SIZES[1]
+    head = tl.program_id(0)
     for tile in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
         plan, begin, stop = _tile(plans, tiles + 3 * tile, STOPS)
         rows, columns, keys = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :], tl.arange(0, BLOCK_KEY)[None, :]
         whole, times = _line(plan), begin + rows
-        places, live = (tl.load(plan + 4) + times).to(tl.int64) * SIZES[0] + head, times < stop
-        pair, own = convolved + places * (2 * KEY + SIZES[1] * SIZES[3]) + keys, places * SIZES[1] + member
+        place, live = (tl.load(plan + 4) + begin).to(tl.int64) * SIZES[0] + head, times < stop
+        pair = convolved + place * MIXED + (rows * (SIZES[0] * MIXED) + keys)
         q, k = tl.load(pair, live & (keys < KEY), 0.0), tl.load(pair + KEY, live & (keys < KEY), 0.0)
-        line = whole[0], whole[1], stop, whole[3]
-        strength, decay = _strength_and_decay(rates, tails, log_rates, rate_biases, line, times, head, member, SIZES)
-        strength, total = tl.sum(strength, 1), tl.sum(tl.cumsum(decay, 0), 1)
-        tl.store(totals + own, total[:, None], live)
-        fading = tl.exp(tl.where(rows >= columns, total[:, None] - total[None, :], float("-inf")))
-        scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-        tl.store(squares + own * (2 * SIZE) + SIZE + columns, (scores * fading).to(DTYPE), live)
-        products = tl.dot(k, tl.trans(k), input_precision=PRECISION)
-        overlaps = tl.where(rows > columns, products * fading * strength[:, None], 0.0)
-        inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -overlaps, 0.0))
-        negated = (-overlaps).to(DTYPE)
-        for level in range(1, LEVELS):
-            blocks = inverse.to(DTYPE)
-            corners = tl.where(
-                ((rows ^ columns) >> level) == 1, tl.dot(blocks, negated, input_precision=PRECISION), 0.0
+        scores = tl.where(rows >= columns, tl.dot(q, tl.trans(k), input_precision=PRECISION), 0.0).to(DTYPE)
+        products = tl.where(rows > columns, -tl.dot(k, tl.trans(k), input_precision=PRECISION), 0.0).to(DTYPE)
+        line, square = (whole[0], whole[1], stop, whole[3]), rows * (VALUE_HEADS * 2 * SIZE) + columns
+        for member in range(SIZES[1]):
+            own = place * SIZES[1] + member
+            strength, decay = _strength_and_decay(
+                rates, tails, log_rates, rate_biases, line, times, head, member, SIZES
             )
-            inverse = tl.dot(corners.to(DTYPE), blocks, inverse, input_precision=PRECISION)
-        tl.store(squares + own * (2 * SIZE) + columns, (inverse * strength[None, :]).to(DTYPE), live)
+            strength, total = tl.sum(strength, 1), tl.sum(tl.cumsum(decay, 0), 1) * _LOG2_E
+            tl.store(totals + own + rows * VALUE_HEADS, total[:, None], live)
+            fading = tl.exp2(tl.minimum(total[:, None] - total[None, :], 0.0))
+            tl.store(squares + own * (2 * SIZE) + SIZE + square, (scores * fading).to(DTYPE), live)
+            negated = products * fading * strength[:, None]
+            inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, negated, 0.0))
+            narrow = negated.to(DTYPE)
+            for level in range(1, LEVELS):
+                blocks = inverse.to(DTYPE)
+                corners = tl.dot(blocks, narrow, input_precision=PRECISION)
+                corners = tl.where(((rows ^ columns) >> level) == 1, corners, 0.0)
+                inverse = tl.dot(corners.to(DTYPE), blocks, inverse, input_precision=PRECISION)
+            tl.store(squares + own * (2 * SIZE) + square, (inverse * strength[None, :]).to(DTYPE), live)
 
 
 @triton.jit
@@ -256,31 +262,35 @@ def delta_scan_kernel(
         keys, tokens = tl.arange(0, BLOCK_KEY)[None, :], tl.arange(0, SIZE)
         values = tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)[:, None]
         cells, inside = matrices + (head * KEY + keys) * VALUE + values, (keys < KEY) & (values < VALUE)
-        origin, channels = tl.load(plan + 4).to(tl.int64), 2 * KEY + head % SIZES[1] * VALUE + values
+        origin, channels = tl.load(plan + 4).to(tl.int64), 2 * KEY + head % SIZES[1] * VALUE + tl.trans(values)
         state = tl.load(cells + source * (VALUE_HEADS * KEY * VALUE), inside & (source >= 0), 0.0)
-        reached = 0
+        reached, column = 0, tokens[:, None]
         for index in range(STOPS):
             stop, target = tl.load(plan + _FIELDS + index), tl.load(plan + _FIELDS + STOPS + index)
             for time in tl.range(reached, stop, SIZE, num_stages=STAGES):
-                times = time + tokens
-                own, live = (origin + times) * VALUE_HEADS + head, times < stop
-                entries = convolved + ((origin + times) * SIZES[0] + head // SIZES[1]) * MIXED
-                square = squares + own[:, None] * (2 * SIZE) + tokens[None, :]
-                q = tl.load(entries[:, None] + keys, live[:, None] & (keys < KEY), 0.0)
-                k = tl.load(entries[:, None] + KEY + keys, live[:, None] & (keys < KEY), 0.0)
-                v = tl.load(entries[None, :] + channels, live[None, :] & (values < VALUE), 0.0)
-                total = tl.load(totals + own, live, 0.0)[None, :]
-                at_end, left, narrow = tl.min(total), tl.exp(total), state.to(DTYPE)
+                own, live = (origin + time) * VALUE_HEADS + head, column < stop - time
+                entries = convolved + ((origin + time) * SIZES[0] + head // SIZES[1]) * MIXED
+                pair, square = column * (SIZES[0] * MIXED) + keys, column * (VALUE_HEADS * 2 * SIZE) + tokens[None, :]
+                q = tl.load(entries + pair, live & (keys < KEY), 0.0)
+                k = tl.load(entries + KEY + pair, live & (keys < KEY), 0.0)
+                v = tl.load(entries + (column * (SIZES[0] * MIXED) + channels), live & tl.trans(values < VALUE), 0.0)
+                to_updates = tl.trans(tl.load(squares + own * (2 * SIZE) + square, live, 0.0))
+                to_results = tl.trans(tl.load(squares + own * (2 * SIZE) + SIZE + square, live, 0.0))
+                total = tl.load(totals + own + tokens * VALUE_HEADS, tokens < stop - time, 0.0)[None, :]
+                at_end = tl.load(totals + own + (tl.minimum(stop - time, SIZE) - 1) * VALUE_HEADS)
+                left, narrow = tl.exp2(total), state.to(DTYPE)
 
-                errors = v.to(tl.float32) - left * tl.dot(narrow, tl.trans(k), input_precision=PRECISION)
-                to_updates, to_results = tl.load(square, live[:, None], 0.0), tl.load(square + SIZE, live[:, None], 0.0)
-                updates = tl.dot(errors.to(DTYPE), tl.trans(to_updates), input_precision=PRECISION)
+                recalled = (-left * tl.dot(narrow, tl.trans(k), input_precision=PRECISION)).to(DTYPE)
                 result = left * tl.dot(narrow, tl.trans(q), input_precision=PRECISION)
-                result = tl.dot(updates.to(DTYPE), tl.trans(to_results), result, input_precision=PRECISION)
-                remaining = (updates * tl.exp(at_end - total)).to(DTYPE)
-                state = tl.dot(remaining, k, state * tl.exp(at_end), input_precision=PRECISION)
-                places = ((first + times - replays) * VALUE_HEADS + head)[None, :] * VALUE + values
-                tl.store(out + places, result, (live & (times >= replays))[None, :] & (values < VALUE))
+                # The values have a product of their own, which takes them straight from shared memory.
+                updates = tl.dot(tl.trans(v), to_updates, input_precision=PRECISION)
+                updates = tl.dot(recalled, to_updates, updates, input_precision=PRECISION)
+                result = tl.dot(updates.to(DTYPE), to_results, result, input_precision=PRECISION)
+                remaining = (updates * tl.exp2(at_end - total)).to(DTYPE)
+                state = tl.dot(remaining, k, state * tl.exp2(at_end), input_precision=PRECISION)
+                results = out + ((first + time - replays) * VALUE_HEADS + head) * VALUE
+                wanted = ((tokens < stop - time) & (tokens >= replays - time))[None, :] & (values < VALUE)
+                tl.store(results + (tokens[None, :] * (VALUE_HEADS * VALUE) + values), result, wanted)
             reached = stop
             if target > 0:
                 tl.store(cells + target.to(tl.int64) * (VALUE_HEADS * KEY * VALUE), state, inside)
@@ -403,7 +413,7 @@ def delta_net(
                 jax.ShapeDtypeStruct((tokens, heads, group, 2, size), narrow),
                 jax.ShapeDtypeStruct((tokens, heads, group), jnp.float32),
             ),
-            grid=(heads * group, usual),
+            grid=(heads, usual),
             BLOCK_KEY=block_key,
             LEVELS=size.bit_length() - 1,
             PRECISION=precision,

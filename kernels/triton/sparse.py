@@ -1,6 +1,6 @@
 """Sparse MLA: the indexer's scores, its choice, and attention over that. See `jaxserve.kernels.attention.sparse`.
 
-Each token has its own keys, so a program takes one token, and the rows of its products are that token's heads.
+Each token has its own keys, so a program takes one token, and multiplies them with all of that token's heads.
 """
 
 import math
@@ -40,55 +40,70 @@ def index_scores_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    """A token's programs take its blocks of keys in turn. A score is written as an integer that sorts as it does."""
+    """A token's programs take its blocks of keys in turn. A score is written as an integer that sorts as it does.
+
+    The keys are the product's rows, so that the sum over the heads stays within four threads.
+    """
     token = tl.program_id(1).to(tl.int64)
     end, table = tl.load(seen + token), page_table + tl.load(table_rows + token) * TABLE_WIDTH
-    heads, dims = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, DIM)[None, :]
-    queries = tl.load(q + (token * HEADS + heads) * DIM + dims, heads < HEADS, 0.0)
-    gains = tl.load(weights + token * HEADS + heads, heads < HEADS, 0.0)
+    heads, dims = tl.arange(0, BLOCK_HEADS), tl.arange(0, DIM)[None, :]
+    queries = tl.trans(tl.load(q + (token * HEADS + heads[:, None]) * DIM + dims, heads[:, None] < HEADS, 0.0))
+    gains = tl.load(weights + token * HEADS + heads, heads < HEADS, 0.0)[None, :]
     for key in range(tl.program_id(0) * BLOCK_N, end, tl.num_programs(0) * BLOCK_N):
         keys = key + tl.arange(0, BLOCK_N)
         live = keys < end
         entries = tl.load(pool + entry_rows(table, key, live, PAGE, BLOCK_N)[:, None] * DIM + dims, live[:, None], 0.0)
-        scores = tl.sum(tl.maximum(tl.dot(queries, tl.trans(entries), input_precision=PRECISION), 0.0) * gains, 0)
+        scores = tl.sum(tl.maximum(tl.dot(entries, queries, input_precision=PRECISION), 0.0) * gains, 1)
         bits = scores.to(tl.int32, bitcast=True)
         tl.store(ranks + token * (TABLE_WIDTH * PAGE) + keys, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), live)
 
 
 @triton.jit
-def _count_from(ranks, end, least, BLOCK: tl.constexpr):
-    """How many ranks are at least each of a column of values."""
-    counts = tl.zeros((least.shape[0], BLOCK), tl.int32)
-    for key in range(0, end, BLOCK):
-        keys = key + tl.arange(0, BLOCK)[None, :]
-        counts += (tl.load(ranks + keys, keys < end, _LEAST) >= least).to(tl.int32)
-    return tl.sum(counts, 1, keep_dims=True)
+def _edge(first, ranks, end, low, enough, TOP_K: tl.constexpr):
+    """Halves a range until at most `enough` ranks reach it, but no fewer than `TOP_K`; or until it has one value.
+
+    The ranks are the `first` block and those after it, and none is below `low`. Returns the range's least and greatest
+    value, and how many ranks are above it.
+    """
+    BLOCK: tl.constexpr = first.shape[0]
+    lanes, low, reaching, above = tl.arange(0, BLOCK), low.to(tl.int64), end, 0
+    high = tl.where(end > BLOCK, 2**31 - 1, tl.max(first)).to(tl.int64)
+    while (reaching > enough) & (low < high):
+        middle = (low + high + 1) >> 1
+        counts = (first >= middle.to(tl.int32)).to(tl.int32)
+        for key in range(BLOCK, end, BLOCK):
+            counts += (tl.load(ranks + key + lanes, key + lanes < end, _LEAST) >= middle.to(tl.int32)).to(tl.int32)
+        count = tl.sum(counts)
+        if count >= TOP_K:
+            low, reaching = middle, count
+        else:
+            high, above = middle - 1, count
+    return low.to(tl.int32), high.to(tl.int32), above
 
 
 @triton.jit
-def _narrow_down(ranks, keys, end, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
-    """Moves the ranks that may be chosen to the front, with their `keys`, and returns how many they are.
+def _narrow_down(ranks, keys, end, TOP_K: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr):
+    """Moves the ranks that may be chosen to the front, with their `keys`. Returns how many they are, and their floor.
 
     Of `BLOCK` interleaved groups, `TOP_K` have a rank at or above the floor, so no lower one can be chosen.
     """
     lanes, tops = tl.arange(0, BLOCK), tl.full((BLOCK,), _LEAST, tl.int32)
     for key in tl.range(0, end, BLOCK, loop_unroll_factor=4):
         tops = tl.maximum(tops, tl.load(ranks + key + lanes, key + lanes < end, _LEAST))
-    floor, step = tl.full((), _LEAST, tl.int64), tl.full((), 2**31, tl.int64)
-    for _ in range(18):
-        floor += step * (tl.sum((tops >= (floor + step).to(tl.int32)).to(tl.int32)) >= TOP_K).to(tl.int64)
-        step = step // 2
-    kept, coming = 0, tl.load(ranks + lanes, lanes < end, _LEAST)
-    for key in range(0, end, BLOCK):
-        own, coming = coming, tl.load(ranks + key + BLOCK + lanes, key + BLOCK + lanes < end, _LEAST)
-        stays = (own >= floor.to(tl.int32)) & (key + lanes < end)
+    least, groups = tl.min(tops) if BLOCK >= TOP_K else tl.full((), _LEAST, tl.int32), tl.minimum(end, BLOCK)
+    floor = _edge(tops, ranks, groups, least, TOP_K + TOP_K // 8, TOP_K)[0]
+    wide = tl.arange(0, WIDE)
+    kept, coming = 0, tl.load(ranks + wide, wide < end, _LEAST)
+    for key in range(0, end, WIDE):
+        own, coming = coming, tl.load(ranks + key + WIDE + wide, key + WIDE + wide < end, _LEAST)
+        stays = (own >= floor) & (key + wide < end)
         places = kept + tl.cumsum(stays.to(tl.int32), 0) - 1
         tl.debug_barrier()
         tl.store(ranks + places, own, stays)
-        tl.store(keys + places, key + lanes, stays)
+        tl.store(keys + places, key + wide, stays)
         kept += tl.sum(stays.to(tl.int32))
     tl.debug_barrier()
-    return kept
+    return kept, floor
 
 
 @triton.jit
@@ -103,27 +118,21 @@ def select_kernel(
     PAGE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    WIDE: tl.constexpr,
 ):
-    """Finds the lowest rank that is chosen, two bits at a time, and then collects the addresses in one pass."""
+    """Finds the lowest rank that is chosen, and then collects the addresses in one pass."""
     token = tl.program_id(0).to(tl.int64)
     table, out = page_table + tl.load(table_rows + token) * TABLE_WIDTH, out + token * TOP_K
     ranks, keys = ranks + token * (TABLE_WIDTH * PAGE), keys + token * (TABLE_WIDTH * PAGE)
-    end = _narrow_down(ranks, keys, tl.load(seen + token), TOP_K, BLOCK)
-    lowest, ties = tl.full((), _LEAST, tl.int64), 0
-    if end > TOP_K:
-        digits, step = tl.arange(0, 4)[:, None].to(tl.int64), tl.full((), 2**30, tl.int64)
-        for _ in range(16):
-            counts = _count_from(ranks, end, (lowest + digits * step).to(tl.int32), BLOCK)
-            lowest += tl.max(tl.where(counts >= TOP_K, digits, 0)) * step
-            step = step // 4
-        above = tl.zeros((1, 1), tl.int32) + tl.minimum(lowest + 1, 2**31 - 1).to(tl.int32)
-        ties = TOP_K - tl.sum(_count_from(ranks, end, above, BLOCK))
-    taken = 0
+    end, floor = _narrow_down(ranks, keys, tl.load(seen + token), TOP_K, BLOCK, WIDE)
+    front = tl.load(ranks + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < end, _LEAST)
+    low, high, above = _edge(front, ranks, end, floor, TOP_K, TOP_K)
+    taken, ties = 0, TOP_K - above
     for done in range(0, end, BLOCK):
         lanes = done + tl.arange(0, BLOCK)
         own, key = tl.load(ranks + lanes, lanes < end, _LEAST), tl.load(keys + lanes, lanes < end, 0)
-        tied = (own == lowest) & (lanes < end)
-        chosen = (own > lowest) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties))
+        tied = (own >= low) & (own <= high) & (lanes < end)
+        chosen = (own > high) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties))
         places = taken + tl.cumsum(chosen.to(tl.int32), 0) - 1
         tl.store(out + places, tl.load(table + key // PAGE, chosen, 0) * PAGE + key % PAGE, chosen & (places < TOP_K))
         taken, ties = taken + tl.sum(chosen.to(tl.int32)), ties - tl.sum(tied.to(tl.int32))
@@ -163,6 +172,7 @@ def select_tokens(
             warps=tile["select_warps"],
             TOP_K=top_k,
             BLOCK=min(tile["select_block"], triton.next_power_of_2(width)),
+            WIDE=min(tile["select_wide"], triton.next_power_of_2(width)),
             **sizes,
         )[-1]
 
@@ -227,7 +237,7 @@ def sparse_attention(
         sparse_attention_kernel,
         (q_latent, q_rope, pool, addresses, (addresses != NONE).sum(1, dtype=jnp.int32)),
         outputs=(
-            jax.ShapeDtypeStruct((splits, *q_latent.shape), q_latent.dtype if splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct((splits, *q_latent.shape), q_latent.dtype),
             jax.ShapeDtypeStruct((splits, tokens, heads, 1), jnp.float32),
         ),
         grid=(*programs, splits),

@@ -52,11 +52,12 @@ def test_the_references():
     check(*ops, np.float32, 1e-5)
 
 
-@pytest.mark.parametrize("programs", [0, 99], ids=["whole", "split"])
-def test_the_kernels(kernel_dtype, tuning, monkeypatch, programs):
+@pytest.mark.parametrize(("programs", "block"), [(0, 64), (99, 128)], ids=["whole", "split"])
+def test_the_kernels(kernel_dtype, tuning, monkeypatch, programs, block):
     tuning = tuning.with_tile("sparse_attention", block_m=16, block_n=16, warps=4, stages=2, programs=programs)
     monkeypatch.setattr(triton_sparse, "_SCORES_AT_ONCE", 3 * 75 * PAGE)
-    tuning = tuning.with_tile("select_tokens", **tuning.tile("select_tokens", value_bytes=2) | {"select_block": 256})
+    blocks = {"select_block": block, "select_wide": 2 * block}
+    tuning = tuning.with_tile("select_tokens", **tuning.tile("select_tokens", value_bytes=2) | blocks)
     ops = (functools.partial(op, tuning=tuning) for op in (tuned.select_tokens, tuned.sparse_attention))
     check(*ops, *kernel_dtype)
 
