@@ -213,6 +213,12 @@ def choose_ops(needs: Iterable[Need], device: jax.Device, backend: str = "auto",
     return Ops(tuple(sorted({need.op for need in needs} - declined.keys())), tuning, deterministic)
 
 
+def import_kernels(device: jax.Device) -> None:
+    """`choose_ops` would, but it takes most of a second, which a caller may have to spare earlier."""
+    if not device_declines(device):
+        _kernel_declines(Need.of("dense"))
+
+
 def ops_for_gradients(weight: jax.Array) -> Ops:
     """For a model with this weight, traced or not. XLA cannot split a kernel, so they need it on one device."""
     mesh = jax.typeof(weight).sharding.mesh

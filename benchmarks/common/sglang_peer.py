@@ -15,6 +15,9 @@ _GRAPHS = {
     "cuda_graph_bs_prefill": [128, 256, 384, 512, 768, 1024, 1280],
 }
 """Its default lists are longer, and take minutes to capture."""
+_FOR_HYBRIDS = {"disable_radix_cache": True, "disable_prefill_cuda_graph": True, "cuda_graph_bs_prefill": None}
+"""It does not start Qwen3.5's text model otherwise."""
+_V2_DEFAULTS = {"moe_layer_freq": 1, "n_group": 1, "topk_group": 1, "topk_method": "greedy", "scoring_func": "softmax"}
 
 
 def as_it_reads(config: dict[str, Any]) -> dict[str, Any]:
@@ -24,6 +27,8 @@ def as_it_reads(config: dict[str, Any]) -> dict[str, Any]:
         config = config | {"swa_head_dim": local, "swa_v_head_dim": local, "head_dim": whole, "v_head_dim": whole}
         config["swa_num_key_value_heads"] = config["num_key_value_heads"]
         config["num_key_value_heads"] = config["num_global_key_value_heads"]
+    if config["model_type"] == "deepseek_v2":
+        config = _V2_DEFAULTS | config
     if "quantization_config" in config:
         left = ["in_proj_a", "in_proj_b", "in_proj_ba", "conv1d", "shared_expert_gate", "lm_head"]
         usual = {"activation_scheme": "dynamic", "modules_to_not_convert": left}
@@ -63,6 +68,7 @@ def main(file: Path) -> None:
     config, shrink = SHAPES[job["shape"]], job["shrink"]
     with config_folder(as_it_reads(config)) as folder:
         settings = {"load_format": "dummy", "skip_tokenizer_init": True, "max_running_requests": 256, **_GRAPHS}
+        settings |= _FOR_HYBRIDS if "linear_num_key_heads" in config else {}
         engine = sglang.Engine(model_path=folder, **settings | job["options"])
         try:
             timer = Timer(runners.engine_generate(engine), config["vocab_size"])

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,7 @@ from jaxserve.engine.step.programs.state import Shapes
 from jaxserve.engine.step.runner import Runner
 from jaxserve.errors import CheckpointError, InvalidArgumentError, gigabytes
 from jaxserve.images.prompts import ImageProcessor
-from jaxserve.kernels.ops import choose_ops
+from jaxserve.kernels.ops import choose_ops, import_kernels
 from jaxserve.models.config import PixelSettings, whole_numbers
 from jaxserve.models.determinism import check_has_fixed_order
 from jaxserve.models.layers.decoder import Decoder
@@ -63,7 +64,10 @@ def start(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Start
     layout, *others = (Layout.of(options.sizes, own) for own in itertools.batched(devices, options.tp_size))
     device = layout.local_devices[0]
     on_cpu = device.platform == "cpu"
-    memory = DeviceMemory.least(hosts.exchange(list(memory_of(devices if others else layout.local_devices))))
+    with ThreadPoolExecutor(1, "jaxserve-start") as thread:  # A GPU takes a second to hand over its memory.
+        own = thread.submit(memory_of, devices if others else layout.local_devices)
+        import_kernels(device)
+    memory = DeviceMemory.least(hosts.exchange(list(own.result())))
     if (asked := 1e9 * (options.hicache_size or 0)) > (free := host_memory().free):
         raise InvalidArgumentError(
             f"hicache_size asks for {gigabytes(asked)}, but the host has {gigabytes(free)} free."

@@ -34,8 +34,8 @@ def plan_work(
 ) -> Plan:
     """Cuts all keys to be read into about `shares` equal stretches of whole blocks. 0 splits nothing.
 
-    `short_only` leaves out the rows of more than one tile. With `shares`, the items come in order of their keys, and a
-    kernel takes the last first, so that no long one is left to run alone at the end.
+    `short_only` leaves out the rows of more than one tile. With `shares` or in a decode step, the items come in order
+    of their keys, and a kernel takes the last first, so that no long one is left to run alone at the end.
     """
     # One more row takes the padding tokens. It has no keys, so the kernel writes zeros for it.
     counts = jnp.append(batch.counts, tokens - batch.counts.sum())
@@ -67,7 +67,7 @@ def plan_work(
         jnp.arange(len(tile)),
     )
     table = jnp.stack(items, 1)
-    if shares and len(splits) > 1:
+    if (shares or tokens <= len(batch.counts)) and len(splits) > 1:
         table = table[jnp.argsort(jnp.where(items[1] > 0, items[5] - items[4], -1))]
     merged = jnp.stack((tiles.start, tiles.size, jnp.cumsum(splits) - splits, splits), 1)
     if len(merged) > (most := shares // 2) > 0:  # A split tile has at least two shares. Even idle programs cost time.

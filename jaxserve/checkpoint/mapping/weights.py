@@ -98,12 +98,22 @@ def randomize_weights(model: nnx.Module, layout: Layout) -> None:
         seed = hash((number, *(bound.start for bound in bounds))) % 2**31
         return random_values(tuple(map(len, bounds)), dtype, seed, *param.dummy).view(param.dtype)
 
+    def dtype_of(path: Place, param: nnx.Variable) -> Any:
+        module = modules[path[:-1]]
+        packing = module.format if path[-1] == "weight" and isinstance(module, Linear) else None
+        return param.dtype if packing is None else packing.value_dtype
+
+    def compile_for(kind: tuple[tuple[int, ...], Any]) -> None:
+        with jax.default_device(layout.local_devices[0]):
+            random_values.lower(*kind, 0, 0.0, 1.0).compile()
+
+    modules = dict(nnx.iter_graph(model))
+    plan = [(param, dtype_of(path, param)) for path, param in parameters(model)]
+    kinds = {(layout.sharding(*param.logical_axes).shard_shape(param.shape), dtype) for param, dtype in plan}
+    with ThreadPoolExecutor(8, "jaxserve-read") as threads:  # Compiling takes longer than drawing.
+        list(threads.map(compile_for, kinds))
     with jax.default_device(layout.local_devices[0]):
-        modules = dict(nnx.iter_graph(model))
-        for number, (path, param) in enumerate(parameters(model)):
-            module, dtype = modules[path[:-1]], param.dtype
-            if path[-1] == "weight" and isinstance(module, Linear) and module.format is not None:
-                dtype = module.format.value_dtype
+        for number, (param, dtype) in enumerate(plan):
             _fill(param, layout, functools.partial(draw, number, param, dtype))
 
 
