@@ -262,6 +262,7 @@ class Worker:
             self._take_up(sample)
 
     def _take_up(self, sample: Sample) -> None:
+        sample.reach = self.runner.shapes.limits.context_length * sample.is_plain
         self.scheduler.add(sample)
         self._note_weights(sample)
 
@@ -294,15 +295,15 @@ class Worker:
         if (batches := self.scheduler.schedule(self.runner.programs.most_tokens(), depth)) is None:
             return None
         now, kind = time.perf_counter(), self._packer.kind_of(batches, depth)
-        steps = self._pacer.steps(kind) if kind else 1
-        if steps > 1:  # Near a request's end a shorter loop may still fit.
-            steps = max((each for each in STEPS if each <= min(steps, *(b.steps_left() for b in batches))), default=1)
+        steps = usual = self._pacer.steps(kind) if kind else 1
+        if usual > 1:  # Near a request's end a shorter loop may still fit. Its time is mostly the host's.
+            steps = max((each for each in STEPS if each <= min(usual, *(b.steps_left() for b in batches))), default=1)
         if steps > 1 and self._packer.has_loop(batches, steps, depth):
             batches = self.scheduler.lengthened(batches, steps)
         packed = self._packer.pack(batches, depth)
         self.messenger.send_step(packed.input)
         self.runner.copy_pages(batches[0].copies)
-        is_timed = self._in_flight is not None and not packed.is_stopgap
+        is_timed = self._in_flight is not None and not packed.is_stopgap and steps == usual
         output = self.runner.dispatch(packed.input, functools.partial(self._masks, packed))
         return QueuedStep(batches, packed, output, now, kind if is_timed else None)
 
@@ -342,7 +343,8 @@ class Worker:
             return
         steps, was_done = queued.batches[0].steps, queued.output.tokens.is_ready()  # type: ignore[attr-defined]
         finished, previous, tokens = [], None, queued.read()
-        self._pacer.count(queued.timed_as, steps, time.perf_counter(), device_waited=was_done)
+        compiling = self.runner.programs.is_compiling
+        self._pacer.count(queued.timed_as, steps, time.perf_counter(), device_waited=was_done, compiling=compiling)
         if self.scheduler.drafting.steps:
             self._pacer.depths.count_steps(steps, queued.rounds(tokens))
         self.timings.count_step(tokens, queued.queued_at)

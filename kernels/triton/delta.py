@@ -193,7 +193,7 @@ def delta_prepare_kernel(
     LEVELS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """For a tile of 2 ** LEVELS tokens and each of a group's value heads: the running decays in base 2, and two squares.
+    """For a tile of 2 ** LEVELS tokens and each value head of a group: running decays in base 2, and two squares.
 
     The first turns errors into updates, and the second updates into results. The reference's `_tile` has both.
     """

@@ -66,3 +66,20 @@ def test_plain_steps_that_were_slow_at_first_do_not_keep_a_useless_draft_going()
     simulation.cost = usual
     simulation.speed(0, 200)
     assert simulation.speed(0, 500) > 0.97
+
+
+@pytest.mark.parametrize("compile_turns", [0, 40])
+def test_a_draft_that_pays_only_in_a_loop_is_kept(compile_turns):
+    """A dispatch takes the host 3 ms with a draft and 1.2 without. The device needs 1 and 0.7 for each step."""
+    pacer, now, turns, speeds = Pacer(3), 0, Counter(), []
+    for _ in range(400):
+        kind = Kind(1, pacer.depths.choose(1, [3], 1))
+        turns[kind] += (usual := pacer.steps(kind)) > 1
+        compiling = 0 < turns[kind] <= compile_turns
+        steps = 1 if compiling else usual
+        host, device = (3, steps) if kind.depth else (1.2, 0.7 * steps)
+        now += max(host, device) / 1000
+        pacer.count(kind, steps, now, device_waited=host > device, compiling=compiling)
+        pacer.depths.count_steps(steps, Counter({(3, 1): steps} if kind.depth else {}))
+        speeds.append(steps * (1 + bool(kind.depth)) / max(host, device))
+    assert set(speeds[200:]) == {2}

@@ -36,6 +36,19 @@ def test_results_are_those_of_single_steps(engine):
         np.testing.assert_allclose(logprobs_of(ours), logprobs_of(theirs), atol=1e-5, rtol=0)
 
 
+def test_a_drafted_request_loops_to_its_end(tmp_path):
+    """Its last drafts pass its length, unless the context ends there."""
+    oracle, [prompt] = VARIANTS["llama"](tmp_path), random_prompts([7])
+    options = {"speculative_algorithm": "NGRAM", "context_length": 32, "page_size": 4}
+    with cpu_engine(tmp_path, **options) as engine, always_looping(2) as taken:
+        short = engine.generate(None, greedy(7), prompt, return_logprob=True)
+        assert wait_until_idle(engine) and taken == [1, 2, 2, 2]
+        whole = engine.generate(None, greedy(25), prompt, return_logprob=True)
+    assert (len(short["output_ids"]), len(whole["output_ids"])) == (7, 25)
+    assert_follows_oracle(oracle, prompt, short)
+    assert_follows_oracle(oracle, prompt, whole)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("variant", "options"), [("gemma 3", {}), ("deepseek v3", {"tp_size": 2, "attn_dp_size": 2})])
 def test_a_later_turn_reuses_nothing_from_past_a_stop(variant, options, tmp_path):

@@ -54,8 +54,9 @@ class Machine(RuleBasedStateMachine):
         ]
         priority = data.draw(st.sampled_from([0, 0, 0, 1, -1]))
         restart_at = data.draw(st.none() | st.integers(len(tokens), self.capacity))
+        lengths = {"max_length": max_length, "reach": data.draw(st.sampled_from([0, self.capacity]))}
         self.sequences.append(
-            Sequence(tokens, salt, images=images, max_length=max_length, restart_at=restart_at, priority=priority)
+            Sequence(tokens, salt, images=images, restart_at=restart_at, priority=priority, **lengths)
         )
         self.scheduler.add(self.sequences[-1])
 
@@ -114,7 +115,7 @@ class Machine(RuleBasedStateMachine):
                 start, right = starts[number], kept[number]
                 assert count > 0 and not sequence.ended and start <= bound + turn * count
                 assert all(sequence.cut_before(edge) == edge for edge in (start, start + count))
-                assert start + count <= min(sequence.restart_at or 10**9, sequence.max_length)
+                assert start + count <= min(sequence.restart_at or 10**9, sequence.reach or sequence.max_length)
                 self.lengths[sequence.slot] = start + right
                 tokens = [*sequence.tokens, *(place % 2 for place in range(len(sequence.tokens), start + count + 1))]
                 for image in sequence.images:

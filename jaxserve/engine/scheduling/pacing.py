@@ -39,14 +39,16 @@ class Pacer:
         helps = starved and not still_starved and 2 * steps in STEPS
         return 2 * steps if helps and 2 * steps * each <= LONGEST_FOR_A_SLOW_HOST else steps
 
-    def count(self, kind: Kind | None, steps: int, now: float, *, device_waited: bool) -> None:
+    def count(self, kind: Kind | None, steps: int, now: float, *, device_waited: bool, compiling: bool = False) -> None:
         """A dispatch has been read. Its `kind` is None unless it only decoded, and had been queued behind another.
 
         If the device waited for the host, the time says little of the device's own, which is taken to be half of it.
+        A depth is not judged by such a time before it has had the chance to run in a longer loop.
         """
         if kind == self._last_kind:
             seconds = (now - self._last_read) / steps
+            if not device_waited or (len(self._waited[kind, steps]) == _KEPT and not compiling):
+                self.depths.count_time(*kind, seconds)
             self._seconds[kind].append(seconds / (1 + device_waited))
             self._waited[kind, steps].append(device_waited)
-            self.depths.count_time(*kind, seconds)
         self._last_read, self._last_kind = now, kind or Kind(0)

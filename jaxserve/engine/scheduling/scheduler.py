@@ -25,6 +25,8 @@ class Sequence(Holder):
 
     max_length: int = 0
     """It ends when it has this many tokens."""
+    reach: int = 0
+    """Its drafts may go past that, up to this length. Its last rounds can then be whole ones, and run in a loop."""
     cached_tokens: int | None = None
     """The prefix that its first admission found."""
     group: int = 0
@@ -35,6 +37,8 @@ class Sequence(Holder):
     """Its length once the steps in flight are done, if they accept all of its drafts."""
     in_flight: int = 0
     """Its tokens in those steps."""
+    in_doubt: int = 0
+    """The drafts among those."""
     priority: int = 0
     caller: Hashable = None
     paused: bool = False
@@ -82,7 +86,7 @@ class Row[S: Sequence](NamedTuple):
 
     @property
     def yields_token(self) -> bool:
-        return self.sequence.prefill_end <= self.start + self.size < self.sequence.max_length
+        return self.decodes or self.sequence.prefill_end <= self.start + self.size < self.sequence.max_length
 
 
 class Batch[S: Sequence](NamedTuple):
@@ -99,8 +103,8 @@ class Batch[S: Sequence](NamedTuple):
     """Above 1, every row decodes so many times, one after the other."""
 
     def steps_left(self) -> float:
-        """How many times, this one included, every row could decode before one reaches its length."""
-        return min((1 + _room(row.sequence) // row.size for row in self.rows), default=math.inf)
+        """How many times, this one included, every row could decode before one is sure to have ended or has no room."""
+        return 1 + min((min(_room(s) // size, _needed(s)) for s, _, size, _ in self.rows), default=math.inf)
 
 
 class Drafting(NamedTuple):
@@ -187,7 +191,8 @@ class Scheduler[S: Sequence]:
         return (
             not any(moves.saves for moves in batch.moves)
             and not (snapshots and any(snapshots.may_save(r.start, r.start + steps * r.size) for r in batch.rows))
-            and all(row.decodes and _room(row.sequence) >= (steps - 1) * row.size for row in batch.rows)
+            and all(row.decodes for row in batch.rows)
+            and batch.steps_left() >= steps
             and all(self.cache.grow(row.sequence, row.start + steps * row.size) for row in batch.rows)
         )
 
@@ -196,9 +201,11 @@ class Scheduler[S: Sequence]:
 
     def _dispatched(self, batch: Batch[S], steps: int) -> Batch[S]:
         """Counts its rows so many times more, and adds the pages that the device does not know of."""
-        for sequence, _, size, _ in batch.rows:
+        for sequence, start, size, _ in batch.rows:
             sequence.dispatched += size * steps
             sequence.in_flight += size * steps
+            if size > 1 and start >= sequence.prefill_end:
+                sequence.in_doubt += (size - 1) * steps
             if sequence.unsent:
                 batch.page_updates.extend((kind, sequence.slot, index, page) for kind, index, page in sequence.unsent)
                 sequence.unsent = []
@@ -212,6 +219,7 @@ class Scheduler[S: Sequence]:
             # What was stored past a wrong draft or a stop is not cached.
             end = len(sequence.tokens) - 1 if (decodes := start >= sequence.prefill_end) else start + size
             sequence.dispatched = end + sequence.in_flight
+            sequence.in_doubt -= (size - 1) * batch.steps * decodes
             if not sequence.aborted:
                 self.cache.confirm(sequence, end)
             if self._snapshots is not None:
@@ -236,9 +244,9 @@ class Scheduler[S: Sequence]:
     def _continue_running(self, drafts: int, depth: int) -> list[Row[S]] | None:
         """A row for each running sequence with work left, or None if pages run out."""
         rows = [
-            Row(s, s.dispatched, min(room, 1 + min(drafts, s.drafts(depth))) if drafts else 1, False)
+            Row(s, s.dispatched, min(room, 1 + min(drafts, s.drafts(depth))) if drafts and needed > 1 else 1, False)
             for s in self.running
-            if s.prefill_end <= s.dispatched and not s.paused and (room := _room(s)) > 0
+            if s.prefill_end <= s.dispatched and not s.paused and (needed := _needed(s)) > 0 and (room := _room(s)) > 0
         ]
         free = self._step_tokens - (sum(row.size for row in rows) if drafts else len(rows))
         for sequence in self.running:
@@ -321,7 +329,12 @@ class Scheduler[S: Sequence]:
 
 def _room(sequence: Sequence) -> int:
     """How many more tokens it may be given to decode from."""
-    return min(sequence.max_length - 1, sequence.restart_at or 2**31) - sequence.dispatched
+    return min((sequence.reach or sequence.max_length) - 1, sequence.restart_at or 2**31) - sequence.dispatched
+
+
+def _needed(sequence: Sequence) -> int:
+    """How many more steps it would take if all its drafts were wrong, those in flight too."""
+    return sequence.max_length - 1 - sequence.dispatched + sequence.in_doubt
 
 
 def _moves[S: Sequence](cache: SnapshotCache, row: Row[S]) -> Moves:

@@ -78,6 +78,11 @@ class CompiledPrograms:
         """Those that are being compiled, or wait for that."""
         return len(self._queue) + max(len(self._threads), sum(lock.locked() for lock in list(self._building.values())))
 
+    @property
+    def is_compiling(self) -> bool:
+        """In the background, which slows the steps' host."""
+        return bool(self._threads)
+
     def __len__(self) -> int:
         return len(self._compiled)
 
