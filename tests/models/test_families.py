@@ -91,10 +91,15 @@ def test_generation_with_chunks_preemption_and_cache_hits(variant, tmp_path):
     assert_generates(VARIANTS[variant](tmp_path), tmp_path, **CRAMPED)
 
 
-@pytest.mark.parametrize("devices", [1, 8])
-@pytest.mark.parametrize("family", DERIVED)
+@pytest.mark.parametrize(
+    ("family", "devices"),
+    [
+        *((family, 8) for family in DERIVED),
+        *((family, 1) for family in ("GptOss", "Gemma4", "Qwen3_5Moe", "GlmMoeDsa")),
+    ],
+)
 @pytest.mark.slow
-def test_generation_on_one_device_and_sharded(family, devices, tmp_path):
+def test_generation_sharded_and_with_each_kind_of_block_on_one_device(family, devices, tmp_path):
     """Eight devices copy each KV head four times, and share each expert in pairs."""
     has_experts = {"num_experts_per_tok", "top_k_experts"} & {*SETTINGS.get(family, ())}
     layout = keywords(devices, 4 if has_experts and devices > 1 else 1)

@@ -15,13 +15,12 @@ from tests.sharding.layouts import DENSE, WIDE, keywords
 
 PROMPTS = random_prompts([21, 1, 9, 14, 3])
 PARAMS = [greedy(9), greedy(2), greedy(14), {"temperature": 0.9, "seed": 5, "max_new_tokens": 8}, greedy(5)]
-# (tp, ep, dp). On each of 2, 4 and 8 devices: tp, ep, tp with ep, and dp attention with ep.
-MIXED = [(2, 1, 1), (2, 2, 1), (2, 2, 2), (4, 1, 1), (4, 4, 1), (4, 2, 1), (4, 4, 2)]
-MIXED += [(8, 1, 1), (8, 8, 1), (8, 2, 1), (8, 4, 4)]
-PLAIN = [(2, 1, 1), (2, 1, 2), (4, 1, 1), (4, 1, 2), (8, 1, 1), (8, 1, 8)]
+# (tp, ep, dp). The test of combinations has each family on two or four devices, in each way of splitting.
+MIXED = [(2, 2, 2), (4, 4, 1), (4, 4, 2), (8, 1, 1), (8, 8, 1), (8, 2, 1), (8, 4, 4)]
+PLAIN = [(2, 1, 1), (4, 1, 2), (8, 1, 1), (8, 1, 8)]
 # The other families split with the same code as these two, so they take only the layouts that split the most.
 EVERY_SIZE = {"llama": PLAIN, "deepseek v3": MIXED}
-FEW_PLAIN, FEW_MIXED = [(2, 1, 2), (8, 1, 1)], [(8, 2, 1), (8, 4, 4)]
+FEW_PLAIN, FEW_MIXED = [(8, 1, 1)], [(8, 2, 1), (8, 4, 4)]
 CASES = [(f, sizes) for f in WIDE for sizes in EVERY_SIZE.get(f, FEW_PLAIN if f in DENSE else FEW_MIXED)]
 CASES += [("deepseek v3", (4, 1, 2)), ("hunyuan", (8, 2, 8))]
 
