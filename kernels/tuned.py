@@ -217,7 +217,7 @@ def add_low_rank(parts: Array, x: Array, *arguments: Any, gate: Gate | None, tun
 def fixed_product(rows: Array, matrices: Array, dtype: Any, *, tuning: Tuning) -> Array:
     """On Hopper all three kernels give the same bits, since each adds the products of 16 inputs at a time, in order."""
     x, matrix = rows[0], matrices[0]
-    sizes = {"value_bytes": x.dtype.itemsize, "rows": len(x), "outputs": len(matrix)}
+    sizes = {"value_bytes": x.dtype.itemsize, "rows": len(x), "outputs": len(matrix), "matrices": len(rows)}
     tile = tuning.tile("fixed_product", mosaic=len(rows) == 1 and dtype == x.dtype, **sizes)
     if tile.get("streams", False):
         if _streams(x, matrix, tuning):
