@@ -37,6 +37,12 @@ def pytest_collection_finish():
     gc.freeze()  # What has been imported stays, so no collection needs to look at it.
 
 
+def pytest_runtest_logfinish():
+    """JAX's caches grow to gigabytes, and a collection that walked them would take seconds."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_unconfigure():
     gc.unfreeze()  # Otherwise Triton's bindings report leaks at exit.
 

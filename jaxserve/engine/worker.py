@@ -356,7 +356,8 @@ class Worker:
                 self.scheduler.retract(sample)
                 self._abort(sample.collector, aborted("not_finite", _NOT_FINITE))
             elif row.start + row.size >= sample.prefill_end:
-                if row.size > 1 and row.decodes:
+                # A round that begins with the last token has no use for its drafts, and says nothing of them.
+                if row.size > 1 and row.decodes and (row is previous or len(sample.tokens) + 1 < sample.max_length):
                     sample.collector.rounds += row is not previous
                     sample.collector.round_tokens += 1
                 if reason := sample.append(token) if row.yields_token else sample.length_reason():

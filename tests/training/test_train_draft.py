@@ -34,7 +34,7 @@ def model(tmp_path_factory):
 @pytest.mark.slow
 def test_it_trains_from_no_prompts_and_resumes_after_an_interrupt(model, tmp_path, monkeypatch, capsys):
     output, steps, step = tmp_path / "draft", itertools.count(1), loop._step
-    flags = f"train-draft --model {model} --output {output} --answers 60 --length 32 --dtype bfloat16 --json".split()
+    flags = f"train-draft --model {model} --output {output} --answers 300 --length 32 --dtype bfloat16 --json".split()
     flags += ["--speculative-num-steps", "2", "--device", "cpu"]
 
     def interrupted(*arguments):
@@ -43,10 +43,10 @@ def test_it_trains_from_no_prompts_and_resumes_after_an_interrupt(model, tmp_pat
         return step(*arguments)
 
     monkeypatch.setattr(loop, "_step", interrupted)
-    assert main([*flags, "--epochs", "25"]) == 130 and not output.exists()
+    assert main([*flags, "--epochs", "5"]) == 130 and not output.exists()
     monkeypatch.setattr(texts, "_sampling", None)  # Nothing is written again.
     assert main([*flags, "--epochs", "9"]) == 2 and "differs in epochs" in capsys.readouterr().err
-    assert main([*flags, "--epochs", "25"]) == 0
+    assert main([*flags, "--epochs", "5"]) == 0
     figures = json.loads(capsys.readouterr().out)
     assert next(steps) == 102 + 150 - 90 and [path.name for path in tmp_path.iterdir()] == ["draft"]
     assert figures["prompts"] >= 10 and figures["plain_tokens_per_second"] > 0
