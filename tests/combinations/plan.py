@@ -103,6 +103,13 @@ def covering(devices=DEVICES, switches=SWITCHES):
     return cases
 
 
+def on_one_gpu():
+    """Every pair that one device allows, and the later families that have kernels of their own."""
+    later = [(family, weights, "One device", *rest) for family, weights, _, *rest in NEW_BLOCKS]
+    later += [("Qwen3-VL", "Floats", "One device", "No draft", "Images", "Hooks")]
+    return covering(["One device"], {*SWITCHES} - {"Replicas"}) + later
+
+
 def drawn(seed):
     """The seeds take the families in turn. A later one has the features of a planned one that is like it."""
     chance, family = random.Random(seed), (every := FAMILIES + LATER_FAMILIES)[seed % len(every)]

@@ -163,10 +163,18 @@ def test_a_drawn_engine_follows_forward(draw, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("features", plan.covering(["One device"], {*plan.SWITCHES} - {"Replicas"}), ids=name_of)
+@pytest.mark.parametrize("features", plan.on_one_gpu(), ids=name_of)
 def test_a_planned_engine_on_the_tuned_kernels(features, tmp_path):
     with two_buckets():  # One takes the kernels for decoding, and the other those for prompts.
         check(features, tmp_path, device="cuda", kernel_backend="tuned")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["Llama", "Qwen3.5"])
+def test_an_engine_that_loops_on_the_tuned_kernels(family, tmp_path):
+    with two_buckets(), always_looping(2) as taken:
+        check((family, "Floats", "One device", "No draft"), tmp_path, device="cuda", kernel_backend="tuned")
+    assert 2 in taken
 
 
 @pytest.mark.parametrize("pair", plan.REFUSED, ids=name_of)
