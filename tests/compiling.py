@@ -82,7 +82,7 @@ def always_looping(steps):
     taken, dispatch = [], Runner.dispatch
     with (
         mock.patch.object(Pacer, "steps", lambda *_: steps),
-        mock.patch.object(CompiledPrograms, "is_ready", lambda *_: True),
+        mock.patch.object(CompiledPrograms, "has_loop", lambda *_, **__: True),
         mock.patch.object(Runner, "dispatch", lambda *given: taken.append(given[1]["steps"]) or dispatch(*given)),
     ):
         yield taken

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from jaxserve.engine import limits
+from jaxserve.engine.scheduling.pacing import Pacer
 from jaxserve.engine.step import catalogue
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.programs import sampling, trunk
@@ -74,3 +75,21 @@ def test_a_shutdown_drops_what_has_not_begun(tiny, compiler, monkeypatch):
     threading.Timer(0.3, compiler[0].set).start()
     engine.shutdown()
     assert programs.compilations <= 9 and "jaxserve-compile" not in [each.name for each in threading.enumerate()]
+
+
+@pytest.mark.slow
+def test_loops_are_compiled_only_for_steps_that_keep_coming_and_only_so_many(tiny, compiler, monkeypatch):
+    monkeypatch.setattr(Pacer, "steps", lambda *_: 2)
+    monkeypatch.setattr(catalogue, "_STEPS_BEFORE_A_LOOP", 20)
+    monkeypatch.setattr(catalogue, "_MOST_LOOPS", 1)
+    compiler[0].set()
+    with cpu_engine(tiny[0], **OPTIONS) as engine:
+
+        def programs_after(params):
+            engine.generate(None, params, [1, 2, 3])
+            return settled(engine)["programs"]
+
+        programs_after(greedy(2))
+        usual = programs_after(greedy(2))
+        assert programs_after(greedy(12)) == programs_after(greedy(12) | {"temperature": 1}) == usual
+        assert programs_after(greedy(30)) == programs_after(greedy(30) | {"temperature": 1}) == usual + 1

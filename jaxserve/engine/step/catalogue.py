@@ -14,6 +14,7 @@ import itertools
 import logging
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,6 +22,7 @@ import jax
 
 from jaxserve.engine.step.compile_cache import CompileCache
 from jaxserve.engine.step.programs import drafting, offload, sampling, trunk, variants
+from jaxserve.engine.step.programs.advance import Rounds, Switches, loop
 from jaxserve.engine.step.programs.program import Program
 from jaxserve.engine.step.programs.state import PLAIN, Shapes, Variant
 from jaxserve.sharding.mesh import Layout
@@ -33,6 +35,8 @@ ALL = (
     *(program for module in _MODULES for program in vars(module).values() if isinstance(program, Program)),
 )
 _THREADS = 4
+_MOST_LOOPS, _STEPS_BEFORE_A_LOOP = 32, 128
+"""Each loop holds a copy of the trunk, in tens of megabytes of the host's memory, and there could be hundreds."""
 
 type Key = tuple[Program, int, Variant | None]
 
@@ -58,6 +62,7 @@ class CompiledPrograms:
 
         self._lock, self._threads = threading.Lock(), list[threading.Thread]()
         self._queue, self._taken = list[Key](), set[Key]()
+        self._loops, self._loops_wanted = set[Program](), Counter[tuple[object, ...]]()
         self._in_background, self._wants_all = compiles_in_background(layout), False
         limits = shapes.limits
         self._largest_first, roomy = limits.token_buckets[::-1], min(max(limits.least_step, 256), limits.step_tokens)
@@ -101,6 +106,18 @@ class CompiledPrograms:
         if self._wants_all:
             self._ask_for([(program, size)], urgent=True)
         return False
+
+    def has_loop(self, switches: Switches, steps: int, rounds: Rounds | None, *, scores: bool) -> bool:
+        """One is compiled only for a kind of step that keeps coming. Rounds cannot wait: depths are judged by them."""
+        program, size, kind = (
+            loop(switches, steps, rounds, scores=scores),
+            switches["tokens"],
+            (*switches.values(), scores),
+        )
+        self._loops_wanted[kind] += 1
+        if len(self._loops) < _MOST_LOOPS and (rounds is not None or self._loops_wanted[kind] >= _STEPS_BEFORE_A_LOOP):
+            self._loops.add(program)
+        return self.is_ready(program, size) if program in self._loops else self._has(program, size)
 
     def needs_no_wait(self, program: Program, size: int) -> bool:
         """Or none that could be avoided."""

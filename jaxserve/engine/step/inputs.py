@@ -19,7 +19,7 @@ from jaxserve.engine.scheduling.scheduler import Batch, Row
 from jaxserve.engine.step.banks import AdapterSlots, ImageBatch, ImageRows, LoraInput
 from jaxserve.engine.step.catalogue import CompiledPrograms
 from jaxserve.engine.step.programs import drafting, sampling, trunk
-from jaxserve.engine.step.programs.advance import LogitHook, Rounds, Switches, loop
+from jaxserve.engine.step.programs.advance import LogitHook, Rounds, Switches
 from jaxserve.models.layers.decoder import HEAD
 from jaxserve.models.sites import LOGITS
 from jaxserve.text.grammars import Constraint
@@ -143,7 +143,7 @@ class Packer:
         buckets = (_bucket(each, [requests * (1 + depth)]) for each in (self._token_buckets, self._row_buckets))
         switches, scores = _switches(samples, *buckets), any(sample.request.logprobs for sample in samples)
         rounds = Rounds(depth, _bucket(self._drafting_buckets, [requests]) if depth else 0) if self._depths else None
-        return self._programs.is_ready(loop(switches, steps, rounds, scores=scores), switches["tokens"])
+        return self._programs.has_loop(switches, steps, rounds, scores=scores)
 
     def pack(self, batches: Sequence[Batch[Sample]], depth: int = 0) -> PackedStep:
         """All groups are padded to the sizes of the busiest."""
