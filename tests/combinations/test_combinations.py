@@ -172,8 +172,9 @@ def test_a_planned_engine_on_the_tuned_kernels(features, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["Llama", "Qwen3.5"])
 def test_an_engine_that_loops_on_the_tuned_kernels(family, tmp_path):
-    with two_buckets(), always_looping(2) as taken:
-        check((family, "Floats", "One device", "No draft"), tmp_path, device="cuda", kernel_backend="tuned")
+    tuned = {"device": "cuda", "kernel_backend": "tuned"}
+    with two_buckets(), always_looping(2) as taken:  # On pages so small, a snapshot would always be due.
+        check((family, "Floats", "One device", "No draft"), tmp_path, **tuned, disable_radix_cache=family != "Llama")
     assert 2 in taken
 
 
