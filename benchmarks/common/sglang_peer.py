@@ -15,6 +15,8 @@ _GRAPHS = {
     "cuda_graph_bs_prefill": [128, 256, 384, 512, 768, 1024, 1280],
 }
 """Its default lists are longer, and take minutes to capture."""
+_RUNNING = 288
+"""With just 256, the last request of a batch of 256 would wait for the others."""
 _FOR_HYBRIDS = {"disable_radix_cache": True, "disable_prefill_cuda_graph": True, "cuda_graph_bs_prefill": None}
 """It does not start Qwen3.5's text model otherwise."""
 _V2_DEFAULTS = {"moe_layer_freq": 1, "n_group": 1, "topk_group": 1, "topk_method": "greedy", "scoring_func": "softmax"}
@@ -67,7 +69,7 @@ def main(file: Path) -> None:
     job, figures = json.loads(file.read_text()), {}
     config, shrink = SHAPES[job["shape"]], job["shrink"]
     with config_folder(as_it_reads(config)) as folder:
-        settings = {"load_format": "dummy", "skip_tokenizer_init": True, "max_running_requests": 256, **_GRAPHS}
+        settings = {"load_format": "dummy", "skip_tokenizer_init": True, "max_running_requests": _RUNNING, **_GRAPHS}
         settings |= _FOR_HYBRIDS if "linear_num_key_heads" in config else {}
         engine = sglang.Engine(model_path=folder, **settings | job["options"])
         try:
