@@ -27,6 +27,8 @@ from jaxserve.kernels.mosaic.hopper import ROWS
 from jaxserve.kernels.quantized import Quantized, Weight
 
 _MOST_SPLITS, _MOST_WARPGROUPS, _MOST_BYTES = 8, 4, 200 * 1024
+_SHARED_BYTES, _BYTES_PER_BLOCK = 228 * 1024, 2 * 1024
+"""A multiprocessor's shared memory, and what a block takes of it for the driver, its barriers and their alignment."""
 
 
 class _Plan(NamedTuple):
@@ -111,7 +113,23 @@ def _plan(tiles: int, height: int, weight: Weight, gated: bool, tile: Mapping[st
     steps = pl.cdiv(span, warpgroups)
     wanted = max(1024 * tile["ring_kb"] // (blocks * parts * warpgroups * stage_bytes), tile.get("stages", 3))
     stages = min(wanted, steps, (_MOST_BYTES // warpgroups - sum_bytes) // stage_bytes)
-    return _Plan(panels, depth, parts, min(warpgroups, pl.cdiv(span, steps)), steps, stages)
+    plan = _Plan(panels, depth, parts, min(warpgroups, pl.cdiv(span, steps)), steps, stages)
+    if not tile.get("one_wave", False) or bits < 16 or warpgroups > 1:
+        return plan
+    return _in_one_wave(plan, blocks * parts, stage_bytes, sum_bytes // (4 if gated else 2) + _BYTES_PER_BLOCK)
+
+
+def _in_one_wave(plan: _Plan, blocks: int, stage_bytes: int, other_bytes: int) -> _Plan:
+    """With rings so small that all blocks run at once, if a few would otherwise be left to read by themselves."""
+    at_once = hopper.MULTIPROCESSORS * (_SHARED_BYTES // (plan.stages * stage_bytes + other_bytes))
+    room = _SHARED_BYTES // pl.cdiv(blocks, hopper.MULTIPROCESSORS) - other_bytes
+    if blocks < at_once or not 0 < blocks % at_once < hopper.MULTIPROCESSORS // 2:
+        return plan
+    if room >= 3 * stage_bytes:
+        return plan._replace(stages=room // stage_bytes)
+    if room >= stage_bytes and plan.depth >= 128:
+        return plan._replace(depth=plan.depth // 2, steps=2 * plan.steps, stages=2 * room // stage_bytes)
+    return plan
 
 
 def _multiply(

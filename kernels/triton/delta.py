@@ -24,7 +24,7 @@ from jaxserve.kernels.states import StateBatch
 from jaxserve.kernels.triton import launch
 
 _EPS, _LOG2_E = tl.constexpr(NORM_EPS), tl.constexpr(math.log2(math.e))
-_STEPPED_AT_ONCE, _SCANNED_AT_ONCE, _TAIL_VALUES = 64, 8, 1024
+_STEPPED_AT_ONCE, _SCANNED_AT_ONCE = 64, 8
 _FIELDS = tl.constexpr(5)
 """Of a row's plan, before its stops and their targets: its source, its replays, the time of its end, its first token in
 the step, and where its time 0 lies among the prepared tokens. Times are those of a `Timeline`."""
@@ -423,7 +423,7 @@ def delta_net(
             delta_scan_kernel, (convolved, *prepared, *_only(plans, long)), updated=(matrices, out), **own
         )
     entries = power(length)
-    block = max(_TAIL_VALUES // entries, 32)
+    block = max(step["tail_values"] // entries, 32)
     own = {
         "TOKENS": len(mixed),
         "BLOCK_STOPS": power(stops.shape[1]),

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from jaxserve.kernels.experts import TANH_GELU
+from jaxserve.kernels.mosaic import hopper, streamed_matmul
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.store import Norm
 from jaxserve.kernels.tuning import Tuning
@@ -71,6 +72,24 @@ def test_a_gated_product(kind, kernel_dtype, tuning):
     gate, up = torch.tensor(x.astype(np.float64) @ floats.mT)
     want = torch.nn.functional.gelu(gate, approximate="tanh") * up
     assert relative_error(jax.jit(functools.partial(op, gate=TANH_GELU))(x, weight)[0], want) < tolerance
+
+
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(16, 512, 128), (16, 576, 64), (64, 576, 64)])
+@pytest.mark.quick_for(rows=[64])
+def test_rings_shrink_where_one_block_would_run_alone(rows, outputs, depth, kernel_dtype, tuning, monkeypatch):
+    monkeypatch.setattr(hopper, "MULTIPROCESSORS", 4)
+    (dtype, tolerance), random = kernel_dtype, np.random.default_rng(0)
+    x = random.normal(size=(1, rows, 448)).astype(dtype)
+    (weight, floats), tile = (
+        weight_of("floats", dtype, random, 2, outputs, 448),
+        TILE | {"depth": 128, "one_wave": True},
+    )
+    assert streamed_matmul._plan(1, rows, weight, True, tile).depth == depth
+    op = functools.partial(Ops(OPS, tuning.with_tile("dense.few", **tile))["dense"], gate=TANH_GELU)
+    gate, up = torch.tensor(x.astype(np.float64) @ floats.mT)
+    assert (
+        relative_error(jax.jit(op)(x, weight)[0], torch.nn.functional.gelu(gate, approximate="tanh") * up) < tolerance
+    )
 
 
 @pytest.mark.parametrize(("routing", "tokens"), [("spread", 1), ("empty and absent experts", 5), ("one expert", 11)])
