@@ -60,11 +60,15 @@ class Costs:
     def decode_seconds(self, contexts: Sequence[float]) -> float:
         """One step: the slower of reading and multiplying by the weights, plus the caches. A state is written too."""
         batch = len(contexts)
-        routed = self.routed_weights * (1 - (1 - self.routed_share) ** batch)
-        read = self.common_bytes * self.common_weights + self.routed_bytes * routed + 2 * self.head_weights
         multiply = self.prefill_seconds(batch) + 2 * self.head_weights * batch / FLOPS_PER_SECOND
         cached = sum(values * np.minimum(contexts, window).sum() for values, window in self.cached_values)
-        return max(read / BYTES_PER_SECOND, multiply) + 2 * (cached + batch * self.state_bytes) / BYTES_PER_SECOND
+        return max(self.reading_seconds(batch), multiply) + 2 * (cached + batch * self.state_bytes) / BYTES_PER_SECOND
+
+    def reading_seconds(self, tokens: int) -> float:
+        """Of the weights that a step of so many tokens uses."""
+        routed = self.routed_weights * (1 - (1 - self.routed_share) ** tokens)
+        read = self.common_bytes * self.common_weights + self.routed_bytes * routed + 2 * self.head_weights
+        return read / BYTES_PER_SECOND
 
     def prefill_seconds(self, tokens: int) -> float:
         """The layers' matrix products alone, without attention."""

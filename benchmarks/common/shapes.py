@@ -148,6 +148,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_local_experts": 32,
         "num_experts_per_tok": 4,
         "sliding_window": 128,
+        "swiglu_limit": 7.0,
         "layer_types": ["sliding_attention", "full_attention"] * 12,
         "quantization_config": {
             "quant_method": "mxfp4",

@@ -115,7 +115,7 @@ def first_token(length: int, calls: int = 7) -> Workload:
     return Workload(
         "ms",
         lambda timer: 1e3 * float(np.median([timer([length], [1]) for _ in range(calls)])),
-        lambda costs: 1e3 * max(costs.prefill_seconds(length), costs.decode_seconds([0])),
+        lambda costs: 1e3 * max(costs.prefill_seconds(length), costs.reading_seconds(length)),
     )
 
 
