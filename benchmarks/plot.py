@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-STYLES = {"Limit": ":", "jaxserve": "o-", "mini-SGLang": "s"}
+STYLES = {"Limit": ":", "jaxserve": "o-", "SGLang": "s-"}
 
 
 def throughputs(page: str) -> dict[str, dict[int, float]]:
@@ -19,7 +19,7 @@ def throughputs(page: str) -> dict[str, dict[int, float]]:
     for row in rows:
         if match := re.fullmatch(r"Decode, batch (\d+)", row[0]):
             for name, curve in curves.items():
-                if milliseconds := row[header.index(name)].rstrip(" ms†"):
+                if milliseconds := row[header.index(name)].removesuffix(" ms"):
                     curve[int(match[1])] = 1e3 * int(match[1]) / float(milliseconds)
     return curves
 

@@ -281,14 +281,14 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_plot_reads_tokens_a_second_from_the_llama_table():
     page = """### Llama-3.1-8B
-| Workload | jaxserve | Limit | mini-SGLang |
+| Workload | jaxserve | Limit | SGLang |
 |---|---|---|---|
 | Decode, batch 2 | 8 ms | 4 | |
 | Decode, batch 10 | 20 ms | 5 | 25 |
 | Offline | 7 tokens/s | 9 | 6 |
 ### Another
 | Decode, batch 3 | 1 ms | 1 | 1 |"""
-    want = {"jaxserve": {2: 250, 10: 500}, "Limit": {2: 500, 10: 2000}, "mini-SGLang": {10: 400}}
+    want = {"jaxserve": {2: 250, 10: 500}, "Limit": {2: 500, 10: 2000}, "SGLang": {10: 400}}
     assert throughputs(page) == want
     assert all(len(curve) >= 3 for curve in throughputs(PAGES["docs/performance.md"]).values())
 
