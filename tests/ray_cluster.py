@@ -29,6 +29,7 @@ def run_with_ray(body, given, home):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback, on Linux too.
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, each worker would build an environment.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # By default a proxy that takes 15 s to start is killed.
     }
     command = [sys.executable, "-c", SCRIPT.format(body=textwrap.indent(body, " " * 8)), json.dumps(given)]
     ran = subprocess.run(command, cwd=home, env=environment, capture_output=True, text=True)
