@@ -146,6 +146,11 @@ class Fp8(EightBit):
     triton_unpack = "fp8"
     native_fp8 = True
 
+    def arrays(self, row: Row) -> dict[str, RowArray]:
+        """Dummy rows share their scales, as those of a checkpoint's block do. A product's speed depends on that."""
+        arrays = super().arrays(row)
+        return arrays | {"scales": arrays["scales"]._replace(std=0)}
+
 
 class Fp8Fnuz(EightBit):
     """AMD's e4m3, whose exponent has another bias."""

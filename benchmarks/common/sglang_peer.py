@@ -33,7 +33,7 @@ def as_it_reads(config: dict[str, Any]) -> dict[str, Any]:
         config = _V2_DEFAULTS | config
     if "quantization_config" in config:
         left = ["in_proj_a", "in_proj_b", "in_proj_ba", "conv1d", "shared_expert_gate", "lm_head"]
-        usual = {"activation_scheme": "dynamic", "modules_to_not_convert": left}
+        usual = {"activation_scheme": "dynamic", "zero_point": True, "modules_to_not_convert": left}
         config = config | {"quantization_config": usual | config["quantization_config"]}
     return config | {"torch_dtype": "bfloat16"}
 
@@ -54,8 +54,10 @@ def use_weights_of_the_usual_size() -> None:
                 tensor.normal_(0, tensor.shape[-1] ** -0.5)
             elif tensor.dtype == torch.float8_e4m3fn:
                 tensor.copy_(torch.randn_like(tensor, dtype=torch.bfloat16) * 1e3 * tensor.shape[-1] ** -0.5)
-            elif name.endswith(("weight_scale", "weight_scale_inv")):
-                tensor.fill_(1e-3)
+            elif name.endswith(("weight_scale", "weight_scale_inv", ".scales")):
+                tensor.fill_(120 if tensor.dtype == torch.uint8 else 1e-3)  # MXFP4's are exponents.
+            elif name.endswith(("weight", "qzeros")) and not tensor.is_floating_point():
+                tensor.view(torch.uint8).random_()
             elif name.endswith(("norm.weight", "_1.weight", "_2.weight", ".scale", "expert_scale", "layer_scalar")):
                 tensor.fill_(1)
 

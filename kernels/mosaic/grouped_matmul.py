@@ -4,9 +4,11 @@ One block on each multiprocessor takes (tile, columns) jobs in turn. A job is 12
 rows: a gate's and its values', or two neighbours. The copies of the next job run while this one's result is stored.
 
 FP8 weights meet activations that were quantized for each token and 128 inputs. Each such step's product is then scaled
-and added by one warpgroup while the other has the tensor cores.
+and added by one warpgroup while the other has the tensor cores. With a scale for each output, that takes longer than
+the product does. In most checkpoints a panel's outputs share one, which halves the work.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -127,10 +129,16 @@ def _multiply(
             hopper.drain(ring.drained, turns * steps, STAGES)
 
         def multiply(half: Array) -> None:
+            panels_share = operands[4][0] if fp8 else 0
+
             @pl.loop(0, turns)
             def _(turn: Array) -> None:
-                run = _scaled_product if fp8 else product
-                left, right = run(ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step))
+                given = ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step)
+                if fp8:
+                    scaled = (functools.partial(_scaled_product, *given, shared=shared) for shared in (True, False))
+                    left, right = jax.lax.cond(panels_share > 0, *scaled)
+                else:
+                    left, right = product(*given)
                 row_tile, column = job(turn)
                 if bias is not None:
                     own = (bias.at[experts[row_tile], part, pl.ds(column * width, _PANEL)] for part in range(2))
@@ -167,7 +175,16 @@ def _operands(x: Array, weights: Weight, in_order: Callable[[Array], Array]) -> 
         return in_order(x), weights.reshape(-1, x.shape[1])
     x, weights = when_needed(x, weights)
     pair = jax.tree.map(in_order, quantize_rows(x, _STEP_BYTES)), weights.as_matrix()
-    return *(from_pool(each.values) for each in pair), *(each.scales.astype(jnp.float32).T for each in pair)
+    scales = [each.scales.astype(jnp.float32).T for each in pair]
+    return *(from_pool(each.values) for each in pair), *scales, panels_share_scales(weights).astype(jnp.int32)[None]
+
+
+def panels_share_scales(weights: Quantized) -> Array:
+    """Only the values tell, since a checkpoint's blocks may have been cut, joined or reordered."""
+    if weights.shape[-2] % _PANEL:
+        return jnp.array(False)
+    panels = weights.scales.reshape(-1, _PANEL, weights.scales.shape[-1])
+    return jnp.all(panels == panels[:, :1])
 
 
 def _panel(stage: Array, panel: int) -> tuple[Any, ...]:
@@ -194,22 +211,25 @@ def product(ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array
     return y[:, :panel], y[:, panel:]
 
 
-def _along(axis: int, numbers: Any) -> Array:
+def _along(axis: int, numbers: Any, factor: Array | float = 1.0) -> Array:
     """One for each of a panel's tokens or outputs, in the shape of its sums."""
     values = plgpu.load(numbers, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
-    return jax.lax.broadcast_in_dim(values.astype(jnp.float32), (ROWS, _PANEL), (axis,))
+    return jax.lax.broadcast_in_dim(values.astype(jnp.float32) * factor, (ROWS, _PANEL), (axis,))
 
 
-def _scaled_product(ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
+def _scaled_product(
+    ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array], *, shared: bool
+) -> tuple[Array, ...]:
     def add_panel(stage: Array, panel: int, total: Array) -> Array:
         def multiply(acc: Any) -> Array:
             plgpu.wgmma(acc, ring.a.at[stage, tokens], ring.b.at[_panel(stage, panel)].transpose((1, 0)))
             return acc[...]
 
         y = pl.run_scoped(multiply, plgpu.ACC((ROWS, _PANEL), jnp.float32))
-        return total + y * _along(0, ring.a_scales.at[stage, tokens]) * _along(
-            1, ring.b_scales.at[_panel(stage, panel)]
-        )
+        if shared:
+            return total + y * _along(0, ring.a_scales.at[stage, tokens], ring.b_scales[stage, panel * _PANEL])
+        by_token, by_output = ring.a_scales.at[stage, tokens], ring.b_scales.at[_panel(stage, panel)]
+        return total + y * _along(0, by_token) * _along(1, by_output)
 
     def one_step(step: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
         plgpu.barrier_wait(ring.filled.at[stage := stage_of(step)])

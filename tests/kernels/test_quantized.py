@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from jaxserve.kernels.experts import Biases, Gate
+from jaxserve.kernels.mosaic.grouped_matmul import panels_share_scales
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.quantized import Quantized
 from jaxserve.kernels.tuning import Tuning
@@ -122,12 +123,17 @@ def test_many_rows_go_through_the_fp8_tensor_cores(tokens, outputs, group, kerne
 
 
 @pytest.mark.slow
-def test_the_fp8_tensor_cores_take_the_activation_too(kernel_dtype):
+@pytest.mark.parametrize("odd_one", [False, True], ids=["whole blocks", "one scale differs"])
+def test_the_fp8_tensor_cores_take_blocks_and_the_activation(odd_one, kernel_dtype):
     (dtype, tolerance), random = kernel_dtype, np.random.default_rng(0)
-    (weight, floats), (x, seen) = (
+    (weight, _), (x, seen) = (
         random_weight(random, "fp8", 128, 2, 128, 256),
         near_fp8_values(random, (130, 256), 128),
     )
+    weight.scales[:] = weight.scales[:, :1]
+    weight.scales[1, 127, 1] *= 1 + 7 * odd_one
+    assert panels_share_scales(weight) != odd_one
+    floats = numbers(weight.values) * weight.scales.repeat(128, -1)
     op = Ops(OPS, Tuning.for_architecture("sm_90").with_tile("quantized_dense", **MOSAIC))["quantized_dense"]
     gate, up = torch.tensor(seen @ floats.mT)
     got = jax.jit(functools.partial(op, gate=Gate()))(x.astype(dtype)[None], weight)[0]
