@@ -28,9 +28,9 @@ from jaxserve.kernels.mosaic import grouped_matmul as mosaic_matmul
 from jaxserve.kernels.paged import PagedBatch
 from jaxserve.kernels.quantized import Quantized, Weight
 from jaxserve.kernels.triton import by_head as triton_by_head
+from jaxserve.kernels.triton import conversions, fixed_order, latent_attention, low_rank, quantized_matmul, routing
 from jaxserve.kernels.triton import delta as triton_delta
 from jaxserve.kernels.triton import experts as triton_experts
-from jaxserve.kernels.triton import fixed_order, latent_attention, low_rank, quantized_matmul, routing
 from jaxserve.kernels.triton import packed_attention as triton_packed
 from jaxserve.kernels.triton import paged_attention as triton_attention
 from jaxserve.kernels.triton import sparse as triton_sparse
@@ -326,7 +326,9 @@ def choose_matmul(
 
         def expanding(x: Array, weights: Any, *arguments: Any, **options: Any) -> Array:
             x, weights = quantized.when_needed(x, weights)
-            return of_floats(x, quantized.as_floats(weights, x.dtype), *arguments, **options)
+            if isinstance(weights, Quantized):
+                weights = conversions.expand(weights, x.dtype, tile=tuning.tile("experts.expansion"))
+            return of_floats(x, weights, *arguments, **options)
 
         return tile_rows, expanding
     if "kernel" in tile:

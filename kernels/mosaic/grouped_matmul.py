@@ -21,7 +21,8 @@ from jaxtyping import Array
 from jaxserve.kernels.experts import SILU, Gate
 from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.mosaic.hopper import ROWS
-from jaxserve.kernels.quantized import Quantized, Weight, from_pool, quantize_rows, when_needed
+from jaxserve.kernels.quantized import Quantized, Weight, from_pool, when_needed
+from jaxserve.kernels.triton.conversions import quantize_rows
 
 TILE_ROWS, _PANEL, _STEP_BYTES, STAGES, _STORED = 2 * ROWS, 128, 128, 4, 64
 
@@ -223,13 +224,12 @@ def _scaled_product(
     def add_panel(stage: Array, panel: int, total: Array) -> Array:
         def multiply(acc: Any) -> Array:
             plgpu.wgmma(acc, ring.a.at[stage, tokens], ring.b.at[_panel(stage, panel)].transpose((1, 0)))
-            return acc[...]
+            # These are read before the wait for the product.
+            factors = _along(0, ring.a_scales.at[stage, tokens], ring.b_scales[stage, panel * _PANEL] if shared else 1)
+            return acc[...] * factors
 
         y = pl.run_scoped(multiply, plgpu.ACC((ROWS, _PANEL), jnp.float32))
-        if shared:
-            return total + y * _along(0, ring.a_scales.at[stage, tokens], ring.b_scales[stage, panel * _PANEL])
-        by_token, by_output = ring.a_scales.at[stage, tokens], ring.b_scales.at[_panel(stage, panel)]
-        return total + y * _along(0, by_token) * _along(1, by_output)
+        return total + (y if shared else y * _along(1, ring.b_scales.at[_panel(stage, panel)]))
 
     def one_step(step: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
         plgpu.barrier_wait(ring.filled.at[stage := stage_of(step)])

@@ -4,7 +4,6 @@ The weights are the left operand, since only that one can reach the tensor cores
 be as narrow as the batch. A single row needs no tensor cores.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -179,22 +178,17 @@ def grouped_matmul(
     gated, m = weights.ndim == 4, len(x if groups is None else groups.rows)
     block_m = tile["block_m"] if groups is None else m // len(groups.tile_experts)
     block_n, block_k = tile["block_n"] // (1 + gated), min(tile["block_k"], max(triton.next_power_of_2(k), 32))
-    format, table = weights.format, weights.format.triton_table
-    assert format.triton_unpack is not None, "The op declines a format that has no function."
-    native = format.native_fp8 and tile["has_fp8"]
+    native, looks_up = weights.format.native_fp8 and tile["has_fp8"], weights.format.triton_table is not None
     programs, blocks = triton.cdiv(m, block_m) * triton.cdiv(n, block_n), triton.cdiv(k, block_k)
     wanted = 1 if groups is not None else max(tile.get("programs", 1) // programs, 1)
     splits = max(count for count in range(1, min(wanted, 8) + 1) if blocks % count == 0)
     unused = weights.scales
-    extra = weights.extra if table is None else jnp.array(table, jnp.float32)
     [parts] = launch.launch(
         quantized_matmul_kernel,
         (
             x,
-            *(
-                unused if part is None else part
-                for part in (weights.values, weights.scales, extra, weights.outer, bias)
-            ),
+            *unpack.arrays(weights),
+            unused if bias is None else bias,
             *((unused, unused) if groups is None else (groups.rows, groups.tile_experts)),
         ),
         outputs=(jax.ShapeDtypeStruct((splits, m, n), x.dtype if splits == 1 else jnp.float32),),
@@ -204,22 +198,17 @@ def grouped_matmul(
         EXPERTS=1 if groups is None else len(weights),
         M=m if groups is None else 0,
         N=n,
-        K=k,
         SPAN=blocks // splits * block_k,
-        GROUP=weights.group,
-        RUN=weights.run,
-        STEP=block_k if weights.group == k else math.gcd(block_k, weights.group),
-        UNPACK=unpack.native_fp8 if native else getattr(unpack, format.triton_unpack),
+        **unpack.constants(weights, block_k, native=native),
         NATIVE_FP8=native,
         GROUPED=groups is not None,
         GATED=int(gated),
         **gate_constants(gate, bias),
         GATHER=gather,
         PRECISION=launch.precision_of(x),
-        STAGES=tile["stages"] if table is None else 1,  # A table would be copied ahead for every weight.
+        STAGES=1 if looks_up else tile["stages"],  # A table would be copied ahead for every weight.
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        BLOCK_K=block_k,
     )
     # A sum of slices joins whatever reads the result, where a reduction would be a launch of its own.
     return sum(parts[1:], parts[0]).astype(x.dtype)

@@ -5,8 +5,36 @@ step of the block, and the inputs that are `done` before it. It returns `numbers
 `offset` for each step, all in float32: a weight is `number * scale - offset`.
 """
 
+import math
+from typing import Any
+
+import jax.numpy as jnp
 import triton
 import triton.language as tl
+from jaxtyping import Array
+
+from jaxserve.kernels.quantized import Quantized
+
+
+def arrays(weights: Quantized) -> list[Array]:
+    """The four that `load_weights` takes. The scales stand in for any that the format lacks."""
+    table = weights.format.triton_table
+    extra = weights.extra if table is None else jnp.array(table, jnp.float32)
+    return [weights.scales if part is None else part for part in (weights.values, weights.scales, extra, weights.outer)]
+
+
+def constants(weights: Quantized, block_k: int, *, native: bool) -> dict[str, Any]:
+    """Those of `load_weights`. `native` is for FP8 on a GPU that has the type."""
+    k, name = weights.shape[-1], weights.format.triton_unpack
+    assert name is not None, "The op declines a format that has no function."
+    return {
+        "K": k,
+        "GROUP": weights.group,
+        "RUN": weights.run,
+        "STEP": block_k if weights.group == k else math.gcd(block_k, weights.group),
+        "UNPACK": native_fp8 if native else globals()[name],
+        "BLOCK_K": block_k,
+    }
 
 
 @triton.jit

@@ -16,17 +16,20 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 import jaxserve
 from benchmarks.common.shapes import SHAPES, config_folder
 from jaxserve import convert
+from jaxserve.kernels.mosaic.grouped_matmul import panels_share_scales
 from jaxserve.models.layers.linear import Linear
 from tests.fixtures import (
     ALL_LOGPROBS,
     CRAMPED,
     P_IDS,
+    TINY,
     assert_follows_oracle,
     cpu_engine,
     edit_json,
     greedy,
     oracle_logits,
     random_prompts,
+    randomized,
 )
 from tests.models.derived import DERIVED
 from tests.models.variants import VARIANTS
@@ -192,6 +195,14 @@ def test_smollm2_in_block_fp8(smol_copy, tmp_path):
     stored = safetensors.torch.load_file(smol_copy / "model.safetensors")
     packed = sum(tensor.nbytes for name, tensor in stored.items() if "_proj" in name)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(model.layers)) < 1.1 * packed
+
+
+def test_whole_blocks_keep_the_shared_scales_that_the_faster_product_needs(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 128, "num_hidden_layers": 1}
+    randomized(transformers.LlamaConfig(**TINY | sizes)).save_pretrained(folder := tmp_path / "packed")
+    quantize_folder(folder, "block fp8", tmp_path / "floats", block=(128, 128), weight_block_size=[128, 128])
+    modules = nnx.iter_graph(jaxserve.load_model(folder, device="cpu"))
+    assert [bool(panels_share_scales(each.matrix)) for _, each in modules if isinstance(each, Linear)] == [True] * 4
 
 
 @pytest.mark.parametrize(("kind", "name"), [("fp8", "compressed fp8"), ("int8", "w8a8_int8")])

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter as triton_interpreter
 from triton.runtime.interpreter import InterpretedFunction
 
 from jaxserve.kernels.mosaic import hopper
@@ -51,11 +52,19 @@ def _as_halves(words, dtype):
     return jax.lax.bitcast_convert_type(words, dtype).reshape(len(words), -1)
 
 
+def _convert_float(values, source, target, rounding, usual=triton_interpreter._convert_float):
+    """Triton's own loses the carry when it rounds up to a power of two."""
+    if (source, target) == (tl.float32, tl.float8e4nv):
+        return values.astype(jnp.float8_e4m3fn).view(np.uint8)
+    return usual(values, source, target, rounding)
+
+
 @pytest.fixture
 def interpreter(monkeypatch):
     """Runs kernels in the two interpreters. Triton's is right for float32 and float16 but not for bfloat16."""
     monkeypatch.setattr(launch, "launch", _interpreted_launch)
     monkeypatch.setattr(triton.JITFunction, "__call__", lambda self, *a, **k: InterpretedFunction(self.fn)(*a, **k))
+    monkeypatch.setattr(triton_interpreter, "_convert_float", _convert_float)
     # These only say when kernels run, or are written for the GPU's registers.
     monkeypatch.setattr(splits, "gdc_launch_dependents", lambda: None)
     monkeypatch.setattr(hopper, "wait_for_earlier_kernels", lambda: None)

@@ -13,6 +13,7 @@ from jaxserve.kernels.experts import Biases, Gate
 from jaxserve.kernels.mosaic.grouped_matmul import panels_share_scales
 from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.quantized import Quantized
+from jaxserve.kernels.triton import conversions
 from jaxserve.kernels.tuning import Tuning
 from jaxserve.kernels.weight_formats import FORMATS
 from tests.kernels.batches import abstract_batch, paged_batch
@@ -112,6 +113,24 @@ def test_dense_reference(case):
 @pytest.mark.quick_for(architecture=["sm_90"])
 def test_dense_kernel(case, architecture, kernel_dtype):
     check_dense(Ops(OPS, Tuning.for_architecture(architecture))["quantized_dense"], *case, *kernel_dtype)
+
+
+@pytest.mark.parametrize("case", [case for case in DENSE if case[1] > 1], ids=str)
+@pytest.mark.slow
+def test_the_expanding_kernel(case, kernel_dtype):
+    (kind, _, outputs, inputs, group), (dtype, tolerance) = case, kernel_dtype
+    weight, floats = random_weight(np.random.default_rng(0), kind, group, 2, outputs, inputs)
+    got = conversions.expand(weight, dtype, tile={"block_n": 32, "block_k": 128, "warps": 4})
+    assert relative_error(got.reshape(-1, inputs), floats.reshape(-1, inputs)) < tolerance
+
+
+def test_the_quantizing_kernel_rounds_as_pytorch_does_and_keeps_nan(kernel_dtype):
+    x, seen = near_fp8_values(np.random.default_rng(0), (21, 256), 128)
+    x[3], seen[3], x[20, 130] = 0, 0, np.nan
+    got = conversions.quantize_rows(x.astype(kernel_dtype[0]), 128)
+    floats = numbers(np.asarray(got.values)) * np.repeat(got.scales, 128, 1)
+    np.testing.assert_allclose(floats[:20], seen[:20], rtol=1e-6)
+    assert np.isnan(floats[20, 130])
 
 
 @pytest.mark.parametrize(("tokens", "outputs", "group"), [(150, 72, 256), (1200, 256, 128)], ids=["cublas", "mosaic"])
@@ -242,6 +261,13 @@ def test_the_kernel_compiles(compile_for, capability, kind, tokens):
     kernels = [kernel for call in products(ops, kind, tokens) for kernel in compile_for(capability, *call)]
     dense, gate_up, down = ("mma" in kernel.asm["ptx"] for kernel in kernels if "quantized_matmul" in kernel.name)
     assert dense == (tokens > 1) and gate_up == down == (tokens > 1 or capability == 80)
+
+
+@pytest.mark.slow
+def test_the_conversions_compile(compile_for):
+    ops = Ops(OPS, Tuning.for_architecture("sm_90"))
+    for kind, name in (("fp8", "quantize_kernel"), ("uint4", "expand_kernel")):
+        assert name in [kernel.name for kernel in compile_for(90, *products(ops, kind, 8192)[1])]
 
 
 def test_block_fp8_lowers_to_mosaic_for_many_rows(monkeypatch):
