@@ -90,10 +90,11 @@ def main() -> None:
         for seed in range(arguments.rounds):
             ends = asyncio.run(one_round(engine, seed, arguments))
             readings.append(memory := memory_when_idle(engine))
-            counts = (ends.total(), ends.total() - ends["finished"], engine.get_server_info()["preemptions"])
+            info = engine.get_server_info()
+            counts = (ends.total(), ends.total() - ends["finished"], info["preemptions"], info["programs"])
             rows.append([*map(str, counts), *(f"{size / 1e6:,.1f}" for size in memory.values())])
             print(*rows[-1], file=sys.stderr, flush=True)
-    print_table(["Requests", "Cut short", "Preemptions so far", "Device, MB", "Process, MB"], rows)
+    print_table(["Requests", "Cut short", "Preemptions so far", "Programs", "Device, MB", "Process, MB"], rows)
     if not counts[2]:
         sys.exit("No request was preempted. Lower --cache.")
     for name, slack in SLACK.items():

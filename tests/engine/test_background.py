@@ -78,7 +78,7 @@ def test_a_shutdown_drops_what_has_not_begun(tiny, compiler, monkeypatch):
 
 
 @pytest.mark.slow
-def test_loops_are_compiled_only_for_steps_that_keep_coming_and_only_so_many(tiny, compiler, monkeypatch):
+def test_loops_are_compiled_only_for_steps_that_last_and_only_so_many(tiny, compiler, monkeypatch):
     monkeypatch.setattr(Pacer, "steps", lambda *_: 2)
     monkeypatch.setattr(catalogue, "_STEPS_BEFORE_A_LOOP", 20)
     monkeypatch.setattr(catalogue, "_MOST_LOOPS", 1)
@@ -91,5 +91,6 @@ def test_loops_are_compiled_only_for_steps_that_keep_coming_and_only_so_many(tin
 
         programs_after(greedy(2))
         usual = programs_after(greedy(2))
-        assert programs_after(greedy(12)) == programs_after(greedy(12) | {"temperature": 1}) == usual
+        for _ in range(3):
+            assert programs_after(greedy(12)) == programs_after(greedy(12) | {"temperature": 1}) == usual
         assert programs_after(greedy(30)) == programs_after(greedy(30) | {"temperature": 1}) == usual + 1

@@ -14,7 +14,6 @@ import itertools
 import logging
 import os
 import threading
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,7 +61,7 @@ class CompiledPrograms:
 
         self._lock, self._threads = threading.Lock(), list[threading.Thread]()
         self._queue, self._taken = list[Key](), set[Key]()
-        self._loops, self._loops_wanted = set[Program](), Counter[tuple[object, ...]]()
+        self._loops, self._last_kind, self._in_a_row = set[Program](), tuple[object, ...](), 0
         self._in_background, self._wants_all = compiles_in_background(layout), False
         limits = shapes.limits
         self._largest_first, roomy = limits.token_buckets[::-1], min(max(limits.least_step, 256), limits.step_tokens)
@@ -108,14 +107,11 @@ class CompiledPrograms:
         return False
 
     def has_loop(self, switches: Switches, steps: int, rounds: Rounds | None, *, scores: bool) -> bool:
-        """One is compiled only for a kind of step that keeps coming. Rounds cannot wait: depths are judged by them."""
-        program, size, kind = (
-            loop(switches, steps, rounds, scores=scores),
-            switches["tokens"],
-            (*switches.values(), scores),
-        )
-        self._loops_wanted[kind] += 1
-        if len(self._loops) < _MOST_LOOPS and (rounds is not None or self._loops_wanted[kind] >= _STEPS_BEFORE_A_LOOP):
+        """One is compiled only for a kind of step that lasts. Rounds cannot wait: depths are judged by them."""
+        program, size = loop(switches, steps, rounds, scores=scores), switches["tokens"]
+        kind = (*switches.values(), scores)
+        self._last_kind, self._in_a_row = kind, 1 + self._in_a_row * (kind == self._last_kind)
+        if len(self._loops) < _MOST_LOOPS and (rounds is not None or self._in_a_row >= _STEPS_BEFORE_A_LOOP):
             self._loops.add(program)
         return self.is_ready(program, size) if program in self._loops else self._has(program, size)
 
