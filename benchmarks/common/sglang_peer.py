@@ -49,8 +49,12 @@ def use_weights_of_the_usual_size() -> None:
 
     def usual(model: Any) -> None:
         tiny(model)
-        for name, tensor in model.state_dict().items():
-            if tensor.ndim > 1 and tensor.dtype == torch.bfloat16 and name.endswith("weight"):
+        tensors = model.state_dict()
+        heads = {tensor.data_ptr() for name, tensor in tensors.items() if name.endswith("lm_head.weight")}
+        for name, tensor in tensors.items():
+            if name.endswith("embed_tokens.weight") and heads - {tensor.data_ptr()}:
+                tensor.normal_()  # As jaxserve's is, unless it is also the head.
+            elif tensor.ndim > 1 and tensor.dtype == torch.bfloat16 and name.endswith("weight"):
                 tensor.normal_(0, tensor.shape[-1] ** -0.5)
             elif tensor.dtype == torch.float8_e4m3fn:
                 tensor.copy_(torch.randn_like(tensor, dtype=torch.bfloat16) * 1e3 * tensor.shape[-1] ** -0.5)
