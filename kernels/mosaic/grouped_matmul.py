@@ -4,8 +4,8 @@ One block on each multiprocessor takes (tile, columns) jobs in turn. A job is 12
 rows: a gate's and its values', or two neighbours. The copies of the next job run while this one's result is stored.
 
 FP8 weights meet activations that were quantized for each token and 128 inputs. Each such step's product is then scaled
-and added by one warpgroup while the other has the tensor cores. With a scale for each output, that takes longer than
-the product does. In most checkpoints a panel's outputs share one, which halves the work.
+and added by one warpgroup while the other has the tensor cores. In most checkpoints that are quantized by block, a
+panel's outputs share their scale, which halves that work.
 """
 
 import functools
@@ -130,16 +130,16 @@ def _multiply(
             hopper.drain(ring.drained, turns * steps, STAGES)
 
         def multiply(half: Array) -> None:
-            panels_share = operands[4][0] if fp8 else 0
+            panels_share = operands[4][0] if len(operands) > 4 else None
 
             @pl.loop(0, turns)
             def _(turn: Array) -> None:
                 given = ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step)
-                if fp8:
+                if panels_share is None:
+                    left, right = (_scaled_product if fp8 else product)(*given)
+                else:
                     scaled = (functools.partial(_scaled_product, *given, shared=shared) for shared in (True, False))
                     left, right = jax.lax.cond(panels_share > 0, *scaled)
-                else:
-                    left, right = product(*given)
                 row_tile, column = job(turn)
                 if bias is not None:
                     own = (bias.at[experts[row_tile], part, pl.ds(column * width, _PANEL)] for part in range(2))
@@ -177,13 +177,14 @@ def _operands(x: Array, weights: Weight, in_order: Callable[[Array], Array]) -> 
     x, weights = when_needed(x, weights)
     pair = jax.tree.map(in_order, quantize_rows(x, _STEP_BYTES)), weights.as_matrix()
     scales = [each.scales.astype(jnp.float32).T for each in pair]
-    return *(from_pool(each.values) for each in pair), *scales, panels_share_scales(weights).astype(jnp.int32)[None]
+    # A kernel that holds both loops runs the general one more slowly, so only blocks get both.
+    by_block = weights.group < weights.shape[-1] and weights.shape[-2] % _PANEL == 0
+    flags = [panels_share_scales(weights).astype(jnp.int32)[None]] if by_block else []
+    return *(from_pool(each.values) for each in pair), *scales, *flags
 
 
 def panels_share_scales(weights: Quantized) -> Array:
     """Only the values tell, since a checkpoint's blocks may have been cut, joined or reordered."""
-    if weights.shape[-2] % _PANEL:
-        return jnp.array(False)
     panels = weights.scales.reshape(-1, _PANEL, weights.scales.shape[-1])
     return jnp.all(panels == panels[:, :1])
 
@@ -219,7 +220,7 @@ def _along(axis: int, numbers: Any, factor: Array | float = 1.0) -> Array:
 
 
 def _scaled_product(
-    ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array], *, shared: bool
+    ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array], *, shared: bool = False
 ) -> tuple[Array, ...]:
     def add_panel(stage: Array, panel: int, total: Array) -> Array:
         def multiply(acc: Any) -> Array:
