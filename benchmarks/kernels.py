@@ -15,6 +15,7 @@ from benchmarks.common.kernel_cases import (
     AttentionCase,
     DeltaCase,
     ExpandedCase,
+    ExpertsCase,
     GatedCase,
     MatmulCase,
     QuantizedCase,
@@ -30,6 +31,12 @@ from jaxserve.kernels.ops import Ops
 from jaxserve.kernels.tuning import Tuning
 
 _GQA_PEERS = {"FlashInfer": peers.flashinfer_gqa, "cuDNN, not paged": peers.cudnn_unpaged}
+_QWEN3 = {"routed": 128, "choices": 8, "shared": 0, "width": 768}
+_EXPERTS: dict[str, dict[str, Any]] = {
+    "qwen3": _QWEN3,
+    "qwen3-fp8": _QWEN3 | {"kind": "fp8"},
+    "gpt-oss": {"kind": "mxfp4", "routed": 32, "choices": 4, "shared": 0, "hidden": 2880, "width": 2880},
+}
 CASES: dict[str, tuple[str, Any, dict[str, Any]]] = {
     "gqa-decode": ("paged_attention", AttentionCase([2048] * 64), _GQA_PEERS),
     "gqa-prefill": ("paged_attention", AttentionCase([4096] * 4, new=4096), _GQA_PEERS),
@@ -48,7 +55,15 @@ CASES: dict[str, tuple[str, Any, dict[str, Any]]] = {
     },
     "gated-256": ("dense", GatedCase(256), {"cuBLAS, without the SiLU": peers.torch_product_alone}),
     **{f"delta-{rows}x{new}": ("delta_net", DeltaCase(rows, new), {}) for rows, new in ((1, 1), (64, 1), (1, 8192))},
-    "block-fp8-16": ("quantized_dense", QuantizedCase("fp8", 128, 16, ((28_672, 4096),)), {}),
+    **{
+        f"block-fp8-{rows}": ("quantized_dense", QuantizedCase("fp8", 128, rows, ((16_384, 4096),)), {})
+        for rows in (16, 4096)
+    },
+    **{
+        f"{name}-experts-{tokens}": ("experts", ExpertsCase(tokens, **sizes), {})
+        for name, sizes in _EXPERTS.items()
+        for tokens in (1, 64, 4096)
+    },
 }
 
 

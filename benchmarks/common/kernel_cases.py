@@ -226,38 +226,43 @@ class GatedCase:
 
 @dataclass(frozen=True)
 class ExpertsCase:
-    """The whole op at DeepSeek-V2-Lite's sizes: sorting, both matmuls and the sum, for six routed and two
-    shared experts.
-    """
+    """The whole op: sorting, both matmuls and the sum. The default sizes are DeepSeek-V2-Lite's."""
 
     tokens: int
     kind: str | None = None
-    """Quantizes the weights, in groups of 128."""
+    """Quantizes the weights."""
+    routed: int = 64
+    choices: int = 6
+    shared: int = 2
+    hidden: int = 2048
+    width: int = 1408
 
     def chosen(self) -> np.ndarray:
-        routed = np.random.default_rng(0).random((self.tokens, 64)).argsort()[:, :6]
-        return np.hstack((routed, np.tile([64, 65], (self.tokens, 1)))).astype(np.int32)
+        routed = np.random.default_rng(0).random((self.tokens, self.routed)).argsort()[:, : self.choices]
+        shared = np.tile(self.routed + np.arange(self.shared), (self.tokens, 1))
+        return np.hstack((routed, shared)).astype(np.int32)
 
     def arguments(self, ops: Ops) -> tuple[Any, ...]:
         # Each launch has other experts, or those of a single token would stay in L2.
-        chosen = [jnp.asarray((self.chosen() + 8 * launch) % 66) for launch in range(LAUNCHES)]
+        count, group = self.routed + self.shared, 32 if self.kind == "mxfp4" else 128
+        chosen = [jnp.asarray((self.chosen() + 9 * launch) % count) for launch in range(LAUNCHES)]
         weights = (
-            random_array(*shape, std=0.02) if self.kind is None else random_quantized(self.kind, 128, *shape)
-            for shape in ((66, 2, 1408, 2048), (66, 2048, 1408))
+            random_array(*shape, std=0.02) if self.kind is None else random_quantized(self.kind, group, *shape)
+            for shape in ((count, 2, self.width, self.hidden), (count, self.hidden, self.width))
         )
-        return chosen, random_array(self.tokens, 2048), *weights
+        return chosen, random_array(self.tokens, self.hidden), *weights
 
     def call(self, ops: Ops, chosen: jax.Array, *arrays: jax.Array) -> jax.Array:
         return ops["experts"](*arrays, chosen, jnp.ones(chosen.shape))
 
     @property
     def flops(self) -> float:
-        return 2 * self.chosen().size * 3 * 2048 * 1408
+        return 2 * self.chosen().size * 3 * self.hidden * self.width
 
     @property
     def bytes(self) -> float:
-        value_bytes = {None: 2, "fp8": 1 + 4 / 128, "uint4": 0.5 + 3 / 128}[self.kind]
-        return value_bytes * len(np.unique(self.chosen())) * 3 * 2048 * 1408
+        value_bytes = {None: 2, "fp8": 1 + 4 / 128, "uint4": 0.5 + 3 / 128, "mxfp4": 0.5 + 1 / 32}[self.kind]
+        return value_bytes * len(np.unique(self.chosen())) * 3 * self.hidden * self.width
 
 
 @dataclass(frozen=True)
