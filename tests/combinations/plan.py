@@ -50,6 +50,44 @@ _NOT_DETERMINISTIC = {*WEIGHTS[1:], *DEVICES[1:], "FP8 cache", "Images", "Hooks"
 _NO_EQUAL_BITS = {"Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next", "GLM-5", "DeepSeek V3.2", "Phi-3"}
 """The mode refuses these families, but for Phi-3, whose rope here changes while it answers."""
 
+CHEAP = [
+    ("DeepSeek", "4 bits", "ep_size", "EAGLE3", "Hidden states", "hicache_size"),
+    ("DeepSeek", "8 bits", "One device", "NGRAM", "FP8 cache"),
+    ("DeepSeek", "Floats", "dp_size", "NEXTN", "Weight updates"),
+    ("DeepSeek", "Floats", "nnodes", "NEXTN"),
+    ("DeepSeek", "GGUF", "ep_size", "DFLASH", "Grammars", "Weight updates", "Ragged exchange"),
+    ("DeepSeek", "GGUF", "ep_size", "No draft", "Adapters", "Steering", "input_embeds"),
+    ("DeepSeek", "GGUF", "tp_size", "NEXTN", "Adapters", "Replicas"),
+    ("Gemma 3", "4 bits", "nnodes", "No draft", "Grammars", "Images"),
+    ("Gemma 3", "8 bits", "tp_size", "EAGLE3", "FP8 cache", "Images", "Replicas"),
+    ("Gemma 3", "Floats", "One device", "DFLASH", "Images", "Steering", "Weight updates", "hicache_size"),
+    ("Gemma 3", "Floats", "dp_size", "NGRAM", "Adapters", "Images", "Hidden states", "input_embeds"),
+    ("Gemma 3", "GGUF", "tp_size", "NGRAM"),
+    ("Hunyuan", "4 bits", "One device", "NEXTN", "Hidden states", "input_embeds", "hicache_size", "Ragged exchange"),
+    ("Hunyuan", "8 bits", "ep_size", "NEXTN", "FP8 cache", "Grammars", "Steering", "Ragged exchange"),
+    ("Hunyuan", "Floats", "dp_size", "EAGLE3", "Ragged exchange"),
+    ("Hunyuan", "Floats", "ep_size", "NGRAM", "Weight updates", "Replicas", "Ragged exchange"),
+    ("Hunyuan", "Floats", "nnodes", "DFLASH", "Ragged exchange"),
+    ("Hunyuan", "Floats", "tp_size", "No draft", "Adapters", "Weight updates", "Ragged exchange"),
+    ("InternLM2", "4 bits", "dp_size", "NGRAM", "Grammars", "Steering", "Hidden states"),
+    ("InternLM2", "8 bits", "tp_size", "DFLASH", "FP8 cache", "Adapters", "Hidden states", "hicache_size"),
+    ("InternLM2", "Floats", "One device", "No draft", "Hidden states", "Replicas"),
+    ("InternLM2", "Floats", "nnodes", "EAGLE3", "Adapters", "Steering", "input_embeds", "Weight updates"),
+    ("Llama", "4 bits", "dp_size", "EAGLE", "FP8 cache", "Adapters", "Hidden states", "Weight updates"),
+    ("Llama", "8 bits", "nnodes", "EAGLE", "FP8 cache"),
+    ("Llama", "Floats", "dp_size", "DFLASH", "input_embeds"),
+    ("Llama", "Floats", "tp_size", "EAGLE", "Grammars", "Steering", "input_embeds", "Replicas"),
+    ("Llama", "Floats", "tp_size", "NGRAM", "FP8 cache", "Grammars", "hicache_size"),
+    ("Llama", "Floats", "tp_size", "No draft", "hicache_size"),
+    ("Llama", "GGUF", "One device", "EAGLE", "hicache_size"),
+    ("Llama", "GGUF", "dp_size", "EAGLE3", "FP8 cache"),
+    ("Phi-3", "4 bits", "tp_size", "DFLASH", "Replicas", "hicache_size"),
+    ("Phi-3", "8 bits", "dp_size", "No draft", "FP8 cache", "Steering", "input_embeds", "Weight updates"),
+    ("Phi-3", "Floats", "One device", "EAGLE3", "Adapters", "Grammars"),
+    ("Phi-3", "GGUF", "nnodes", "NGRAM", "Hidden states"),
+]
+"""From a search for engines that cover the pairs with little to compile. `covering` adds any pairs that they lack."""
+
 NEW_BLOCKS = [
     ("gpt-oss", "8 bits", "ep_size", "NGRAM", "FP8 cache", "Adapters"),
     ("Gemma 4", "Floats", "dp_size", "NGRAM", "FP8 cache", "Adapters", "Hidden states"),
@@ -77,10 +115,11 @@ def possible_pairs(devices=DEVICES):
     return set().union(*map(pairs_of, filter(allowed, extended)))
 
 
-def covering(devices=DEVICES, switches=SWITCHES):
+def covering(devices=DEVICES, switches=SWITCHES, start=()):
     """Greedy. A switch is on only where it adds a pair, and few are, since each doubles the programs to compile."""
-    bases, cases = _bases(devices), []
+    bases, cases = _bases(devices), list(start)
     missing = {pair for pair in possible_pairs(devices) if pair & {*SWITCHES} <= {*switches}}
+    missing = missing.difference(*map(pairs_of, start))
 
     def gain(features):
         return len(pairs_of(features) & missing)

@@ -22,7 +22,7 @@ from tests.combinations.checkpoints import set_up
 from tests.compiling import always_looping, two_buckets
 from tests.fixtures import logprobs_of
 
-PLAN = plan.covering()
+PLAN = plan.covering(start=plan.CHEAP)
 QUICK = [case for case in PLAN if "One device" in case and "Llama" in case][:1]
 TOLERANCE = 1e-4
 
