@@ -123,6 +123,7 @@ def test_what_is_not_text_is_refused(data, cause):
         generate._decode(data, "It")
 
 
+@pytest.mark.slow
 def test_a_conversation_keeps_its_history(command):
     code, out, _ = command(
         "--interactive", "--system", "Be brief.", "--json", "--max-new-tokens", "3", stdin=b"Hi\n\nHi\n"

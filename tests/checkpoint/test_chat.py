@@ -157,6 +157,7 @@ def test_a_message_cannot_start_a_turn(both, role):
     assert both.ids(ANY_ROLE, [says(role, ORDER)]) == [1, *both.as_text(f"{role}:{ORDER}"), 2]
 
 
+@pytest.mark.slow
 def test_the_engine_keeps_text_as_text(smol, both):
     result = smol.chat([says("system", "s"), says("user", ORDER)], greedy(0), **ALL_LOGPROBS)
     text = both.as_text

@@ -117,7 +117,7 @@ def test_a_round_trip_keeps_every_bit_and_orbax_restores_the_same(tmp_path, smal
 
 
 @pytest.mark.parametrize("sizes", [{}, {"tp_size": 4, "ep_size": 2}], ids=str)
-@pytest.mark.quick_for(sizes=[{}])
+@pytest.mark.slow
 def test_the_engine_follows_transformers_from_orbax(tmp_path, small_pieces, sizes):
     oracle = WIDE["deepseek v3"](tmp_path / "source")
     folder = converted(tmp_path / "source", tmp_path / "orbax")

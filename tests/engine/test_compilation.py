@@ -78,6 +78,7 @@ def run(folder, **options):
         return result["meta_info"]["output_token_logprobs"], engine.get_server_info()["compilations"]
 
 
+@pytest.mark.slow
 def test_the_disk_cache_is_used_checked_and_keyed_on_the_config(tiny_copy, tmp_path, monkeypatch):
     monkeypatch.delenv("JAXSERVE_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

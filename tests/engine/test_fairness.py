@@ -78,6 +78,7 @@ def test_more_callers_than_slots_take_turns_in_order_without_preemption():
     assert device.scheduler.schedulers[0].preemptions == 0
 
 
+@pytest.mark.slow
 def test_a_small_call_passes_a_big_one_unless_they_are_one_caller(tiny):
     [prompt] = random_prompts([3])
     with cpu_engine(tiny[0], max_running_requests=4, max_total_tokens=512) as engine:

@@ -86,6 +86,7 @@ def test_every_kind_of_grammar(babbler, more):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_a_grammar_starts_after_the_reasoning(smol_folder):
     template = "{{ messages[0].content }}"
     prompt = [
@@ -98,7 +99,7 @@ def test_a_grammar_starts_after_the_reasoning(smol_folder):
 
 
 @pytest.mark.parametrize("layout", [{}, keywords(2, 1, 2)], ids=["one group", "two"])
-@pytest.mark.quick_for(layout=[{}])
+@pytest.mark.slow
 def test_a_higher_priority_does_not_wait_for_a_full_engine(tiny, layout, gate):
     prompts = random_prompts([4] * 12)
     with cpu_engine(tiny[0], max_running_requests=2, max_total_tokens=512, **layout) as engine:

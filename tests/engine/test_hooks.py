@@ -80,6 +80,7 @@ def test_forward_at_every_site(variant, tmp_path):
         assert_close(outputs.captured[site], seen[site])
 
 
+@pytest.mark.slow
 def test_a_routers_logits_are_read_and_replaced_and_a_routing_is_replayed(tmp_path):
     oracle, [ids] = VARIANTS["Mixtral"](tmp_path), random_prompts([12])
     model, site = jaxserve.load_model(tmp_path, device="cpu"), "layers.1.router"

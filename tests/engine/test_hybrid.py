@@ -160,6 +160,7 @@ def test_the_plan_counts_states_and_is_what_the_devices_hold(hybrid):
         assert engine.get_server_info()["max_mamba_cache_size"] == 11 == len(state.pools[0][0]) - 1
 
 
+@pytest.mark.slow
 def test_states_limit_the_running_requests_and_a_number_that_cannot_fit_is_refused(tmp_path, tiny):
     (tmp_path / "config.json").write_text(json.dumps(QWEN_27B))
     usual, asked = (jaxserve.plan_memory(tmp_path, H100, max_running_requests=n) for n in (None, 64))

@@ -36,6 +36,7 @@ def test_results_are_those_of_single_steps(engine):
         np.testing.assert_allclose(logprobs_of(ours), logprobs_of(theirs), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_drafted_request_loops_to_its_end(tmp_path):
     """Its last drafts pass its length, unless the context ends there."""
     oracle, [prompt] = VARIANTS["llama"](tmp_path), random_prompts([7])

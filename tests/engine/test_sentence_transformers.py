@@ -168,7 +168,7 @@ TEMPLATE = "{% for m in messages %}[CLS] {{ m.role[0] }} {{ m.content }} [SEP] z
     [("llama", "mean", None), ("gemma 3", "lasttoken", TEMPLATE)],
     ids=["llama", "gemma"],
 )
-@pytest.mark.quick_for(variant=["llama"])
+@pytest.mark.slow
 def test_a_decoder_without_a_head_as_the_package_saves_it(tmp_path, variant, mode, template):
     size = VARIANTS[variant](tmp_path / "whole").config.hidden_size
     save_letters(tmp_path / "whole", "0123456789", chat_template=template)
@@ -273,6 +273,7 @@ BODIES |= {f"{family}TextModel": family for family in ("Gemma4", "Qwen3_5", "Qwe
 
 
 @pytest.mark.parametrize("name", HEADLESS)
+@pytest.mark.slow
 def test_every_family_loads_without_its_head(name, tmp_path):
     """Against the whole checkpoint, whose logits are compared with transformers' elsewhere."""
     VARIANTS[BODIES.get(name, name.removesuffix("Model"))](tmp_path)

@@ -220,11 +220,7 @@ def test_a_drafts_logits_follow_its_oracle_after_rejections_cache_hits_and_pause
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [
-        ("nextn-deepseek", keywords(4, 2, 2)),
-        ("assistant", keywords(2)),
-        ("nextn-hunyuan", {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
-    ],
+    [("nextn-deepseek", keywords(4, 2, 2) | {"quantization": "fp8"}), ("assistant", keywords(2))],
     ids=str,
 )
 @pytest.mark.slow

@@ -47,7 +47,7 @@ def paths_of(row):
 
 
 @pytest.mark.parametrize("kind", ROWS)
-@pytest.mark.quick_for(kind=["decoder"])
+@pytest.mark.slow
 def test_a_changed_value_gives_a_result_or_a_clear_error(kind, tmp_path_factory):
     places = st.sampled_from([(row, path) for row in ROWS[kind] for path in paths_of(row)])
     changed = st.builds(lambda place, value: with_value(*place, value), places, VALUES)

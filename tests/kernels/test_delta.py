@@ -84,6 +84,7 @@ def test_the_reference():
     assert run_steps(jax.jit(delta.delta_net), np.float32) < 2e-5
 
 
+@pytest.mark.slow
 def test_the_kernels(kernel_dtype, tuning):
     dtype, tolerance = kernel_dtype
     assert run_steps(jax.jit(functools.partial(tuned.delta_net, tuning=tuning)), dtype) < tolerance

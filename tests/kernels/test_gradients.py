@@ -45,6 +45,7 @@ def assert_agree(ours, theirs, shapes, dtype, tolerance):
 
 
 @pytest.mark.parametrize(("window", "has_sinks", "dims"), [(None, False, (24, 16)), (21, True, (32, 32))], ids=str)
+@pytest.mark.slow
 def test_attention(window, has_sinks, dims, kernel_dtype, tuning):
     present = np.stack((np.arange(70) % 9 > 1, np.arange(70) < 33))
     positions = np.cumsum(present, 1) - 1

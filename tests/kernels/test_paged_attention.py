@@ -90,7 +90,7 @@ def test_kernel_keeps_float32_precision(name, kernel_dtype, tuning):
 
 
 @pytest.mark.parametrize("long_rows", [(), (11,), (0, 4, 11)], ids=str)
-@pytest.mark.quick_for(long_rows=[(0, 4, 11)])
+@pytest.mark.slow
 def test_only_split_rows_are_merged(long_rows, kernel_dtype, tuning, monkeypatch):
     """The merge has four places for twelve rows."""
     dtype, tolerance = kernel_dtype

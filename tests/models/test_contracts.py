@@ -49,6 +49,7 @@ class Toy(Decoder):
         return cls(decoder, [layer() for _ in range(decoder.num_layers)], dtype)
 
 
+@pytest.mark.slow
 def test_a_mixer_with_two_caches_matches_its_uncached_forward(tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "ToyForCausalLM", Toy)
     monkeypatch.setenv("JAXSERVE_CACHE_DIR", "")  # Its key does not cover the code of this file.

@@ -56,6 +56,7 @@ def assert_matches(oracle, inputs, result, tolerance=1e-4):
     np.testing.assert_allclose([[entry[0] for entry in row] for row in rows], want, atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 def test_no_one_and_two_images_under_chunks_and_preemption(gemma, engine):
     texts, images = zip(*PROMPTS, strict=True)
     results = engine.generate(list(texts), greedy(30), image_data=list(images), logprob_start_len=0, **EVERY)

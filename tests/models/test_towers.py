@@ -97,7 +97,7 @@ def test_logits_and_gradients_of_a_padded_batch(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", MAIN)
-@pytest.mark.quick_for(name=["Qwen3-VL"])
+@pytest.mark.slow
 def test_generation_with_chunks_preemption_and_hits_inside_an_image(name, readers):
     folder, reader = readers(name)
     room = 184 if "Gemma" in name else 72

@@ -87,6 +87,7 @@ def test_a_full_queue_says_when_to_come_back(caller, gate):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 def test_a_stalled_reader_is_dropped_when_others_need_its_room(caller, stream, monkeypatch):
     monkeypatch.setattr(room, "STALL_SECONDS", 0.3)
     long = {"prompt": "a" * 400, "echo": True, "logprobs": 100, "max_tokens": 1, "n": RUNNING + 2, "stream": stream}
@@ -113,6 +114,7 @@ def test_a_stalled_sidecar_reader_is_dropped_too(caller, monkeypatch):
             assert client.generate("a", {"max_new_tokens": 1})
 
 
+@pytest.mark.slow
 def test_the_benchmark_streams_its_workload(caller):
     (_, direct, streamed, _), (_, own, served, _) = serve.measure(caller, 256, runs=1, shrink=64)
     assert min(direct, streamed, own, served) > 0

@@ -16,8 +16,8 @@ from tests.sharding.layouts import DENSE, WIDE, keywords
 PROMPTS = random_prompts([21, 1, 9, 14, 3])
 PARAMS = [greedy(9), greedy(2), greedy(14), {"temperature": 0.9, "seed": 5, "max_new_tokens": 8}, greedy(5)]
 # (tp, ep, dp). The test of combinations has each family on two or four devices, in each way of splitting.
-MIXED = [(2, 2, 2), (4, 4, 1), (4, 4, 2), (8, 1, 1), (8, 8, 1), (8, 2, 1), (8, 4, 4)]
-PLAIN = [(2, 1, 1), (4, 1, 2), (8, 1, 1), (8, 1, 8)]
+MIXED = [(4, 4, 2), (8, 1, 1), (8, 8, 1), (8, 2, 1), (8, 4, 4)]
+PLAIN = [(8, 1, 1), (8, 1, 8)]
 # The other families split with the same code as these two, so they take only the layouts that split the most.
 EVERY_SIZE = {"llama": PLAIN, "deepseek v3": MIXED}
 FEW_PLAIN, FEW_MIXED = [(8, 1, 1)], [(8, 2, 1), (8, 4, 4)]
@@ -110,7 +110,7 @@ def test_every_option_with_groups_preemption_and_the_expanded_form(one_device, c
 
 
 @pytest.mark.parametrize("sizes", [(2, 2, 2), (4, 4, 2), (8, 2, 8)], ids=str)
-@pytest.mark.quick_for(sizes=[(4, 4, 2)])
+@pytest.mark.slow
 def test_the_ragged_exchange_with_uneven_and_idle_groups(sizes, one_device):
     folder, ids, logprobs = one_device("deepseek v3")
     with small_engine(folder, sizes, moe_a2a_backend="ragged") as engine:

@@ -143,6 +143,7 @@ def greets(address, folder, certificate):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized  # SmolLM2 would run too slowly otherwise.
 def test_the_command_on_three_hosts_writes_the_same_text(smol_folder, spawn, address):
     flags = ["--model", str(smol_folder), "--tp-size=3", "--nnodes=3", f"--dist-init-addr={address}", *SMOL_FLAGS]
     own = [["--raw", "--prompt", P, "--max-new-tokens=12"], ["--node-rank=1"], ["--node-rank=2"]]

@@ -37,6 +37,7 @@ def doubled(model):
 
 
 @pytest.mark.parametrize("name", SAVERS)
+@pytest.mark.slow
 def test_every_familys_tensors_come_back_as_transformers_saved_them(name, tmp_path):
     """Doubling is exact. Only a tensor that the module has no place for may keep its value."""
     SAVERS[name](tmp_path / "base")
