@@ -56,7 +56,7 @@ CHEAP = [
     ("DeepSeek", "Floats", "dp_size", "NEXTN", "Weight updates"),
     ("DeepSeek", "Floats", "nnodes", "NEXTN"),
     ("DeepSeek", "GGUF", "ep_size", "DFLASH", "Grammars", "Weight updates", "Ragged exchange"),
-    ("DeepSeek", "GGUF", "ep_size", "No draft", "Adapters", "Steering", "input_embeds"),
+    ("DeepSeek", "GGUF", "ep_size", "No draft", "Steering", "Adapters", "input_embeds"),
     ("DeepSeek", "GGUF", "tp_size", "NEXTN", "Adapters", "Replicas"),
     ("Gemma 3", "4 bits", "nnodes", "No draft", "Grammars", "Images"),
     ("Gemma 3", "8 bits", "tp_size", "EAGLE3", "FP8 cache", "Images", "Replicas"),

@@ -25,8 +25,10 @@ def post(key="secret", path="generate", **more):
 
 with concurrent.futures.ThreadPoolExecutor(6) as threads:
     assert [each.json()["output_ids"] for each in threads.map(post, ["secret"] * 6)] == [want] * 6
-events = post(stream=True).text.split("data: ")[1:]
-assert len(events) > 2 and json.loads(events[-2])["output_ids"] == want, events
+long = {"temperature": 0, "max_new_tokens": 120}  # A few tokens could all be there before the first chunk is sent.
+events = post(stream=True, sampling_params=long).text.split("data: ")[1:]
+ids = json.loads(events[-2])["output_ids"]
+assert len(events) > 2 and (ids[:6], len(ids)) == (want, 120), events
 assert (post("wrong").status_code, post(path="v1/nothing").status_code) == (401, 404)
 assert serve.status().applications["default"].deployments["jaxserve"].replica_states == {"RUNNING": 2}
 """
