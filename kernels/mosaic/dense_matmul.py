@@ -17,8 +17,8 @@ from jaxtyping import Array, Float
 
 from jaxserve.kernels.experts import Gate
 from jaxserve.kernels.mosaic import hopper
-from jaxserve.kernels.mosaic.grouped_matmul import TILE_ROWS, Ring, product
 from jaxserve.kernels.mosaic.hopper import ROWS
+from jaxserve.kernels.mosaic.ring import TILE_ROWS, Ring, product
 
 _PANELS, _DEPTH, _BAND, _RING_BYTES = (128, 112, 96, 64, 48, 32), 64, 4, 192 * 1024
 _ROW_COST = 1.4

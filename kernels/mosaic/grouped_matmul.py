@@ -2,15 +2,11 @@
 
 One block on each multiprocessor takes (tile, columns) jobs in turn. A job is 128 rows against two panels of 128 weight
 rows: a gate's and its values', or two neighbours. The copies of the next job run while this one's result is stored.
-
-FP8 weights meet activations that were quantized for each token and 128 inputs. Each such step's product is then scaled
-and added by one warpgroup while the other has the tensor cores. In most checkpoints that are quantized by block, a
-panel's outputs share their scale, which halves that work.
 """
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,21 +17,11 @@ from jaxtyping import Array
 from jaxserve.kernels.experts import SILU, Gate
 from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.mosaic.hopper import ROWS
+from jaxserve.kernels.mosaic.ring import PANEL, TILE_ROWS, Ring, by_output, place_of, product, scaled_product
 from jaxserve.kernels.quantized import Quantized, Weight, from_pool, when_needed
 from jaxserve.kernels.triton.conversions import quantize_rows
 
-TILE_ROWS, _PANEL, _STEP_BYTES, STAGES, _STORED = 2 * ROWS, 128, 128, 4, 64
-
-
-class Ring(NamedTuple):
-    """The stages in shared memory. The scales are there only for FP8."""
-
-    filled: Any
-    drained: Any
-    a: Any
-    b: Any
-    a_scales: Any = None
-    b_scales: Any = None
+_STEP_BYTES, STAGES, _STORED = 128, 4, 64
 
 
 def declines(architecture: str, weights: Weight) -> str | None:
@@ -90,7 +76,7 @@ def _multiply(
     """
     *_, n, k = weights.shape
     gated, programs, fp8 = weights.ndim == 4, tile["programs"], isinstance(weights, Quantized)
-    width, depth = _PANEL if gated else 2 * _PANEL, _STEP_BYTES // (1 if fp8 else 2)
+    width, depth = PANEL if gated else 2 * PANEL, _STEP_BYTES // (1 if fp8 else 2)
     columns, steps, group = pl.cdiv(n, width), k // depth, getattr(weights, "group", k)
 
     def body(operands: Any, bias: Any, experts: Any, used: Any, out: Any, ring: Ring, staging: Any) -> None:
@@ -121,7 +107,7 @@ def _multiply(
                     if fp8:
                         plgpu.copy_gmem_to_smem(operands[2].at[step, tokens], ring.a_scales.at[stage], arrived)
                     for panel in range(2):
-                        own, place = pl.ds(first + panel * (n if gated else _PANEL), _PANEL), _panel(stage, panel)
+                        own, place = pl.ds(first + panel * (n if gated else PANEL), PANEL), place_of(stage, panel)
                         plgpu.copy_gmem_to_smem(operands[1].at[own, inputs], ring.b.at[place], arrived)
                         if fp8:
                             scales = operands[3].at[jax.lax.div(step * depth, group), own]
@@ -136,21 +122,21 @@ def _multiply(
             def _(turn: Array) -> None:
                 given = ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step)
                 if panels_share is None:
-                    left, right = (_scaled_product if fp8 else product)(*given)
+                    left, right = (scaled_product if fp8 else product)(*given)
                 else:
-                    scaled = (functools.partial(_scaled_product, *given, shared=shared) for shared in (True, False))
+                    scaled = (functools.partial(scaled_product, *given, shared=shared) for shared in (True, False))
                     left, right = jax.lax.cond(panels_share > 0, *scaled)
                 row_tile, column = job(turn)
                 if bias is not None:
-                    own = (bias.at[experts[row_tile], part, pl.ds(column * width, _PANEL)] for part in range(2))
-                    left, right = (y + _along(1, each) for y, each in zip((left, right), own, strict=True))
+                    own = (bias.at[experts[row_tile], part, pl.ds(column * width, PANEL)] for part in range(2))
+                    left, right = (y + by_output(each) for y, each in zip((left, right), own, strict=True))
                 tokens = pl.ds(row_tile * TILE_ROWS + half * ROWS, ROWS)
                 for index, panel in enumerate([gate(left, right, hopper.sigmoid)] if gated else [left, right]):
-                    for done in range(0, _PANEL, stored := staging.shape[-1]):
+                    for done in range(0, PANEL, stored := staging.shape[-1]):
                         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                         staging.at[half][...] = panel[:, done : done + stored].astype(out.dtype)
                         plgpu.commit_smem()
-                        place = pl.ds(column * width + index * _PANEL + done, stored)
+                        place = pl.ds(column * width + index * PANEL + done, stored)
                         plgpu.copy_smem_to_gmem(staging.at[half], out.at[tokens, place])
 
             plgpu.wait_smem_to_gmem(0)
@@ -161,10 +147,10 @@ def _multiply(
     ring = Ring(
         plgpu.Barrier(num_arrivals=6 if fp8 else 3, num_barriers=STAGES),
         plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
-        *(hopper.shared((STAGES, size, depth), operands[0].dtype) for size in (TILE_ROWS, 2 * _PANEL)),
-        *(plgpu.SMEM((STAGES, size), jnp.float32) for size in (TILE_ROWS, 2 * _PANEL) if fp8),
+        *(hopper.shared((STAGES, size, depth), operands[0].dtype) for size in (TILE_ROWS, 2 * PANEL)),
+        *(plgpu.SMEM((STAGES, size), jnp.float32) for size in (TILE_ROWS, 2 * PANEL) if fp8),
     )
-    scratch = (ring, hopper.shared((2, ROWS, _STORED if fp8 else _PANEL), x.dtype))
+    scratch = (ring, hopper.shared((2, ROWS, _STORED if fp8 else PANEL), x.dtype))
     run = hopper.kernel(body, jax.ShapeDtypeStruct((len(operands[0]), n), x.dtype), scratch, {"program": programs})
     bias = None if bias is None else jnp.pad(bias, ((0, 0), (0, 0), (0, -n % width)))
     return run(operands, bias, experts, jnp.sum(experts >= 0, dtype=jnp.int32)[None])
@@ -177,66 +163,12 @@ def _operands(x: Array, weights: Weight, in_order: Callable[[Array], Array]) -> 
     x, weights = when_needed(x, weights)
     pair = jax.tree.map(in_order, quantize_rows(x, _STEP_BYTES)), weights.as_matrix()
     scales = [each.scales.astype(jnp.float32).T for each in pair]
-    # A kernel that holds both loops runs the general one more slowly, so only blocks get both.
-    by_block = weights.group < weights.shape[-1] and weights.shape[-2] % _PANEL == 0
+    by_block = weights.group < weights.shape[-1] and weights.shape[-2] % PANEL == 0
     flags = [panels_share_scales(weights).astype(jnp.int32)[None]] if by_block else []
     return *(from_pool(each.values) for each in pair), *scales, *flags
 
 
 def panels_share_scales(weights: Quantized) -> Array:
     """Only the values tell, since a checkpoint's blocks may have been cut, joined or reordered."""
-    panels = weights.scales.reshape(-1, _PANEL, weights.scales.shape[-1])
+    panels = weights.scales.reshape(-1, PANEL, weights.scales.shape[-1])
     return jnp.all(panels == panels[:, :1])
-
-
-def _panel(stage: Array, panel: int) -> tuple[Any, ...]:
-    return stage, pl.ds(panel * _PANEL, _PANEL)
-
-
-def product(ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
-    """One job's sums for a warpgroup's rows, panel by panel."""
-    panel = ring.b.shape[1] // 2
-
-    def accumulate(acc: Any) -> Array:
-        @pl.loop(0, steps)
-        def _(step: Array) -> None:
-            stage = stage_of(step)
-            plgpu.barrier_wait(ring.filled.at[stage])
-            plgpu.wgmma(acc, ring.a.at[stage, tokens], ring.b.at[stage].transpose((1, 0)))
-            plgpu.wgmma_wait(1)  # This step stays in flight; the one before is done with its stage.
-            pl.when(step > 0)(lambda: plgpu.barrier_arrive(ring.drained.at[stage_of(step - 1)]))
-
-        return acc[...]
-
-    y = pl.run_scoped(accumulate, plgpu.ACC((ROWS, 2 * panel), jnp.float32))
-    plgpu.barrier_arrive(ring.drained.at[stage_of(steps - 1)])
-    return y[:, :panel], y[:, panel:]
-
-
-def _along(axis: int, numbers: Any, factor: Array | float = 1.0) -> Array:
-    """One for each of a panel's tokens or outputs, in the shape of its sums."""
-    values = plgpu.load(numbers, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
-    return jax.lax.broadcast_in_dim(values.astype(jnp.float32) * factor, (ROWS, _PANEL), (axis,))
-
-
-def _scaled_product(
-    ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array], *, shared: bool = False
-) -> tuple[Array, ...]:
-    def add_panel(stage: Array, panel: int, total: Array) -> Array:
-        def multiply(acc: Any) -> Array:
-            plgpu.wgmma(acc, ring.a.at[stage, tokens], ring.b.at[_panel(stage, panel)].transpose((1, 0)))
-            # These are read before the wait for the product.
-            factors = _along(0, ring.a_scales.at[stage, tokens], ring.b_scales[stage, panel * _PANEL] if shared else 1)
-            return acc[...] * factors
-
-        y = pl.run_scoped(multiply, plgpu.ACC((ROWS, _PANEL), jnp.float32))
-        return total + (y if shared else y * _along(1, ring.b_scales.at[_panel(stage, panel)]))
-
-    def one_step(step: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
-        plgpu.barrier_wait(ring.filled.at[stage := stage_of(step)])
-        totals = tuple(add_panel(stage, panel, total) for panel, total in enumerate(totals))
-        plgpu.barrier_arrive(ring.drained.at[stage])
-        return totals
-
-    zeros = plgpu.layout_cast(jnp.zeros((ROWS, _PANEL), jnp.float32), plgpu.Layout.WGMMA)
-    return jax.lax.fori_loop(0, steps, one_step, (zeros, zeros))

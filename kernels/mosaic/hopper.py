@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import llvm, vector
 
 ROWS = 64
 """The height of one warpgroup's matrix instruction."""
@@ -18,6 +19,8 @@ PAIRS = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 4), (16, 4), (8, 4), (1,))), warp_dims=(-7,), lane_dims=(-3, -2), vector_dim=-1
 )
 """A thread has an element wherever that instruction's left operand gives it two neighbours."""
+_SWIZZLED = 1 << 30 | 1024 >> 4
+"""The upper half of a matrix descriptor: a swizzle of 128 bytes, with 1,024 from each eight rows to the next."""
 
 
 def declines(architecture: str, dtype: DTypeLike) -> str | None:
@@ -87,7 +90,7 @@ def per_row(values: jax.Array, columns: int) -> jax.Array:
 
 
 def load_by_row(values: Any) -> jax.Array:
-    """One for each of a panel's rows, straight from global memory."""
+    """One for each of a panel's rows."""
     return plgpu.load(values, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
 
 
@@ -131,6 +134,59 @@ def multiply_add(values: jax.Array, factor: float, offsets: jax.Array) -> jax.Ar
         return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
     return fused(values, offsets)
+
+
+def start_fp8_product(spent: jax.Array, left: Any, right: Any) -> jax.Array:
+    """`left` times the transpose of `right`, both `shared` with rows of 128 bytes. Only `finish_product` may read it.
+
+    It takes the registers of `spent`. With an accumulator from Pallas, the assembler starts each product in new
+    registers while the last is still being read, and spills to make room.
+    """
+    layout, tiled, count = plgpu.Layout.WGMMA, plgpu.RefType(shared((8, 128), left.dtype).transforms), spent.size // 128
+    sums = ", ".join(f"${index}" for index in range(count))
+    ptx = "{ .reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"
+    for part in range(4):
+        for name, address in (("a", 2 * count), ("b", 2 * count + 1)):
+            ptx += (
+                f"bfe.u32 low, ${address}, 4, 14; add.u32 low, low, {2 * part}; mov.b64 {name}, {{low, {_SWIZZLED}}};"
+            )
+        ptx += f"wgmma.mma_async.sync.aligned.m64n{2 * count}k32.f32.e4m3.e4m3 {{{sums}}}, a, b, {min(part, 1)}, 1, 1;"
+    ptx += "wgmma.commit_group.sync.aligned; }"
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout, tiled, tiled), return_type=plgpu.ShapeDtypeStruct(spent.shape, spent.dtype, layout)
+    )
+    def start(_: Any, spent: Any, *operands: Any) -> Any:
+        pairs, single, word = spent.registers, spent.mlir_dtype, mgpu.utils.dtype_to_ir_type(jnp.int32)
+        results = llvm.inline_asm(
+            llvm.StructType.get_literal([single] * count),
+            [vector.extract(pair, [], [index]) for pair in pairs.flat for index in range(2)]
+            + [llvm.ptrtoint(word, mgpu.utils.memref_ptr(operand)) for operand in operands],
+            ptx,
+            ",".join(["=f"] * count + [str(index) for index in range(count)] + ["r", "r"]),
+            has_side_effects=True,
+            convergent=True,
+        )
+
+        def pair_at(first: int) -> Any:
+            both = [llvm.extractvalue(single, results, [first + index]) for index in range(2)]
+            return vector.from_elements(pairs.flat[0].type, both)
+
+        registers = np.frompyfunc(pair_at, 1, 1)(np.arange(0, count, 2).reshape(pairs.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+
+    return start(spent, left, right)
+
+
+def finish_product(started: jax.Array) -> jax.Array:
+    plgpu.wgmma_wait(0)
+    return here(started)
+
+
+def here(sums: jax.Array) -> jax.Array:
+    """Keeps the compiler from moving the work that makes them past this point, or that which reads them before it."""
+    result = plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, layout := plgpu.Layout.WGMMA)
+    return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(lambda _, x: mgpu.optimization_barrier(x))(sums)
 
 
 def wait_for_earlier_kernels() -> None:

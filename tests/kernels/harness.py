@@ -70,6 +70,8 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(hopper, "wait_for_earlier_kernels", lambda: None)
     monkeypatch.setattr(hopper, "start_next_kernel", lambda: None)
     monkeypatch.setattr(hopper, "as_halves", _as_halves)
+    monkeypatch.setattr(hopper, "start_fp8_product", lambda spent, left, right: hopper.scores(left, right))
+    monkeypatch.setattr(hopper, "here", lambda sums: sums)
     monkeypatch.setattr(hopper, "multiply_add", lambda values, factor, offsets: values * factor + offsets)
     # The interpreter patches the language in place, and does not undo all of it.
     before = {
