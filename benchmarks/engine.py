@@ -22,8 +22,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
-
 from benchmarks.common import runners, streams
 from benchmarks.common.limits import Costs
 from benchmarks.common.report import print_table
@@ -75,16 +73,6 @@ def measure_cold(name: str, shape: str, shrink: int) -> dict[str, float]:
         return {"longest pause, cold": in_own_process(longest_pause, shape, shrink)}
 
 
-def distinct_experts(engine: Any, shrink: int) -> list[int]:
-    """How many experts each layer uses in the last step of `decode-64`. Lopsided routing would flatter the times."""
-    prompts = np.random.default_rng(0).integers(0, engine.model.config.vocab_size, (64, 896 // shrink))
-    results = engine.generate(
-        None, {"temperature": 0, "max_new_tokens": 256 // shrink + 1}, prompts, return_routed_experts=True
-    )
-    last = np.stack([result["meta_info"]["routed_experts"][-1] for result in results], axis=1)
-    return [len(np.unique(layer)) for layer in last if layer.min() >= 0]
-
-
 def steady(engine: Any, measure: Callable[[], float], runs: int) -> float:
     """The median of so many runs in which nothing was compiled."""
     values: list[float] = []
@@ -131,7 +119,7 @@ def measure_jaxserve(names: list[str], arguments: argparse.Namespace) -> dict[st
         if "arrivals" in arguments.only:
             figures |= asyncio.run(streams.arrivals(engine, config["vocab_size"], _LOAD * figures["offline"], shrink))
         if engine.model.experts_per_token:
-            print(f"distinct experts a layer at batch 64: {distinct_experts(engine, shrink)}", flush=True)
+            runners.print_distinct_experts("jaxserve", engine, config, shrink)
         return figures
 
 

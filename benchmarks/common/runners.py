@@ -1,6 +1,9 @@
 """jaxserve and its peers behind the one `Generate` signature."""
 
+import base64
 from typing import Any
+
+import numpy as np
 
 from benchmarks.common.shapes import config_folder
 from benchmarks.common.workloads import Generate
@@ -24,6 +27,19 @@ def engine_generate(engine: Any) -> Generate:
             raise RuntimeError(f"Requests ended early: {[r['meta_info']['finish_reason'] for r in results][:3]}")
 
     return generate
+
+
+def print_distinct_experts(name: str, engine: Any, config: dict[str, Any], shrink: int) -> None:
+    """How many each layer uses in the last step of `decode-64`. Lopsided routing would flatter the times."""
+    prompts = np.random.default_rng(0).integers(0, config["vocab_size"], (64, 896 // shrink)).tolist()
+    params, last = {"temperature": 0, "max_new_tokens": 256 // shrink + 1, "ignore_eos": True}, []
+    for result in engine.generate(input_ids=prompts, sampling_params=params, return_routed_experts=True):
+        if isinstance(chosen := result["meta_info"]["routed_experts"], str):  # SGLang's form.
+            shape = (-1, config["num_hidden_layers"], config["num_experts_per_tok"])
+            chosen = np.frombuffer(base64.b64decode(chosen), np.int32).reshape(shape)
+        last.append(chosen[-1])
+    counts = [len(np.unique(layer)) for layer in np.stack(last, axis=1) if layer.max() > 0]
+    print(f"{name}, distinct experts a layer at batch 64: {counts}", flush=True)
 
 
 def transformers_generate(model: Any) -> Generate:

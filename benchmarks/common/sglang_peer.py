@@ -85,6 +85,8 @@ def main(file: Path) -> None:
                 measure(lambda lengths, counts, **sampling: timer(lengths, [min(n, 4) for n in counts], **sampling))
                 figures[name] = statistics.median(measure(timer) for _ in range(job["runs"]))
                 print(f"SGLang {name}: {figures[name]:.5g}", file=sys.stderr, flush=True)
+            if job["options"].get("enable_return_routed_experts"):
+                runners.print_distinct_experts("SGLang", engine, config, shrink)
             if job["rate"]:
                 waits = streams.arrivals(engine, config["vocab_size"], job["rate"], shrink)
                 figures |= engine.loop.run_until_complete(waits)
