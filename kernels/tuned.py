@@ -242,8 +242,9 @@ def quantized_dense(
         return y
     rows, outputs = x.reshape(-1, weight.shape[-1]), weight.shape[:-1]
     by_row, matrix = weight.format.native_fp8 and weight.group == weight.shape[-1], weight.as_matrix()
-    mosaic = not by_row and not mosaic_matmul.declines(tuning.architecture, weight[None] if gate else matrix)
-    tile = tuning.tile("quantized_dense", mosaic=mosaic, **_product_sizes(x, weight, len(rows)))
+    mosaic = not mosaic_matmul.declines(tuning.architecture, weight[None] if gate else matrix)
+    sizes = _product_sizes(x, weight, len(rows)) | {"scales_each": weight.scales.shape[-1]}
+    tile = tuning.tile("quantized_dense", mosaic=mosaic, **sizes)
     if by_row and tile.get("fp8_inputs", False):
         y = quantized.fp8_dense(x, weight)
     elif tile.get("library", False):

@@ -17,7 +17,16 @@ from jaxtyping import Array
 from jaxserve.kernels.experts import SILU, Gate
 from jaxserve.kernels.mosaic import hopper
 from jaxserve.kernels.mosaic.hopper import ROWS
-from jaxserve.kernels.mosaic.ring import PANEL, TILE_ROWS, Ring, by_output, place_of, product, scaled_product
+from jaxserve.kernels.mosaic.ring import (
+    PANEL,
+    TILE_ROWS,
+    Ring,
+    by_output,
+    place_of,
+    product,
+    product_by_block,
+    product_by_row,
+)
 from jaxserve.kernels.quantized import Quantized, Weight, from_pool, when_needed
 from jaxserve.kernels.triton.conversions import quantize_rows
 
@@ -78,6 +87,8 @@ def _multiply(
     gated, programs, fp8 = weights.ndim == 4, tile["programs"], isinstance(weights, Quantized)
     width, depth = PANEL if gated else 2 * PANEL, _STEP_BYTES // (1 if fp8 else 2)
     columns, steps, group = pl.cdiv(n, width), k // depth, getattr(weights, "group", k)
+    by_block, by_row = group < k, fp8 and group == k
+    stages_each = steps + by_row
 
     def body(operands: Any, bias: Any, experts: Any, used: Any, out: Any, ring: Ring, staging: Any) -> None:
         program, tiles = jax.lax.axis_index("program"), used[0]
@@ -90,7 +101,7 @@ def _multiply(
             return top + jax.lax.rem(place, height), jax.lax.div(place, height)
 
         def stage_of(turn: Array, step: Array | int) -> Array:
-            return jax.lax.rem(turn * steps + step, STAGES)
+            return jax.lax.rem(turn * stages_each + step, STAGES)
 
         def copy() -> None:
             @pl.loop(0, turns)
@@ -98,22 +109,28 @@ def _multiply(
                 row_tile, column = job(turn)
                 first = experts[row_tile] * (2 * n if gated else n) + column * width
 
-                @pl.loop(0, steps)
-                def _(step: Array) -> None:
+                def fill(step: Array | int, values: bool, scales: Array | int | None) -> None:
+                    """`scales` is the step whose scales go with it."""
                     stage, inputs = stage_of(turn, step), pl.ds(step * depth, depth)
-                    pl.when(turn * steps + step >= STAGES)(lambda: plgpu.barrier_wait(ring.drained.at[stage]))
-                    tokens, arrived = pl.ds(row_tile * TILE_ROWS, TILE_ROWS), ring.filled.at[stage]
-                    plgpu.copy_gmem_to_smem(operands[0].at[tokens, inputs], ring.a.at[stage], arrived)
-                    if fp8:
-                        plgpu.copy_gmem_to_smem(operands[2].at[step, tokens], ring.a_scales.at[stage], arrived)
+                    pl.when(turn * stages_each + step >= STAGES)(lambda: plgpu.barrier_wait(ring.drained.at[stage]))
+                    send = functools.partial(plgpu.copy_gmem_to_smem, barrier=ring.filled.at[stage])
+                    tokens = pl.ds(row_tile * TILE_ROWS, TILE_ROWS)
+                    if values:
+                        send(operands[0].at[tokens, inputs], ring.a.at[stage])
+                    if scales is not None:
+                        send(operands[2].at[scales, tokens], ring.a_scales.at[stage])
                     for panel in range(2):
                         own, place = pl.ds(first + panel * (n if gated else PANEL), PANEL), place_of(stage, panel)
-                        plgpu.copy_gmem_to_smem(operands[1].at[own, inputs], ring.b.at[place], arrived)
-                        if fp8:
-                            scales = operands[3].at[jax.lax.div(step * depth, group), own]
-                            plgpu.copy_gmem_to_smem(scales, ring.b_scales.at[place], arrived)
+                        if values:
+                            send(operands[1].at[own, inputs], ring.b.at[place])
+                        if scales is not None:
+                            send(operands[3].at[jax.lax.div(scales * depth, group), own], ring.b_scales.at[place])
 
-            hopper.drain(ring.drained, turns * steps, STAGES)
+                pl.loop(0, steps)(lambda step: fill(step, True, step if by_block else None))
+                if by_row:
+                    fill(steps, False, 0)
+
+            hopper.drain(ring.drained, turns * stages_each, STAGES)
 
         def multiply(half: Array) -> None:
             panels_share = operands[4][0] if len(operands) > 4 else None
@@ -122,9 +139,9 @@ def _multiply(
             def _(turn: Array) -> None:
                 given = ring, pl.ds(half * ROWS, ROWS), steps, lambda step: stage_of(turn, step)
                 if panels_share is None:
-                    left, right = (scaled_product if fp8 else product)(*given)
+                    left, right = (product_by_block if by_block else product_by_row if by_row else product)(*given)
                 else:
-                    scaled = (functools.partial(scaled_product, *given, shared=shared) for shared in (True, False))
+                    scaled = (functools.partial(product_by_block, *given, shared=shared) for shared in (True, False))
                     left, right = jax.lax.cond(panels_share > 0, *scaled)
                 row_tile, column = job(turn)
                 if bias is not None:
@@ -145,7 +162,7 @@ def _multiply(
 
     operands = _operands(x, weights, in_order)
     ring = Ring(
-        plgpu.Barrier(num_arrivals=6 if fp8 else 3, num_barriers=STAGES),
+        plgpu.Barrier(num_arrivals=6 if by_block else 3, num_barriers=STAGES),
         plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
         *(hopper.shared((STAGES, size, depth), operands[0].dtype) for size in (TILE_ROWS, 2 * PANEL)),
         *(plgpu.SMEM((STAGES, size), jnp.float32) for size in (TILE_ROWS, 2 * PANEL) if fp8),
@@ -161,10 +178,11 @@ def _operands(x: Array, weights: Weight, in_order: Callable[[Array], Array]) -> 
     if not isinstance(weights, Quantized):
         return in_order(x), weights.reshape(-1, x.shape[1])
     x, weights = when_needed(x, weights)
-    pair = jax.tree.map(in_order, quantize_rows(x, _STEP_BYTES)), weights.as_matrix()
+    by_block = weights.group < weights.shape[-1]
+    pair = jax.tree.map(in_order, quantize_rows(x, _STEP_BYTES if by_block else weights.group)), weights.as_matrix()
     scales = [each.scales.astype(jnp.float32).T for each in pair]
-    by_block = weights.group < weights.shape[-1] and weights.shape[-2] % PANEL == 0
-    flags = [panels_share_scales(weights).astype(jnp.int32)[None]] if by_block else []
+    may_share = by_block and weights.shape[-2] % PANEL == 0
+    flags = [panels_share_scales(weights).astype(jnp.int32)[None]] if may_share else []
     return *(from_pool(each.values) for each in pair), *scales, *flags
 
 

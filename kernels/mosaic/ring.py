@@ -1,8 +1,8 @@
 """The sums of a tall product, from a ring of stages that another warpgroup fills.
 
-FP8 weights meet activations that were quantized for each token and 128 inputs. Each such step's product is then scaled
-and added by one warpgroup while the other has the tensor cores. In most checkpoints that are quantized by block, a
-panel's outputs share their scale, which halves that work.
+FP8 weights meet activations in FP8. If a weight's row has one scale, so has each token, and the sums are scaled once.
+Otherwise a token has one for each 128 inputs. Each such step's product is then scaled and added by one warpgroup while
+the other has the tensor cores. In most checkpoints a panel's outputs share their scale, which halves that work.
 """
 
 from collections.abc import Callable
@@ -61,11 +61,21 @@ def product(ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array
     return y[:, :panel], y[:, panel:]
 
 
-def scaled_product(
+def product_by_row(ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array]) -> tuple[Array, ...]:
+    """The scales come last, in a stage of their own."""
+    sums, stage = product(ring, tokens, steps, stage_of), stage_of(steps)
+    plgpu.barrier_wait(ring.filled.at[stage])
+    rows = hopper.per_row(hopper.load_by_row(ring.a_scales.at[stage, tokens]), PANEL)
+    sums = tuple(y * rows * by_output(ring.b_scales.at[place_of(stage, panel)]) for panel, y in enumerate(sums))
+    plgpu.barrier_arrive(ring.drained.at[stage])
+    return sums
+
+
+def product_by_block(
     ring: Ring, tokens: Any, steps: int, stage_of: Callable[[Any], Array], *, shared: bool = False
 ) -> tuple[Array, ...]:
-    """`product` in FP8. Between two of its products a warpgroup has time only to add, so it waits for the next stage,
-    and reads its scales, while the second one runs.
+    """Between two products a warpgroup has time only to add. So it waits for the next stage, and reads its scales,
+    while the second one runs.
     """
 
     def factors_of(stage: Array) -> tuple[Array, ...]:

@@ -15,21 +15,26 @@ from jaxserve.kernels.triton import launch, unpack
 from jaxserve.kernels.triton.unpack import load_weights, widened
 from jaxserve.kernels.weight_formats import FP8_MAX, Fp8
 
-_LARGEST, _GROUPS_AT_ONCE = tl.constexpr(FP8_MAX), 32
+_LARGEST, _VALUES_AT_ONCE = tl.constexpr(FP8_MAX), 4096
 
 
 @triton.jit
-def quantize_kernel(x, values, scales, GROUPS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+def quantize_kernel(
+    x, values, scales, GROUPS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr
+):
     groups = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    places, live = groups * GROUP + tl.arange(0, GROUP)[None, :], groups < GROUPS
+    columns = tl.arange(0, WIDTH)[None, :]
+    places, live = groups * GROUP + columns, (groups < GROUPS) & (columns < GROUP)
     wide = tl.load(x + places, live, 0).to(tl.float32)
     top = tl.maximum(tl.max(tl.abs(wide), 1, keep_dims=True), 1e-30)
     tl.store(values + places, (wide * (_LARGEST / top)).to(tl.float8e4nv).to(tl.uint8, bitcast=True), live)
-    tl.store(scales + groups, top / _LARGEST, live)
+    tl.store(scales + groups, top / _LARGEST, groups < GROUPS)
 
 
 def quantize_rows(x: Float[Array, "rows inputs"], group: int) -> Quantized:
-    """Needs a GPU that has FP8, and a `group` that is a power of two."""
+    """Needs a GPU that has FP8."""
+    width = triton.next_power_of_2(group)
+    block = max(_VALUES_AT_ONCE // width, 1)
     values, scales = launch.launch(
         quantize_kernel,
         (x,),
@@ -37,10 +42,12 @@ def quantize_rows(x: Float[Array, "rows inputs"], group: int) -> Quantized:
             jax.ShapeDtypeStruct(x.shape, jnp.uint8),
             jax.ShapeDtypeStruct((len(x), x.shape[1] // group), jnp.float32),
         ),
-        grid=(triton.cdiv(x.size // group, _GROUPS_AT_ONCE),),
+        grid=(triton.cdiv(x.size // group, block),),
+        warps=min(4 * block * width // _VALUES_AT_ONCE, 16),
         GROUPS=x.size // group,
         GROUP=group,
-        BLOCK=_GROUPS_AT_ONCE,
+        BLOCK=block,
+        WIDTH=width,
     )
     return Quantized(values, scales, Fp8())
 

@@ -133,12 +133,16 @@ def test_the_quantizing_kernel_rounds_as_pytorch_does_and_keeps_nan(kernel_dtype
     assert np.isnan(floats[20, 130])
 
 
-@pytest.mark.parametrize(("tokens", "outputs", "group"), [(150, 72, 256), (1200, 256, 128)], ids=["cublas", "mosaic"])
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs", "group"),
+    [(150, 72, 256, 256), (1100, 64, 256, 128), (150, 192, 640, 128), (150, 192, 640, 640)],
+    ids=["cublas", "two bands", "by block", "by row"],
+)
 @pytest.mark.quick_for(outputs=[72])
-def test_many_rows_go_through_the_fp8_tensor_cores(tokens, outputs, group, kernel_dtype):
+def test_many_rows_go_through_the_fp8_tensor_cores(tokens, outputs, inputs, group, kernel_dtype):
     tuning = Tuning.for_architecture("sm_90")
-    tuning = tuning.with_tile("quantized_dense", **MOSAIC) if outputs == 256 else tuning
-    check_dense(Ops(OPS, tuning)["quantized_dense"], "fp8", tokens, outputs, 256, group, *kernel_dtype, rounds=True)
+    tuning = tuning if outputs == 72 else tuning.with_tile("quantized_dense", **MOSAIC)
+    check_dense(Ops(OPS, tuning)["quantized_dense"], "fp8", tokens, outputs, inputs, group, *kernel_dtype, rounds=True)
 
 
 @pytest.mark.slow
