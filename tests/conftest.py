@@ -17,19 +17,22 @@ gc.set_threshold(50_000)
 
 pytest_plugins = ["tests.compiling", "tests.fixtures"]
 pytest_plugins += [f"tests.{room}.harness" for room in ("kernels", "sidecar", "serve")]
+_MARKS_OF_THE_REST = {"quick_for": ["slow"], "ci_for": ["slow", "exhaustive"]}
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem(obj):
-    """Under `quick_for(name=values)`, the cases with any other value of that parameter are `slow`."""
+    """Under `quick_for(name=values)`, the cases with any other value of that parameter are `slow`. Under `ci_for`
+    they are `exhaustive` too.
+    """
     items = yield
     for mark in getattr(obj, "pytestmark", ()) if isinstance(items, list) else ():
-        for name, values in mark.kwargs.items() if mark.name == "quick_for" else ():
+        for name, values in mark.kwargs.items() if mark.name in _MARKS_OF_THE_REST else ():
             cases = [item.callspec.params[name] for item in items]
-            assert all(value in cases for value in values), f"{obj.__name__} lacks a case that quick_for names."
+            assert all(value in cases for value in values), f"{obj.__name__} lacks a case that {mark.name} names."
             for item, case in zip(items, cases, strict=True):
-                if case not in values:
-                    item.add_marker("slow")
+                for marker in _MARKS_OF_THE_REST[mark.name] if case not in values else ():
+                    item.add_marker(marker)
     return items
 
 
@@ -50,10 +53,10 @@ def pytest_unconfigure():
 def pytest_collection_modifyitems(config, items):
     """Tests that need a GPU or grpcurl are left out where there is none, and are listed as deselected.
 
-    CI always runs those of grpcurl. Those with large models wait for `--large`.
+    CI always runs those of grpcurl. Those marked `large` or `exhaustive` wait for the option of that name.
     """
     present = {"gpu": jax.default_backend() == "gpu", "grpcurl": os.environ.get("CI") or shutil.which("grpcurl")}
-    present["large"] = config.getoption("large")
+    present |= {name: config.getoption(name) for name in ("large", "exhaustive")}
     for marker in (marker for marker, found in present.items() if not found):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
         items[:] = [item for item in items if not item.get_closest_marker(marker)]
@@ -64,6 +67,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=1, help="Random combinations of features to test.")
     parser.addoption("--large", action="store_true", help="Also run the tests that download gigabytes.")
+    parser.addoption("--exhaustive", action="store_true", help="Also run the slow cases that CI has no time for.")
 
 
 def pytest_generate_tests(metafunc):

@@ -24,6 +24,8 @@ from tests.fixtures import logprobs_of
 
 PLAN = plan.covering(start=plan.CHEAP)
 QUICK = [case for case in PLAN if "One device" in case and "Llama" in case][:1]
+IN_CI = [case for case in PLAN if "nnodes" not in case or case[0] in ("Gemma 3", "InternLM2", "Phi-3")]
+"""Each host compiles for itself, so only some of those cases are here."""
 TOLERANCE = 1e-4
 
 
@@ -136,11 +138,9 @@ def test_the_plan_has_every_pair_that_is_not_refused():
     assert every - covered == set(map(frozenset, [*plan.REFUSED, *by_two_rows]))
 
 
-@pytest.mark.parametrize(
-    "features",
-    [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in PLAN + plan.NEW_BLOCKS],
-    ids=name_of,
-)
+@pytest.mark.parametrize("features", PLAN + plan.NEW_BLOCKS, ids=name_of)
+@pytest.mark.quick_for(features=QUICK)
+@pytest.mark.ci_for(features=IN_CI + plan.NEW_BLOCKS)
 def test_a_planned_engine_follows_forward(features, tmp_path):
     edge = traffic.crossing_an_edge() if "One device" in features else contextlib.nullcontext()
     with traffic.compiling_less(), edge:

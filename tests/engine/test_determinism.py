@@ -65,6 +65,7 @@ def trained_bits(model, prompt, result, **options):
 )
 @pytest.mark.slow
 @pytest.mark.optimized  # It is the optimizations that change bits.
+@pytest.mark.ci_for(name=["llama", "deepseek v3"])
 def test_bits_are_the_same_alone_in_a_crowd_with_drafts_and_in_training(name, dtype, device, tmp_path):
     oracle, options = VARIANTS[name](tmp_path), ON | {"dtype": dtype, "device": device}
     with cpu_engine(tmp_path, **options, **TIGHT) as engine:

@@ -112,6 +112,7 @@ def test_a_stop_leaves_no_snapshot_of_the_step_that_was_queued_past_it(hybrid):
 
 @pytest.mark.parametrize(("family", "layout"), [("Qwen3_5Moe", (8, 4, 2)), ("Qwen3Next", (1,))], ids=str)
 @pytest.mark.slow
+@pytest.mark.ci_for(family=["Qwen3_5Moe"])
 def test_its_own_draft_with_chunks_hits_preemption_and_sharding(family, layout, tmp_path):
     pair, groups = save_qwen_nextn(tmp_path, family), layout[-1]
     options = CRAMPED | {"max_running_requests": 4 * groups, "chunked_prefill_size": 8 * groups, "max_total_tokens": 72}

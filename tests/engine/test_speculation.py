@@ -182,6 +182,7 @@ def test_ngram_copies_from_its_prompt(monkeypatch):
 
 @pytest.mark.parametrize("name", DRAFTS)
 @pytest.mark.slow
+@pytest.mark.ci_for(name=["nextn-deepseek", "eagle", "eagle3", "speculator-sliding", "dflash", "dflash2", "assistant"])
 def test_a_drafts_logits_follow_its_oracle_after_rejections_cache_hits_and_pauses(name, tmp_path, monkeypatch):
     pair, seen, guess = DRAFTS[name](tmp_path), [], sampling.guess
 

@@ -96,6 +96,7 @@ def test_killed_at_random_moments(ids_engine, tiny, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_memory_is_flat_and_time_is_linear():
     """In a new process, as the command is. Resident memory says little in one whose heap other tests have used."""
     short, long = in_own_process(measure_jobs, [3000, 30_000])

@@ -86,6 +86,7 @@ def test_experts(kernel_dtype, tuning):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["GptOss", "deepseek v3"])
+@pytest.mark.ci_for(family=["deepseek v3"])
 def test_a_models_gradient_goes_through_them(family, kernel_dtype, tuning, tmp_path, monkeypatch):
     """With one routing, since rounding could change a token's experts."""
     (dtype, tolerance), ids = kernel_dtype, np.random.default_rng(0).integers(0, 100, (1, 40))

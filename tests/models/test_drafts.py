@@ -158,6 +158,7 @@ def test_a_chain_has_the_logits_of_the_oracle(name, pairs, caplog):
 
 @pytest.mark.parametrize("family", ["Glm4Moe", "Glm4MoeLite", "DeepseekV32", "Qwen3_5", "Qwen3Next"])
 @pytest.mark.slow
+@pytest.mark.ci_for(family=["Glm4Moe", "DeepseekV32", "Qwen3_5"])
 def test_so_has_a_chain_of_another_familys_nextn_layer(family, tmp_path):
     pair = (save_qwen_nextn if family.startswith("Qwen") else save_nextn)(tmp_path, family)
     assert_matches(pair, *load(pair.keywords)[:2])

@@ -28,6 +28,7 @@ from tests.models.variants import MAIN_VARIANTS, VARIANTS, architecture_of
 from tests.sharding.layouts import keywords
 
 EVERY_FAMILY = [*MAIN_VARIANTS, *DERIVED]
+WITH_NEW_BLOCKS = ["GptOss", "Gemma4", "Qwen3_5Moe", "GlmMoeDsa"]
 
 
 def test_every_family_has_a_main_variant(tmp_path):
@@ -49,6 +50,7 @@ def test_logits(variant, tmp_path):
 
 @pytest.mark.parametrize("variant", EVERY_FAMILY)
 @pytest.mark.quick_for(variant=["llama, tied and with biases", "deepseek v3"])
+@pytest.mark.ci_for(variant=[*MAIN_VARIANTS, *WITH_NEW_BLOCKS])
 def test_gradients(variant, tmp_path):
     oracle = VARIANTS[variant](tmp_path / "weights")
     model = jaxserve.load_model(tmp_path / "weights", device="cpu")
@@ -95,10 +97,11 @@ def test_generation_with_chunks_preemption_and_cache_hits(variant, tmp_path):
     ("family", "devices"),
     [
         *((family, 8) for family in DERIVED),
-        *((family, 1) for family in ("GptOss", "Gemma4", "Qwen3_5Moe", "GlmMoeDsa")),
+        *((family, 1) for family in WITH_NEW_BLOCKS),
     ],
 )
 @pytest.mark.slow
+@pytest.mark.ci_for(family=[*WITH_NEW_BLOCKS, "Qwen3Moe", "MiniMaxM2", "Gemma4, small"])
 def test_generation_sharded_and_with_each_kind_of_block_on_one_device(family, devices, tmp_path):
     """Eight devices copy each KV head four times, and share each expert in pairs."""
     has_experts = {"num_experts_per_tok", "top_k_experts"} & {*SETTINGS.get(family, ())}

@@ -35,6 +35,7 @@ def all_logprobs(result):
 
 @pytest.mark.parametrize("variant", MIXTURES)
 @pytest.mark.slow
+@pytest.mark.ci_for(variant=["deepseek v2-lite", "deepseek v3"])
 def test_prefill_chunks_cache_hits_and_decode(variant, tmp_path):
     """Steps of 96 tokens take MLA's expanded form, with and without a prefix; smaller ones the absorbed form."""
     oracle = VARIANTS[variant](tmp_path)

@@ -152,6 +152,7 @@ def rewrite_as_phi3(folder):
 @pytest.mark.parametrize("rewrite", [rewrite_as_phi3, rewrite_as_internlm2])
 @pytest.mark.slow
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_smollm2_in_this_layout_gives_its_own_text(rewrite, smol_copy):
     rewrite(smol_copy)
     with jaxserve.Engine(smol_copy, **SMOL_OPTIONS) as engine:

@@ -72,6 +72,7 @@ def assert_matches(reader, ids, arrays, result):
 
 @pytest.mark.parametrize("name", READERS)
 @pytest.mark.quick_for(name=["Qwen3-VL", "Gemma 4, large, with a tower"])
+@pytest.mark.ci_for(name=["Qwen3-VL", "Gemma 4, large, with a tower", "Qwen3.5 with a tower", "SmolVLM2"])
 def test_logits_and_gradients_of_a_padded_batch(name, tmp_path):
     reader = READERS[name](tmp_path / "weights")
     model, (ids, arrays) = jaxserve.load_model(tmp_path / "weights", device="cpu"), reader.prepare(*PROMPTS[3])

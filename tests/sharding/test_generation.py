@@ -72,6 +72,7 @@ def marks_of(case):
 
 
 @pytest.mark.parametrize(("family", "sizes"), [pytest.param(*case, marks=marks_of(case)) for case in CASES], ids=str)
+@pytest.mark.ci_for(family=["llama", "deepseek v3", "gemma 3 with a tower"])
 def test_the_same_ids_and_logits_as_one_device(family, sizes, one_device, monkeypatch):
     folder, ids, logprobs = one_device(family)
     busy, complete = [], DataParallelScheduler.complete

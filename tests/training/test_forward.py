@@ -121,6 +121,7 @@ def test_steering_is_a_hook_on_the_residual_stream(tiny):
     ids=lambda value: value if value in list(VARIANTS) else "",
 )
 @pytest.mark.slow
+@pytest.mark.ci_for(variant=["llama", "deepseek v3", "phi3", "gemma 3 with a tower"])
 def test_adapters_go_both_ways_between_peft_and_here(variant, targets, settings, tmp_path):
     base = VARIANTS[variant](tmp_path / "base")
     model, ids = jaxserve.load_model(tmp_path / "base", disable_shared_experts_fusion=True), IDS[0].tolist()
