@@ -143,7 +143,7 @@ SEARCHES = {name: search for dim in (64, 128, 256) for name, search in attention
         "experts.quantized",
         {"value_bytes": 2, "rows_each": 16},
         {"64 tokens": ExpertsCase(64, "fp8")},
-        grid(block_m=(16,), block_n=(64, 128), block_k=(128,), warps=(2, 4), stages=(3, 4)),
+        grid(block_m=(16,), block_n=(64, 128), block_k=(128,), warps=(2, 4), stages=(3, 4), unroll=(1, 2)),
     ),
 }
 

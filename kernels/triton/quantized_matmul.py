@@ -85,6 +85,7 @@ def quantized_matmul_kernel(
     GATHER: tl.constexpr,
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -106,7 +107,7 @@ def quantized_matmul_kernel(
     own = expert.to(tl.int64) * (N * (1 + GATED)) + n % N
     acc = tl.zeros([BLOCK_N, BLOCK_K // 16 if BLOCK_M == 1 else BLOCK_M], tl.float32)
     up = acc
-    for offset in tl.range(0, SPAN, BLOCK_K, num_stages=STAGES):
+    for offset in tl.range(0, SPAN, BLOCK_K, num_stages=STAGES, loop_unroll_factor=UNROLL):
         done = tl.multiple_of(tl.program_id(1) * SPAN + offset, BLOCK_K)
         k = done + tl.arange(0, BLOCK_K)[None, :]
         block = tl.load(x + sources[:, None] * K + k, live[:, None] & (k < K) if K % BLOCK_K else live[:, None], 0)
@@ -172,10 +173,12 @@ def grouped_matmul(
 ) -> Array:
     """The same function as `jaxserve.kernels.experts.grouped_matmul`. Without `groups`, one matrix for every row.
 
-    A dense product that would have fewer than the tile's `programs` is also split along its inputs.
+    A dense product that would have fewer than the tile's `programs` is also split along its inputs. The tile's
+    `ungated` has what differs for a product without a gate, such as the second of an expert's.
     """
     *_, n, k = weights.shape
     gated, m = weights.ndim == 4, len(x if groups is None else groups.rows)
+    tile = tile if gated else {**tile, **tile.get("ungated", {})}
     block_m = tile["block_m"] if groups is None else m // len(groups.tile_experts)
     block_n, block_k = tile["block_n"] // (1 + gated), min(tile["block_k"], max(triton.next_power_of_2(k), 32))
     native, looks_up = weights.format.native_fp8 and tile["has_fp8"], weights.format.triton_table is not None
@@ -207,6 +210,7 @@ def grouped_matmul(
         GATHER=gather,
         PRECISION=launch.precision_of(x),
         STAGES=1 if looks_up else tile["stages"],  # A table would be copied ahead for every weight.
+        UNROLL=tile.get("unroll", 1),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
     )
