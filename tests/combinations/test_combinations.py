@@ -33,11 +33,11 @@ def name_of(features):
     return ", ".join(features)
 
 
-def on_two_hosts(options, calls, updates, folder):
+def on_two_hosts(options, buckets, calls, updates, folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         options = options | {"dist_init_addr": f"127.0.0.1:{probe.getsockname()[1]}"}
-    (file := folder / "work").write_bytes(pickle.dumps((options, calls, updates)))
+    (file := folder / "work").write_bytes(pickle.dumps((options, buckets, calls, updates)))
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
 
     def run(rank):
@@ -51,16 +51,16 @@ def on_two_hosts(options, calls, updates, folder):
     return pickle.loads(file.with_suffix(".out").read_bytes())
 
 
-def check(features, folder, seed=0, **device):
+def check(features, folder, seed=0, buckets=contextlib.nullcontext, **device):
     chance = random.Random(f"{features} {seed}")
     setup = set_up(features, folder, chance)
     print(setup.description)
     calls, updates = draw_calls(features, setup, chance), "Weight updates" in features
     options = setup.options | (device or {"device": "cpu"})
     if "nnodes" in features:
-        results, info = on_two_hosts(options, calls, updates, folder)
+        results, info = on_two_hosts(options, buckets, calls, updates, folder)
     else:
-        with jaxserve.Engine(**options) as engine:
+        with buckets(), jaxserve.Engine(**options) as engine:
             for name, hooks in HOOKS.items() if "Hooks" in features else ():
                 engine.load_hooks(name, hooks)
             results, info = traffic.serve(engine, calls, updates)
@@ -141,10 +141,9 @@ def test_the_plan_has_every_pair_that_is_not_refused():
 @pytest.mark.parametrize("features", PLAN + plan.NEW_BLOCKS, ids=name_of)
 @pytest.mark.quick_for(features=QUICK)
 @pytest.mark.ci_for(features=IN_CI + plan.NEW_BLOCKS)
-def test_a_planned_engine_follows_forward(features, tmp_path):
-    edge = traffic.crossing_an_edge() if "One device" in features else contextlib.nullcontext()
-    with traffic.compiling_less(), edge:
-        check(features, tmp_path)
+def test_a_planned_engine_follows_forward(features, tmp_path, pytestconfig):
+    crosses = "One device" in features or pytestconfig.getoption("exhaustive")
+    check(features, tmp_path, buckets=traffic.crossing_an_edge if crosses else traffic.compiling_less)
 
 
 @pytest.mark.slow

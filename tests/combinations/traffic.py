@@ -34,6 +34,7 @@ def crossing_an_edge():
     """A step's tokens have two buckets, and both must be used."""
     two = property(lambda own: [own.step_tokens // 2, own.step_tokens])
     with (
+        compiling_less(),
         mock.patch.object(limits.Limits, "token_buckets", two),
         mock.patch.object(CompiledPrograms, "get", autospec=True, side_effect=CompiledPrograms.get) as get,
     ):
@@ -91,6 +92,6 @@ def _at_once(engine, calls):
 
 if __name__ == "__main__":
     file = Path(sys.argv[1])
-    options, *work = pickle.loads(file.read_bytes())
-    with compiling_less(), deepest_drafts(), jaxserve.Engine(**options, node_rank=int(sys.argv[2])) as served:
+    options, buckets, *work = pickle.loads(file.read_bytes())
+    with buckets(), deepest_drafts(), jaxserve.Engine(**options, node_rank=int(sys.argv[2])) as served:
         file.with_suffix(".out").write_bytes(pickle.dumps(serve(served, *work)))
