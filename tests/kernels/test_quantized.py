@@ -163,6 +163,17 @@ def test_the_fp8_tensor_cores_take_blocks_and_the_activation(odd_one, kernel_dty
     assert relative_error(got, torch.nn.functional.silu(gate) * up) < tolerance
 
 
+@pytest.mark.slow
+def test_the_fp8_tensor_cores_scale_whole_rows_before_the_activation(kernel_dtype):
+    (dtype, tolerance), random = kernel_dtype, np.random.default_rng(0)
+    weight, floats = random_weight(random, "fp8", 384, 2, 192, 384)
+    x, seen = near_fp8_values(random, (130, 384), 384)
+    op = Ops(OPS, Tuning.for_architecture("sm_90").with_tile("quantized_dense", **MOSAIC))["quantized_dense"]
+    gate, up = torch.tensor(seen @ floats.mT)
+    got = jax.jit(functools.partial(op, gate=Gate()))(x.astype(dtype)[None], weight)[0]
+    assert relative_error(got, torch.nn.functional.silu(gate) * up) < tolerance
+
+
 def check_experts(op, kind, tokens, dtype, tolerance, float_down=False, sizes=(64, 96, 32)):
     random, (hidden, width, group) = np.random.default_rng(0), sizes
     shapes = ((2, width, hidden), (hidden, width))
